@@ -1,0 +1,65 @@
+"""Turn one source file into a SPIR-V module for each of its kernels, and their manifest.
+
+python cmake/build_modules.py ICPX SOURCE OUTPUT_DIR
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from spirv_facts import describe, with_single_item_groups
+
+ENTRY_PREFIX = "__sycl_kernel_"
+INCLUDE_DIR = Path(__file__).resolve().parent.parent / "sycl_src" / "include"
+
+FLAGS = [
+    *("-fsycl", "-fsycl-device-only", "-std=c++20", "-O3", "-Wall", "-Wextra"),
+    # icpx defaults to fast math and to fusing a * b + c. Both change results.
+    *("-fp-model=precise", "-ffp-contract=off", "-Wno-overriding-option"),
+    # Kernels read the same bytes as codes, words and lanes.
+    "-fno-strict-aliasing",
+    # The profiling hooks need a library that dpctl does not link.
+    "-fno-sycl-instrument-device-code",
+    # Otherwise unused arguments vanish from a kernel's signature.
+    "-fno-sycl-dead-args-optimization",
+    # Intel's GPU compiler crashes on some of what this pass writes.
+    *("-mllvm", "-disable-vector-combine"),
+]
+
+
+def run(*command: object) -> None:
+    if subprocess.run([str(word) for word in command], check=False).returncode != 0:
+        sys.exit(f"failed: {' '.join(map(str, command))}")
+
+
+def build(icpx: Path, source: Path, output: Path) -> None:
+    tools = icpx.resolve().parent / "compiler"
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    manifest_path = output / "manifest.json"
+    manifest = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        bitcode, table = Path(scratch, "family.bc"), Path(scratch, "family.table")
+        depfile = ["-MD", "-MF", f"{output}.d", "-MT", manifest_path]
+        run(icpx, *FLAGS, f"-I{INCLUDE_DIR}", *depfile, source, "-o", bitcode)
+        split = ["-split=kernel", "-symbols", "-emit-only-kernels-as-entry-points"]
+        run(tools / "sycl-post-link", *split, bitcode, "-o", table)
+        for symbols in sorted(Path(scratch).glob("*.sym")):
+            (entry,) = (s for s in symbols.read_text().split() if s.startswith(ENTRY_PREFIX))
+            name = entry.removeprefix(ENTRY_PREFIX)
+            module = output / f"{name}.spv"
+            portable = ["--spirv-max-version=1.2", "--spirv-ext=-all"]
+            run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
+            if name.endswith("_cpu"):
+                module.write_bytes(with_single_item_groups(module.read_bytes()))
+            manifest[name] = describe(name, module.read_bytes())
+    manifest_path.write_text(json.dumps(manifest, sort_keys=True))
+
+
+if __name__ == "__main__":
+    build(*map(Path, sys.argv[1:]))

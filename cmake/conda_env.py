@@ -1,0 +1,65 @@
+"""Install conda-forge packages into the user's cache, with no conda on the machine.
+
+    python cmake/conda_env.py NAME
+
+prints the prefix of the named environment, installing it first if it is absent.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+ENVIRONMENTS = {
+    "icpx": (
+        "dpcpp_impl_linux-64=2025.3.2",
+        "Intel's DPC++ compiler; Intel's End User License Agreement for Developer Tools applies",
+    ),
+    "pocl": ("pocl-cpu=7.1", "PoCL, an OpenCL device without fp16"),
+    "llama": ("llama.cpp ==9222 cpu*", "llama.cpp and ggml"),
+}
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lowp_sycl"
+
+
+def prefix_of(name: str) -> Path:
+    """Where the environment lives. A new pin gets a new folder."""
+    spec, _ = ENVIRONMENTS[name]
+    return cache_dir() / f"{name}-{hashlib.sha256(spec.encode()).hexdigest()[:8]}"
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(records, prefix, show_progress=False)
+
+
+def ensure(name: str) -> Path:
+    spec, what = ENVIRONMENTS[name]
+    prefix = prefix_of(name)
+    prefix.mkdir(parents=True, exist_ok=True)
+    done = prefix / ".complete"
+    with open(prefix / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists():
+            print(f"lowp_sycl: fetching {spec} into {prefix} ({what})", file=sys.stderr)
+            asyncio.run(_install(spec, prefix))
+            done.touch()
+    return prefix
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in ENVIRONMENTS:
+        sys.exit(f"usage: conda_env.py {' | '.join(ENVIRONMENTS)}")
+    print(ensure(sys.argv[1]), flush=True)
+    # rattler's worker threads can crash the interpreter while it finalizes.
+    os._exit(0)

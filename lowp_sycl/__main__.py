@@ -1,0 +1,5 @@
+import sys
+
+from lowp_sycl.cli.main import main
+
+sys.exit(main())

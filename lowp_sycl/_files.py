@@ -1,0 +1,33 @@
+"""Where the build put the SPIR-V modules and the C++ headers."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib import metadata
+from pathlib import Path
+
+
+@functools.cache
+def built_dir() -> Path:
+    beside = Path(__file__).parent / "_built"
+    if beside.is_dir():
+        return beside
+    # Imported from a checkout: the built files are with the installed distribution.
+    for distribution in metadata.distributions(name="lowp_sycl"):
+        installed = Path(str(distribution.locate_file("lowp_sycl/_built")))
+        if installed.is_dir():
+            return installed
+    raise ImportError("lowp_sycl's kernels are not built: run `pip install .` in the checkout")
+
+
+def get_include() -> str:
+    """The folder to pass to `-I` for `#include <lowp/types.hpp>`."""
+    return str(built_dir() / "include")
+
+
+def read_table(name: str) -> list[tuple[str, list[str]]]:
+    """The rows of a `.def` file that C++ includes too, as (macro without LOWP_, arguments)."""
+    text = Path(get_include(), "lowp", name).read_text(encoding="utf-8")
+    rows = re.findall(r"^LOWP_(\w+)\((.*)\)$", text, re.MULTILINE)
+    return [(macro, [word.strip() for word in words.split(",")]) for macro, words in rows]

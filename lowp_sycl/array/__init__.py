@@ -1,0 +1,1 @@
+"""Array, the adapter between users' arrays and Operands, and the functions that users call."""

@@ -1,0 +1,1 @@
+"""The comparison runner: cases, references, judging and reports."""

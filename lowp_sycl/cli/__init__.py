@@ -1,0 +1,1 @@
+"""The lowp-sycl command."""

@@ -1,0 +1,3 @@
+"""GGUF and safetensors files."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The op table, element-wise calls, casts and fusion. They work on Operands."""

@@ -1,0 +1,149 @@
+"""Operand: a strided view of memory that a kernel can reach."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from lowp_sycl.dtypes.formats import BY_NUMPY, DType
+from lowp_sycl.runtime.context import Context
+
+Shape = tuple[int, ...]
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+class Operand:
+    """`offset` is in bytes from the USM allocation `memory`; `strides` are in elements."""
+
+    __slots__ = ("dtype", "memory", "offset", "owner", "shape", "strides")
+
+    def __init__(
+        self,
+        memory: Any,
+        offset: int,
+        shape: Shape,
+        strides: Shape,
+        dtype: DType,
+        owner: Any = None,
+    ) -> None:
+        self.memory = memory
+        self.offset = offset
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        #: The NumPy array whose memory this is, if it is not `memory`'s own.
+        self.owner = owner
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def address(self) -> int:
+        return int(self.memory._pointer) + self.offset
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements are adjacent and in C order."""
+        step = 1
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size != 1 and stride != step:
+                return 0 in self.shape
+            step *= size
+        return True
+
+    def view(self, shape: Shape, strides: Shape | None = None, skip: int = 0) -> Operand:
+        """Another layout, dense by default, that starts `skip` elements on."""
+        strides = dense_strides(shape) if strides is None else strides
+        offset = self.offset + skip * self.dtype.itemsize
+        return Operand(self.memory, offset, shape, strides, self.dtype, self.owner)
+
+    def viewed_as(self, dtype: DType) -> Operand:
+        """The same elements as another type of the same size."""
+        return Operand(self.memory, self.offset, self.shape, self.strides, dtype, self.owner)
+
+    def sliced(self, axis: int, start: int, stop: int) -> Operand:
+        shape = list(self.shape)
+        shape[axis] = stop - start
+        return self.view(tuple(shape), self.strides, start * self.strides[axis])
+
+    def broadcast_to(self, shape: Shape) -> Operand:
+        if shape == self.shape:
+            return self
+        own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, (0,) * (len(shape) - len(own)) + tuple(own))
+
+
+def new_operand(context: Context, shape: Shape, dtype: DType, usm_type: str = "device") -> Operand:
+    """Dense device memory, uninitialized."""
+    memory = context.allocate(math.prod(shape) * dtype.itemsize, usm_type)
+    return Operand(memory, 0, shape, dense_strides(shape), dtype)
+
+
+def _bytes_of(dense: npt.NDArray[Any]) -> npt.NDArray[np.uint8]:
+    return dense.reshape(-1).view(np.uint8)
+
+
+def upload(context: Context, host: npt.NDArray[Any]) -> Operand:
+    """A dense copy of `host` in device memory, complete on return."""
+    operand = new_operand(context, host.shape, BY_NUMPY[host.dtype])
+    if host.size:
+        context.queue.memcpy(operand.memory, _bytes_of(np.ascontiguousarray(host)), host.nbytes)
+    return operand
+
+
+def download(context: Context, operand: Operand, host: npt.NDArray[Any] | None = None) -> Any:
+    """Wait, then copy a whole operand from `new_operand` into `host` or a new NumPy array."""
+    if host is None:
+        host = np.empty(operand.shape, operand.dtype.numpy)
+    context.wait()
+    if not host.flags.c_contiguous:
+        host.view(operand.dtype.bits)[...] = download(context, operand).view(operand.dtype.bits)
+    elif host.size:
+        context.queue.memcpy(_bytes_of(host), operand.memory, host.nbytes)
+    return host
+
+
+def split(operands: list[Operand], limit: int) -> Iterator[tuple[int, list[Operand]]]:
+    """Cut operands of one shape into parts of at most `limit` elements that follow each other in
+    C order. Yields each part's first C-order index with it."""
+    shape = operands[0].shape
+    if math.prod(shape) <= limit:
+        yield 0, operands
+        return
+    axis = next(k for k, size in enumerate(shape) if size > 1)
+    inner = math.prod(shape[axis + 1 :])
+    step = max(limit // inner, 1)
+    for start in range(0, shape[axis], step):
+        stop = min(start + step, shape[axis])
+        for first, parts in split([x.sliced(axis, start, stop) for x in operands], limit):
+            yield start * inner + first, parts
+
+
+def merge_axes(operands: list[Operand]) -> list[Operand]:
+    """The same operands on the fewest axes, at least one, with their C order kept."""
+    sizes: list[int] = []
+    steps: list[tuple[int, ...]] = []
+    for size, *strides in zip(operands[0].shape, *(x.strides for x in operands), strict=True):
+        if size == 1:
+            continue
+        if sizes and steps[-1] == tuple(size * stride for stride in strides):
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(tuple(strides))
+    if not sizes:
+        return [x.view((1,)) for x in operands]
+    shape = tuple(sizes)
+    return [x.view(shape, own) for x, own in zip(operands, zip(*steps, strict=True), strict=True)]

@@ -1,0 +1,3 @@
+"""Scaled, microscaling and ggml formats."""
+
+__all__: list[str] = []

@@ -1,0 +1,187 @@
+"""A queue together with the choices made for its device. Every kernel is submitted here."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import dpctl
+import dpctl.memory
+from dpctl.utils import SequentialOrderManager
+
+from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
+from lowp_sycl.errors import DeviceError, LowpMemoryError, UnsupportedError
+from lowp_sycl.runtime import modules, pending, process, settings
+from lowp_sycl.runtime.devices import DeviceLike, probe, queue_for
+
+#: dpctl refuses a larger range.
+MAX_ITEMS = (1 << 31) - 1
+_HUGE_PAGE_BYTES = 1 << 21
+_MEMORY = {
+    "device": dpctl.memory.MemoryUSMDevice,
+    "shared": dpctl.memory.MemoryUSMShared,
+    "host": dpctl.memory.MemoryUSMHost,
+}
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_c_offset = ctypes.c_int64
+
+
+class Context:
+    def __init__(self, queue: dpctl.SyclQueue, chosen: settings.Settings) -> None:
+        self.queue = queue
+        self.settings = chosen
+        self.caps = caps = probe(queue.sycl_device)
+        own_shape = "cpu" if caps.device_type == "cpu" else "gpu"
+        #: "cpu" or "gpu", the last part of a kernel's name.
+        self.shape = own_shape if chosen.shape == "auto" else chosen.shape
+        #: A power of two.
+        self.group_size = _power_of_two_in(min(chosen.max_work_group, caps.max_work_group_size))
+        #: How ops on float16 run: "native", "emulated", or None if they are refused.
+        self.half_path: str | None = "emulated"
+        if chosen.fp16 != "emulated" and caps.fp16:
+            self.half_path = "native"
+        elif chosen.fp16 == "native":
+            self.half_path = None
+        #: For what is worth keeping on the device between calls, such as lookup tables.
+        self.cache: dict[Any, Any] = {}
+        #: Host memory is passed to a kernel as an offset from this allocation.
+        self.anchor = self.allocate(64)
+        self.anchor_address: int = self.anchor._pointer
+        self._kernels: dict[str, modules.Kernel] = {}
+
+    def half_refusal(self) -> str:
+        return (
+            f"{self.caps.name} has no fp16 aspect and LOWP_SYCL_FP16=native forbids emulation; "
+            "set it to auto to run float16 with integer code"
+        )
+
+    def element(self, dtype: DType) -> str:
+        """The tag of the element type (element.hpp) for `dtype`.
+
+        This applies the fp16 policy, so every op calls it for each float16 operand, whichever
+        module it goes on to run.
+        """
+        if dtype is FLOAT16:
+            if self.half_path is None:
+                raise UnsupportedError(self.half_refusal())
+            return "f16" if self.half_path == "native" else "soft16"
+        return "f32" if dtype is FLOAT32 else "bf16" if dtype is BFLOAT16 else "byte"
+
+    def allocate(self, nbytes: int, usm_type: str = "device") -> Any:
+        """New USM memory, aligned to 64 bytes."""
+        limit = self.caps.max_allocation_bytes
+        if nbytes > limit:
+            raise LowpMemoryError(
+                f"{nbytes:,} bytes are more than the {limit:,} that {self.caps.name} allows in one "
+                "allocation; work on the array in parts"
+            )
+        large = nbytes >= 2 * _HUGE_PAGE_BYTES
+        for wait_above in (pending.LIMIT, 0):
+            if large or wait_above == 0:
+                pending.release(wait_above)
+            with contextlib.suppress(dpctl.memory.USMAllocationError):
+                memory = _MEMORY[usm_type](max(nbytes, 1), alignment=64, queue=self.queue)
+                break
+        else:
+            raise LowpMemoryError(
+                f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
+            )
+        if large and self.caps.device_type == "cpu":
+            # Faulting fresh memory in by 4 KiB pages costs several times the kernel.
+            start = -(-memory._pointer // mmap.PAGESIZE) * mmap.PAGESIZE
+            _madvise(start, nbytes - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        return memory
+
+    def kernel(self, name: str) -> modules.Kernel:
+        found = self._kernels.get(name)
+        if found is None:
+            found = self._kernels[name] = modules.build(name, self.queue)
+        return found
+
+    def group_for(self, name: str) -> int:
+        """The work-group size that `launch` gives this kernel: a power of two."""
+        return _power_of_two_in(min(self.group_size, self.kernel(name).max_group))
+
+    def launch(self, name: str, items: int, *arguments: Any, group: int | None = None) -> None:
+        """Submit kernel `name`, after all earlier work on the queue, dpnp's included.
+
+        `items` is rounded up to whole work-groups, so the kernel checks its bounds. An argument
+        for a buffer is anything with `memory` and `offset`; it is kept alive while it is in use.
+        """
+        kernel = self._kernels.get(name) or self.kernel(name)
+        values = []
+        for convert, argument in zip(kernel.converters, arguments, strict=True):
+            if convert is None:
+                values += argument.memory, _c_offset(argument.offset)
+            else:
+                values.append(convert(argument))
+        if group is None:
+            group = 1 if kernel.max_group == 1 else self.group_for(name)
+        order = SequentialOrderManager[self.queue]
+        try:
+            event = self.queue.submit_async(
+                kernel.sycl, values, [-(-items // group) * group], [group], order.submitted_events
+            )
+        except (dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
+            raise DeviceError(
+                f"{self.caps.name} refused {name} for {items:,} items in groups of {group}; set "
+                "DPCTL_VERBOSITY=error to see the driver's reason"
+            ) from error
+        pending.hold(event, arguments)
+        order.add_event_pair(event, event)
+
+    def wait(self) -> None:
+        """Return when everything on the queue has finished."""
+        self.queue.wait()
+        pending.release()
+
+
+def _power_of_two_in(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
+
+
+_contexts: dict[dpctl.SyclQueue, Context] = {}
+_overrides: dict[str, Any] = {}
+
+
+def context_of(queue: dpctl.SyclQueue) -> Context:
+    found = _contexts.get(queue)
+    if found is None or process.forked:
+        process.enter()
+        with process.first_use:
+            if queue not in _contexts:
+                chosen = dataclasses.replace(settings.from_environment(), **_overrides)
+                _contexts[queue] = Context(queue, chosen)
+            found = _contexts[queue]
+    return found
+
+
+def context_for(device: DeviceLike = None) -> Context:
+    return context_of(queue_for(device))
+
+
+@contextlib.contextmanager
+def overridden(**changes: Any) -> Iterator[None]:
+    """Run with these fields of Settings changed, in every thread. For tests."""
+    global _contexts, _overrides
+    saved = _contexts, _overrides
+    _contexts, _overrides = {}, {**_overrides, **changes}
+    try:
+        yield
+    finally:
+        _contexts, _overrides = saved
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait for the work on a queue, or on every queue of a device (the default one if None)."""
+    context = context_for(device)
+    context.wait()
+    if not isinstance(getattr(device, "sycl_queue", device), dpctl.SyclQueue):
+        for other in list(_contexts.values()):
+            if other is not context and other.caps is context.caps:
+                other.wait()

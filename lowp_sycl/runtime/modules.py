@@ -1,0 +1,103 @@
+"""The manifest of the SPIR-V modules, and building each one for a device when first needed."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dpctl
+import dpctl.program
+
+from lowp_sycl._files import built_dir
+from lowp_sycl.errors import DeviceError, UnsupportedError
+from lowp_sycl.runtime import process
+from lowp_sycl.runtime.devices import Capabilities, probe
+
+_SCALARS = {"b": None, "i": ctypes.c_uint32, "l": ctypes.c_uint64, "f": ctypes.c_float}
+_OPTIONS = {
+    "opencl": (
+        "-cl-fp32-correctly-rounded-divide-sqrt",
+        "-cl-intel-greater-than-4GB-buffer-required",
+    ),
+    "level_zero": (
+        "-ze-fp32-correctly-rounded-divide-sqrt",
+        "-ze-opt-greater-than-4GB-buffer-required",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Module:
+    """One kernel's entry in the manifest; cmake/spirv_facts.py explains the fields."""
+
+    name: str
+    path: Path
+    arguments: str
+    half: bool
+    exact_division: bool
+    group: int | None
+
+
+@functools.cache
+def manifest() -> dict[str, Module]:
+    return {
+        name: Module(name, path.with_name(f"{name}.spv"), **facts)
+        for path in sorted(built_dir().glob("spirv/*/manifest.json"))
+        for name, facts in json.loads(path.read_bytes()).items()
+    }
+
+
+def build_options(module: Module, caps: Capabilities) -> str:
+    exact_division, wide_addresses = _OPTIONS[caps.backend]
+    options = [exact_division] if module.exact_division else []
+    # Intel's GPU compiler otherwise addresses a buffer with 32-bit offsets.
+    if caps.device_type == "gpu" and "Intel" in caps.vendor and caps.max_allocation_bytes > 1 << 32:
+        options.append(wide_addresses)
+    return " ".join(options)
+
+
+class Kernel:
+    """A built module. `converters` has a ctypes type for each argument, or None for a buffer."""
+
+    def __init__(self, module: Module, queue: dpctl.SyclQueue) -> None:
+        caps = probe(queue.sycl_device)
+        if module.half and not caps.fp16:
+            raise UnsupportedError(f"{module.name} uses hardware half, which {caps.name} lacks")
+        if caps.backend not in _OPTIONS:
+            raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
+        try:
+            self.program = dpctl.program.create_program_from_spirv(
+                queue, module.path.read_bytes(), build_options(module, caps)
+            )
+        except dpctl.program.SyclProgramCompilationError as error:
+            raise DeviceError(
+                f"the driver of {caps.name} ({caps.driver}) could not build {module.name}; "
+                "try a newer driver, or set DPCTL_VERBOSITY=error to see its log"
+            ) from error
+        self.name = module.name
+        self.sycl = self.program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
+        self.converters: list[Any] = [_SCALARS[letter] for letter in module.arguments]
+        # A missing argument would silently keep its value from the launch before.
+        if self.sycl.num_args != len(module.arguments) + module.arguments.count("b"):
+            raise DeviceError(f"{module.name} does not match its manifest; reinstall lowp_sycl")
+        self.max_group: int = module.group or self.sycl.work_group_size
+
+
+_built: dict[tuple[dpctl.SyclContext, dpctl.SyclDevice, str], Kernel] = {}
+
+
+def build(name: str, queue: dpctl.SyclQueue) -> Kernel:
+    key = queue.sycl_context, queue.sycl_device, name
+    with process.first_use:
+        if key not in _built:
+            _built[key] = Kernel(manifest()[name], queue)
+        return _built[key]
+
+
+def built_for(device: dpctl.SyclDevice) -> list[Module]:
+    """The modules that this process has built for `device`."""
+    return [manifest()[name] for _, built_on, name in list(_built) if built_on == device]

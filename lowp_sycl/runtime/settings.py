@@ -1,0 +1,38 @@
+"""The environment variables, read once, at first use."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+from lowp_sycl.errors import LowpValueError
+
+
+@dataclass(frozen=True)
+class Settings:
+    fp16: str = "auto"
+    #: The launch shape: "cpu", "gpu", or "auto" for the device's own.
+    shape: str = "auto"
+    deterministic: bool = False
+    #: A cap on the work-group size, below the device's own.
+    max_work_group: int = 256
+
+
+def _choice(variable: str, *choices: str) -> str:
+    value = os.environ.get(variable, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise LowpValueError(f"{variable}={value!r} is not one of {', '.join(choices)}")
+    return value
+
+
+@functools.cache
+def from_environment() -> Settings:
+    return Settings(
+        fp16=_choice("LOWP_SYCL_FP16", "auto", "native", "emulated"),
+        shape=_choice("LOWP_SYCL_SHAPE", "auto", "cpu", "gpu"),
+        deterministic=_choice("LOWP_SYCL_DETERMINISTIC", "0", "1") == "1",
+        max_work_group=int(
+            _choice("LOWP_SYCL_WORK_GROUP", "256", "32", "64", "128", "512", "1024")
+        ),
+    )

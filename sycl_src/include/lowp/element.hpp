@@ -1,0 +1,87 @@
+// Element types of kernels. Each turns stored codes into float32 lanes and back.
+//
+//   Bits                       the unsigned type in memory
+//   T(word)                    takes Format::unpack's argument; only Byte reads it
+//   format()
+//   decode(codes)              lanes of u32 to lanes of float, exactly
+//   encode_number(x)           lanes of float to lanes of u32, to nearest even; no NaN in x
+//
+// lowp::encode(element, x) also takes NaN.
+#pragma once
+
+#include <lowp/convert.hpp>
+
+namespace lowp {
+
+struct Float32 {
+  using Bits = u32;
+  constexpr explicit Float32(u32 /*word*/ = 0) {}
+  static constexpr Format format() { return formats::float32; }
+  template <class U> LOWP_INLINE static auto decode(U codes) { return as<float>(codes); }
+  template <class F> LOWP_INLINE static auto encode_number(F x) { return as<u32>(x); }
+};
+
+/// float16 by the hardware's conversions. A module that uses it needs the fp16 aspect.
+struct Half {
+  using Bits = u16;
+  constexpr explicit Half(u32 /*word*/ = 0) {}
+  static constexpr Format format() { return formats::float16; }
+  // _Float16 is what sycl::half holds on a device, and unlike sycl::half it can form lanes.
+  template <class U> LOWP_INLINE static auto decode(U codes) {
+    return to<float>(as<_Float16>(to<u16>(codes)));
+  }
+  template <class F> LOWP_INLINE static auto encode_number(F x) {
+    return to<u32>(as<u16>(to<_Float16>(x)));
+  }
+};
+
+/// float16 with no use of hardware half, and the same bits as Half.
+struct SoftHalf {
+  using Bits = u16;
+  constexpr explicit SoftHalf(u32 /*word*/ = 0) {}
+  static constexpr Format format() { return formats::float16; }
+  template <class U> LOWP_INLINE static auto decode(U codes) { return widen(codes, format()); }
+  template <class F> LOWP_INLINE static auto encode_number(F x) {
+    return narrow_number(x, format());
+  }
+};
+
+/// bfloat16 is the upper half of a float32.
+struct BFloat16 {
+  using Bits = u16;
+  constexpr explicit BFloat16(u32 /*word*/ = 0) {}
+  static constexpr Format format() { return formats::bfloat16; }
+  template <class U> LOWP_INLINE static auto decode(U codes) { return as<float>(codes << 16); }
+  template <class F> LOWP_INLINE static auto encode_number(F x) {
+    const auto bits = as<u32>(x);
+    return (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+  }
+};
+
+/// Any signed float format of 8 bits or fewer, described at run time.
+class Byte {
+public:
+  using Bits = u8;
+  constexpr explicit Byte(u32 word) : format_(Format::unpack(word)) {}
+  constexpr Format format() const { return format_; }
+  template <class U> LOWP_INLINE auto decode(U codes) const { return widen(codes, format_); }
+  template <class F> LOWP_INLINE auto encode_number(F x) const { return narrow_number(x, format_); }
+
+private:
+  Format format_;
+};
+
+/// The codes nearest to `x`. Every NaN becomes the format's positive NaN.
+template <class Element, class F> LOWP_INLINE Like<u32, F> encode(const Element& element, F x) {
+  return x != x ? Like<u32, F>(element.format().nan_code()) : element.encode_number(x);
+}
+
+} // namespace lowp
+
+// Calls M(..., tag, Element) for each element type. The tag is its part of a kernel's name.
+#define LOWP_FOR_16_BIT(M, ...)                                                                    \
+  M(__VA_ARGS__, f16, lowp::Half)                                                                  \
+  M(__VA_ARGS__, soft16, lowp::SoftHalf) M(__VA_ARGS__, bf16, lowp::BFloat16)
+#define LOWP_FOR_NARROW(M, ...) LOWP_FOR_16_BIT(M, __VA_ARGS__) M(__VA_ARGS__, byte, lowp::Byte)
+#define LOWP_FOR_ELEMENTS(M, ...)                                                                  \
+  M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_NARROW(M, __VA_ARGS__)

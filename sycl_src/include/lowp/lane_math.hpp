@@ -1,0 +1,40 @@
+// The IEEE operations on lanes that have no operator. Each is exact or rounded once.
+//
+// `/` and `sqrt` are correctly rounded too: the build marks a module that holds either, and the
+// runtime then asks the driver for exact division, which is several times slower on a GPU.
+#pragma once
+
+#include <lowp/lanes.hpp>
+
+namespace lowp {
+
+template <class F, class B, class C> LOWP_INLINE F fma(F a, B b, C c) {
+  return __builtin_elementwise_fma(a, F(b), F(c));
+}
+template <class F> LOWP_INLINE F floor(F x) { return __builtin_elementwise_floor(x); }
+template <class F> LOWP_INLINE F ceil(F x) { return __builtin_elementwise_ceil(x); }
+template <class F> LOWP_INLINE F trunc(F x) { return __builtin_elementwise_trunc(x); }
+template <class F> LOWP_INLINE F rint(F x) { return __builtin_elementwise_rint(x); }
+template <class F> LOWP_INLINE F sqrt(F x) { return __builtin_elementwise_sqrt(x); }
+
+/// To the nearest integer, ties away from zero. The addend is the float just below one half.
+template <class F> LOWP_INLINE F round(F x) {
+  return lowp::trunc(x + lowp::copysign(F(0x1.fffffep-2F), x));
+}
+
+/// Folds the lanes of `v` pairwise with `combine`, which takes two vectors or two scalars.
+template <class V, class Combine> LOWP_INLINE Lane<V> fold(V v, Combine combine) {
+  if constexpr (lane_count<V> == 1) {
+    return v;
+  } else {
+    using Half = Lanes<Lane<V>, lane_count<V> / 2>;
+    return fold(combine(Half(v.lo), Half(v.hi)), combine);
+  }
+}
+
+/// Whether a comparison holds in any lane.
+template <class Mask> LOWP_INLINE bool any(Mask mask) {
+  return fold(mask, [](auto a, auto b) { return a | b; }) != 0;
+}
+
+} // namespace lowp

@@ -1,0 +1,170 @@
+// The traversal that element-wise kernels share, in both launch shapes.
+//
+// Operands are matrices with dense rows and any distance between rows. A kernel gives
+// for_each_span a function of a Span, with which it loads and stores a few adjacent elements.
+// lowp_sycl/ops/rows.py is the other half of this contract.
+#pragma once
+
+#include <lowp/kernel.hpp>
+
+// A matrix is a buffer and its row stride, in elements.
+#define LOWP_ROWS_IN(name) LOWP_IN(name), lowp::i64 name##_stride
+#define LOWP_ROWS_OUT(name) LOWP_OUT(name), lowp::i64 name##_stride
+#define LOWP_ROWS(T, name) lowp::rows_of(LOWP_AT(T, name), name##_stride)
+
+namespace lowp {
+
+/// How a span reaches memory.
+enum class Access : u8 {
+  whole,    ///< CPU: all lanes
+  streamed, ///< CPU: all lanes, and the output is aligned and bypasses the cache
+  partial,  ///< CPU: the first `count` lanes
+  checked,  ///< GPU: in words where `count` and the address allow
+};
+
+template <int N, Access A> struct Span {
+  static constexpr int lanes = N;
+  static constexpr bool is_whole = A == Access::whole || A == Access::streamed;
+  u32 row;
+  u32 column;
+  int count;
+};
+
+/// What a code of type T is held in while it is worked on.
+template <class T> using Word = std::conditional_t<sizeof(T) == 8, u64, u32>;
+
+template <class T> struct Rows {
+  using Bits = std::remove_const_t<T>;
+  T* data;
+  i64 stride;
+
+  LOWP_INLINE T* row(u32 index) const { return data + static_cast<i64>(index) * stride; }
+  template <class S> LOWP_INLINE T* at(S span) const { return row(span.row) + span.column; }
+
+  /// The span's codes, zero-extended. Lanes past its end are zero.
+  template <int N, Access A> LOWP_INLINE Lanes<Word<T>, N> load(Span<N, A> span) const {
+    const T* p = at(span);
+    if constexpr (Span<N, A>::is_whole) {
+      prefetch(reinterpret_cast<const char*>(p) + 2048);
+      return to<Word<T>>(lowp::load<N>(p));
+    } else if constexpr (A == Access::partial) {
+      Bits codes[N] = {};
+#pragma nounroll
+      for (int k = 0; k < span.count; ++k) {
+        codes[k] = p[k];
+      }
+      return to<Word<T>>(lowp::load<N>(codes));
+    } else {
+      if (span.count == N && is_aligned(p, 4)) {
+        return to<Word<T>>(load_words<N>(p));
+      }
+      return generate<Lanes<Word<T>, N>>([&](int k) { return k < span.count ? p[k] : Bits{}; });
+    }
+  }
+
+  template <int N, Access A, class V> LOWP_INLINE void store(Span<N, A> span, V words) const {
+    T* p = at(span);
+    const Lanes<T, N> codes = to<T>(words);
+    if constexpr (A == Access::streamed) {
+      stream(p, codes);
+    } else if constexpr (A == Access::whole) {
+      lowp::store(p, codes);
+    } else if constexpr (A == Access::partial) {
+      T staged[N];
+      lowp::store(staged, codes);
+#pragma nounroll
+      for (int k = 0; k < span.count; ++k) {
+        p[k] = staged[k];
+      }
+    } else if (span.count == N && is_aligned(p, 4)) {
+      store_words(p, codes);
+    } else {
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        if (k < span.count) {
+          p[k] = codes[k];
+        }
+      }
+    }
+  }
+};
+
+template <class T> LOWP_INLINE Rows<T> rows_of(T* data, i64 stride) { return {data, stride}; }
+
+/// The size of one launch, at most 2^30 elements. Larger arrays take several launches.
+struct Extent {
+  u32 rows;
+  u32 columns;
+  /// As a kernel argument: rows in the upper half.
+  constexpr explicit Extent(u64 word)
+      : rows(static_cast<u32>(word >> 32)), columns(static_cast<u32>(word)) {}
+};
+
+/// Calls f(row, first column, end column) for the pieces of rows in this item's equal share.
+template <class F> LOWP_INLINE void for_each_segment(Extent extent, F f) {
+  const u32 total = extent.rows * extent.columns;
+  const auto items = static_cast<u32>(this_item().get_global_range(0));
+  const u32 share = ((total + items - 1) / items + 63U) & ~63U;
+  u32 position = static_cast<u32>(this_item().get_global_id(0)) * share;
+  const u32 end = lowp::min(position + share, total);
+  u32 row = position / extent.columns;
+  for (u32 column = position - row * extent.columns; position < end; column = 0, ++row) {
+    const u32 length = lowp::min(extent.columns - column, end - position);
+    f(row, column, column + length);
+    position += length;
+  }
+}
+
+/// Calls f(span) for this item's spans. `Widest` is the widest type that the kernel loads or
+/// stores: a GPU item takes 16 bytes of it, but at least 4 and at most 8 elements.
+template <class Shape, class Widest, class Out, class F>
+LOWP_INLINE void for_each_span(Extent extent, Rows<Out> out, F f) {
+  if constexpr (is_cpu<Shape>) {
+    constexpr u32 kLanes = 16;
+    const bool large = u64{extent.rows} * extent.columns * sizeof(Out) >= kStreamBytes;
+    const bool streaming = large && extent.columns >= 1024;
+    for_each_segment(extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
+      while (column < end) {
+        const auto address = reinterpret_cast<std::uintptr_t>(out.row(row) + column);
+        const u32 to_boundary = streaming ? static_cast<u32>(-(address / sizeof(Out))) % kLanes : 0;
+        const u32 left = end - column;
+        if (to_boundary != 0 || left < kLanes) {
+          const u32 count = to_boundary != 0 ? lowp::min(to_boundary, left) : left;
+          f(Span<kLanes, Access::partial>{row, column, static_cast<int>(count)});
+          column += count;
+        } else if (streaming) {
+#pragma nounroll
+          for (; column + kLanes <= end; column += kLanes) {
+            f(Span<kLanes, Access::streamed>{row, column, kLanes});
+          }
+        } else {
+#pragma nounroll
+          for (; column + kLanes <= end; column += kLanes) {
+            f(Span<kLanes, Access::whole>{row, column, kLanes});
+          }
+        }
+      }
+    });
+  } else {
+    constexpr u32 kLanes = sizeof(Widest) >= 4 ? 4 : 8;
+    const auto id = static_cast<u32>(this_item().get_global_id(0));
+    const u32 spans_in_row = (extent.columns + kLanes - 1) / kLanes;
+    const u32 row = extent.rows == 1 ? 0 : id / spans_in_row;
+    const u32 column = (id - row * spans_in_row) * kLanes;
+    if (row < extent.rows && column < extent.columns) {
+      const auto count = static_cast<int>(lowp::min(extent.columns - column, kLanes));
+      f(Span<kLanes, Access::checked>{row, column, count});
+    }
+  }
+}
+
+template <class A, class B> using Wider = std::conditional_t<(sizeof(A) > sizeof(B)), A, B>;
+
+/// out = f(x), on lanes of codes.
+template <class Shape, class Out, class In, class F>
+LOWP_INLINE void transform(Extent extent, Rows<Out> out, Rows<In> x, F f) {
+  for_each_span<Shape, Wider<Out, In>>(
+      extent, out, [&](auto span) LOWP_LAMBDA { out.store(span, f(x.load(span))); });
+}
+
+} // namespace lowp

@@ -1,0 +1,38 @@
+// Casts between the float types that compute, to nearest even: through float32, which holds every
+// value of each.
+#include <lowp/element.hpp>
+#include <lowp/rows.hpp>
+
+using namespace lowp;
+
+namespace {
+
+template <class Shape, class From, class To>
+LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typename From::Bits> x,
+                      From from, To target, bool saturate) {
+  const Format f = target.format();
+  const float limit = saturate ? target.decode(f.max_code()) : kInfinity;
+  transform<Shape>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
+    using U = decltype(codes);
+    const auto value = from.decode(codes);
+    // The sign is read from the code: a device's half conversion need not keep a NaN's.
+    const U nan = (codes & from.format().sign_mask()) != 0U ? U(f.nan_code(true)) : U(f.nan_code());
+    return value != value ? nan : target.encode_number(lowp::clamp(value, -limit, limit));
+  });
+}
+
+} // namespace
+
+#define CAST_IN_SHAPE(from_tag, From, to_tag, To, shape)                                           \
+  LOWP_KERNEL_##shape(cast_##from_tag##_##to_tag)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x), \
+                                                  u32 from, u32 target, u32 saturate) {            \
+    cast<shape>(Extent(extent), LOWP_ROWS(To::Bits, out), LOWP_ROWS(From::Bits, x), From(from),    \
+                To(target), saturate != 0);                                                        \
+  }
+#define CAST(...) LOWP_FOR_SHAPES(CAST_IN_SHAPE, __VA_ARGS__)
+
+LOWP_FOR_ELEMENTS(CAST, f32, Float32)
+LOWP_FOR_ELEMENTS(CAST, f16, Half)
+LOWP_FOR_ELEMENTS(CAST, soft16, SoftHalf)
+LOWP_FOR_ELEMENTS(CAST, bf16, BFloat16)
+LOWP_FOR_ELEMENTS(CAST, byte, Byte)

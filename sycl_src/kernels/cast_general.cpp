@@ -1,0 +1,34 @@
+// Every other cast: integers, float64, scales, and the directed and stochastic roundings. One
+// kernel for each pair of widths, with both formats as arguments.
+#include <lowp/cast.hpp>
+#include <lowp/rows.hpp>
+
+using namespace lowp;
+
+namespace {
+
+template <class Shape, class In, class Out>
+LOWP_INLINE void convert(Extent extent, Rows<Out> out, Rows<const In> x, u64 first, Cast cast) {
+  using Widest = Wider<u32, Wider<In, Out>>;
+  for_each_span<Shape, Widest>(extent, out, [&](auto span) LOWP_LAMBDA {
+    const u64 index = first + (span.row * extent.columns + span.column);
+    out.store(span, cast(to<Widest>(x.load(span)), index));
+  });
+}
+
+} // namespace
+
+#define CONVERT_IN_SHAPE(In, Out, shape)                                                           \
+  LOWP_KERNEL_##shape(convert_##In##_##Out)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x),       \
+                                            u64 first, u32 from, u32 target, u32 options,          \
+                                            u64 seed) {                                            \
+    convert<shape>(Extent(extent), LOWP_ROWS(Out, out), LOWP_ROWS(In, x), first,                   \
+                   Cast(from, target, options, seed));                                             \
+  }
+#define CONVERT(In, Out) LOWP_FOR_SHAPES(CONVERT_IN_SHAPE, In, Out)
+#define CONVERT_FROM(In) CONVERT(In, u8) CONVERT(In, u16) CONVERT(In, u32) CONVERT(In, u64)
+
+CONVERT_FROM(u8)
+CONVERT_FROM(u16)
+CONVERT_FROM(u32)
+CONVERT_FROM(u64)

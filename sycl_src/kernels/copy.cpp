@@ -1,0 +1,74 @@
+// Moving bits: dense copies, fills, and copies between any two layouts of up to six axes.
+#include <lowp/rows.hpp>
+
+using namespace lowp;
+
+namespace {
+
+struct Axis {
+  u32 size;
+  i64 out_stride;
+  i64 in_stride;
+};
+
+/// Columns run along `inner`, and a row's number counts through `outer`, fastest first.
+template <class Shape, class T>
+LOWP_INLINE void copy_strided(Extent extent, T* out, const T* x, Axis inner,
+                              const Axis (&outer)[5]) {
+  const auto copy = [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
+    T* target = out;
+    const T* source = x;
+#pragma unroll
+    for (const Axis axis : outer) {
+      if (axis.size > 1) {
+        const i64 index = row % axis.size;
+        row /= axis.size;
+        target += index * axis.out_stride;
+        source += index * axis.in_stride;
+      }
+    }
+    for (i64 k = column; k < end; ++k) {
+      target[k * inner.out_stride] = source[k * inner.in_stride];
+    }
+  };
+  if constexpr (is_cpu<Shape>) {
+    for_each_segment(extent, copy);
+  } else {
+    const auto id = static_cast<u32>(this_item().get_global_id(0));
+    const u32 row = id / extent.columns;
+    if (row < extent.rows) {
+      copy(row, id % extent.columns, id % extent.columns + 1);
+    }
+  }
+}
+
+template <class Shape, class T> LOWP_INLINE void fill(Extent extent, Rows<T> out, T code) {
+  for_each_span<Shape, T>(extent, out, [&](auto span) LOWP_LAMBDA {
+    out.store(span, Lanes<T, decltype(span)::lanes>(code));
+  });
+}
+
+} // namespace
+
+#define AXIS_ARGUMENTS(k) u32 size##k, i64 out##k, i64 in##k
+#define AXIS(k) Axis{size##k, out##k, in##k}
+
+#define MOVES(T, shape)                                                                            \
+  LOWP_KERNEL_##shape(copy_##T)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x)) {                 \
+    transform<shape>(Extent(extent), LOWP_ROWS(T, out), LOWP_ROWS(T, x),                           \
+                     [](auto codes) { return codes; });                                            \
+  }                                                                                                \
+  LOWP_KERNEL_##shape(fill_##T)(u64 extent, LOWP_ROWS_OUT(out), u64 code) {                        \
+    fill<shape>(Extent(extent), LOWP_ROWS(T, out), static_cast<T>(code));                          \
+  }                                                                                                \
+  LOWP_KERNEL_##shape(gather_##T)(u64 extent, LOWP_OUT(out), LOWP_IN(x), AXIS_ARGUMENTS(0),        \
+                                  AXIS_ARGUMENTS(1), AXIS_ARGUMENTS(2), AXIS_ARGUMENTS(3),         \
+                                  AXIS_ARGUMENTS(4), AXIS_ARGUMENTS(5)) {                          \
+    copy_strided<shape>(Extent(extent), LOWP_AT(T, out), LOWP_AT(T, x), AXIS(0),                   \
+                        {AXIS(1), AXIS(2), AXIS(3), AXIS(4), AXIS(5)});                            \
+  }
+
+LOWP_FOR_SHAPES(MOVES, u8)
+LOWP_FOR_SHAPES(MOVES, u16)
+LOWP_FOR_SHAPES(MOVES, u32)
+LOWP_FOR_SHAPES(MOVES, u64)
