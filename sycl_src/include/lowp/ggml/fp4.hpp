@@ -1,0 +1,92 @@
+// ggml's MXFP4 and NVFP4: float4_e2m1 codes, which it reads doubled, under halved scales.
+#pragma once
+
+#include <lowp/ggml/block.hpp>
+
+namespace lowp::ggml {
+
+/// Code 8 is +0 here.
+template <class U> LOWP_INLINE Like<float, U> doubled_e2m1(U codes) {
+  constexpr i8 kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  return look_up(kTable, codes);
+}
+
+/// An exponent byte e, nibbles. A value is e2m1 * 2^(e - 127), also for e = 255.
+struct ggml_mxfp4 : sizes::ggml_mxfp4 {
+  using Header = u8;
+  static constexpr int kHeaderAt = 0;
+  static constexpr bool kHalfScales = false;
+
+  LOWP_INLINE static u32 header(const u8* block) { return block[0]; }
+  template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U e) {
+    return {as<float>(e < 2U ? (e + 1U) << 21 : (e - 1U) << 23), 0.0F};
+  }
+  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
+    return doubled_e2m1(Plane<1, 4, 16>::codes<N>(block, i)) * s.d;
+  }
+
+  /// floorf(log2f(x)) + 127 for a normal x. The n-th float below 2^k has the logarithm
+  /// k - n * 2^-24 / ln 2, which rounds to k while n < 2^p * ln 2, for 2^p the power of two at or
+  /// below that logarithm's magnitude.
+  template <class F> LOWP_INLINE static Like<i32, F> biased_log2(F x) {
+    const auto k = (as<i32>(x) >> 23) - 126;
+    const F power = as<float>(as<u32>(to<float>(k > 0 ? k - 1 : -k)) & kInfinityBits);
+    return (as<i32>(x) + to<i32>(power * 0.693147F)) >> 23;
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
+    using I = Like<i32, F>;
+    const I exponent = biased_log2(sub.largest) - 2;
+    const I e = lowp::max(exponent, 0);
+    // ggml's conversion of a negative exponent to a byte is undefined; such a block becomes zeros.
+    const F inverse = exponent < 0 ? F(0) : pow2(127 - e);
+    // With the largest exponent, 4 and 6 overflow and so are never the nearest.
+    const F limit = e == 253 ? F(3) : F(6);
+    Encoded<Like<u32, F>, 32> encoded;
+    encoded.header = as<u32>(e);
+    encoded.set_codes([&](int i) LOWP_LAMBDA {
+      // To nearest, ties towards zero.
+      const F y = lowp::min(lowp::abs(sub.x[i]) * inverse, limit);
+      const I code = y > 0.75F ? lowp::max((as<i32>(y) + (0x1FFFFF - (126 << 23))) >> 22, 2) : I(1);
+      return y > 0.25F ? code | (as<i32>(as<u32>(sub.x[i]) >> 28) & 8) : I(0);
+    });
+    return encoded;
+  }
+
+  /// The format has no NaN, so a block that held one decodes to infinities.
+  template <class U, class Mask> LOWP_INLINE static void spoil(Encoded<U, 32>& encoded, Mask mask) {
+    encoded.header = mask ? U(255) : encoded.header;
+#pragma unroll
+    for (U& word : encoded.words) {
+      word = mask ? U(7 * kEachByte) : word;
+    }
+  }
+
+  template <class Writer, class U>
+  LOWP_INLINE static void pack(const Writer& writer, const Encoded<U, 32>& encoded) {
+    pack_nibbles(writer, 1, encoded);
+  }
+};
+
+/// Four unsigned e4m3 scales, then 8 bytes of nibbles for each. The scale 0x7F is 0.
+struct ggml_nvfp4 : sizes::ggml_nvfp4 {
+  LOWP_INLINE static u32 header(const u8* /*block*/) { return 0; }
+  template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U /*header*/) { return {}; }
+
+  template <int N>
+  LOWP_INLINE static Lanes<float, N> values(const u8* block, Scales<float>, u32 i) {
+    using Nibbles = Plane<4, 4, 8>;
+    const u32 byte = block[i / 16];
+    const u32 code = byte == 0x7F ? 0 : byte & 0x7F;
+    const float d = code < 8 ? to<float>(code) * 0x1p-10F : as<float>((code << 20) + (119U << 23));
+    if constexpr (N == 8) {
+      return doubled_e2m1(Nibbles::codes<8>(block, i)) * d;
+    } else {
+      const auto codes = concatenate(Nibbles::codes<8>(block, i), Nibbles::codes<8>(block, i + 8));
+      return doubled_e2m1(codes) * d;
+    }
+  }
+};
+
+} // namespace lowp::ggml

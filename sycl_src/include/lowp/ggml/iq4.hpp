@@ -1,0 +1,108 @@
+// iq4_nl and iq4_xs: nibbles that pick one of 16 unevenly spaced levels.
+#pragma once
+
+#include <lowp/ggml/search.hpp>
+
+namespace lowp::ggml {
+
+/// The levels, and fit_scale's plan for them.
+struct UnevenLevels {
+  static constexpr i8 kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                     1,    13,   25,  38,  53,  69,  89,  113};
+
+  /// result(k) for the level k nearest to x, ties upwards. ggml compares two distances, which are
+  /// exact near every midpoint, so comparing with the midpoint is the same.
+  template <class F, class Result> LOWP_INLINE static auto pick(F x, Result result) {
+    auto picked = result(15);
+#pragma unroll
+    for (int k = 14; k >= 0; --k) {
+      picked = x < 0.5F * static_cast<float>(kLevels[k] + kLevels[k + 1]) ? result(k) : picked;
+    }
+    return picked;
+  }
+
+  template <class U, class F>
+  LOWP_INLINE static void set_codes(Encoded<U, 32>& encoded, const F (&x)[32], F d) {
+    const F inverse = reciprocal(d);
+    U codes[32];
+#pragma unroll kUnroll < F>
+    for (int i = 0; i < 32; ++i) {
+      codes[i] = pick(inverse * x[i], [](int k) { return U(k); });
+    }
+    encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
+  }
+
+  /// The extreme goes to 127, then to -134, -133 and so on to -120.
+  static constexpr int kTrials = 16;
+  template <class F> LOWP_INLINE static F inverse(int t, F peak) {
+    return t == 0 ? 1.0F / (peak / 127.0F) : static_cast<float>(t - 135) / peak;
+  }
+  template <class F> LOWP_INLINE static F level(F x) {
+    return pick(x, [](int k) { return F(kLevels[k]); });
+  }
+  template <class F> LOWP_INLINE static F product(F w, F x, F level) { return w * level * x; }
+  template <class F> LOWP_INLINE static auto usable(F sum) { return sum > 0.0F; }
+};
+
+/// d, nibbles. A value is d * level.
+struct iq4_nl : sizes::iq4_nl, HalfScales<0> {
+  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
+    return look_up(UnevenLevels::kLevels, Plane<2, 4, 16>::codes<N>(block, i)) * s.d;
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
+    const F d = fit_scale<UnevenLevels>(sub).scale;
+    Encoded<Like<u32, F>, 32> encoded;
+    encoded.header = half_bits(d);
+    UnevenLevels::set_codes(encoded, sub.x, d);
+    return encoded;
+  }
+
+  template <class Writer, class U>
+  LOWP_INLINE static void pack(const Writer& writer, const Encoded<U, 32>& encoded) {
+    pack_nibbles(writer, 2, encoded);
+  }
+};
+
+/// d, the top two bits of eight 6-bit scales, their nibbles, the codes. A value is
+/// d * (scale - 32) * level.
+struct iq4_xs : sizes::iq4_xs, HalfScales<0> {
+  using Codes = Plane<8, 4, 16>;
+
+  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
+    const u32 scale =
+        Plane<4, 4, 1>::codes<1>(block, i / 32) | Plane<2, 2, 1>::codes<1>(block, i / 32) << 4;
+    return look_up(UnevenLevels::kLevels, Codes::codes<N>(block, i)) *
+           (s.d * to<float>(as<i32>(scale) - 32));
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub) {
+    const F scale = fit_scale<UnevenLevels>(sub).scale;
+    const F d = block_extreme(team, scale) / -32.0F;
+    const auto steps = lowp::clamp(nearest(reciprocal(d) * scale), -32, 31);
+    Encoded<Like<u32, F>, 32> encoded;
+    encoded.header = half_bits(d);
+    encoded.sub_scale = as<u32>(steps + 32);
+    UnevenLevels::set_codes(encoded, sub.x, d * to<float>(steps));
+    return encoded;
+  }
+
+  template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
+    Codes::pack(staged);
+    staged.once([&]() LOWP_LAMBDA {
+      u32 top_bits = 0;
+      u32 nibbles = 0;
+#pragma unroll
+      for (int j = 0; j < kSubs; ++j) {
+        top_bits |= staged.sub_scales[j] >> 4 << 2 * j;
+        nibbles |= (staged.sub_scales[j] & 15U) << 4 * j;
+      }
+      write(staged.block + 2, static_cast<u16>(top_bits));
+      write(staged.block + 4, nibbles);
+    });
+  }
+};
+
+} // namespace lowp::ggml
