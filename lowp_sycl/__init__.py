@@ -2,8 +2,55 @@
 
 from lowp_sycl._files import get_include
 from lowp_sycl.array.array import Array
-from lowp_sycl.array.casts import cast
+from lowp_sycl.array.casts import bitcast, cast
 from lowp_sycl.array.creation import asarray, asnumpy, empty, full, zeros
+from lowp_sycl.array.functions import (
+    abs,
+    add,
+    ceil,
+    clip,
+    cos,
+    div,
+    elu,
+    exp,
+    expm1,
+    floor,
+    geglu,
+    geglu_erf,
+    geglu_quick,
+    gelu,
+    gelu_erf,
+    gelu_quick,
+    hardsigmoid,
+    hardswish,
+    isfinite,
+    isinf,
+    isnan,
+    leaky_relu,
+    log,
+    mul,
+    neg,
+    reglu,
+    relu,
+    rint,
+    round,
+    scale,
+    sgn,
+    sigmoid,
+    silu,
+    sin,
+    softplus,
+    sqr,
+    sqrt,
+    step,
+    sub,
+    swiglu,
+    swiglu_oai,
+    tanh,
+    trunc,
+    xielu,
+)
+from lowp_sycl.array.fuse import fuse
 from lowp_sycl.dtypes.limits import Limits, limits
 from lowp_sycl.errors import (
     DeviceError,

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -48,3 +49,17 @@ def assert_same(actual, expected, inputs=None):
     assert not wrong.any(), (
         f"{wrong.sum()} differ{shown}: got {actual[wrong][:5]}, expected {expected[wrong][:5]}"
     )
+
+
+def every_value(dtype):
+    """Every code of a type of 16 bits or fewer."""
+    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    return np.arange(1 << ml_dtypes.finfo(dtype).bits, dtype=f"u{dtype.itemsize}").view(dtype)
+
+
+def ulp_errors(actual, exact):
+    """The error of each element against float64 values, in ulps of the type of `actual`."""
+    info = ml_dtypes.finfo(actual.dtype)
+    with np.errstate(all="ignore"):
+        exponent = np.maximum(np.frexp(exact)[1] - 1, info.minexp)
+        return np.abs(actual.astype("f8") - exact) / np.ldexp(1.0, exponent - info.nmant)

@@ -15,7 +15,7 @@ from lowp_sycl.array.site import ArrayLike, device_array, dtype_of, host_array
 from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType, DTypeLike, resolve
 from lowp_sycl.dtypes.limits import limits_of
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import cast, rows
+from lowp_sycl.ops import cast, rows, rules
 from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, upload
 from lowp_sycl.runtime.context import Context, context_for, context_of
 from lowp_sycl.runtime.devices import DeviceLike
@@ -105,8 +105,8 @@ def full(shape: Any, value: Any, dtype: DTypeLike, *, device: DeviceLike = None)
 def zeros(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     """An Array of +0."""
     context, target = context_for(device), resolve(dtype)
-    if target.is_float and limits_of(target).lowest > 0:
-        raise LowpValueError(f"dtype: {target} has no zero; use lp.full")
+    if refusal := rules.zero_refusal(target):
+        raise LowpValueError(f"dtype: {refusal}")
     result = new_operand(context, _checked_shape(shape), target)
     rows.fill(context, result, 0)
     return _wrap(result)

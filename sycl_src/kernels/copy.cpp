@@ -51,7 +51,8 @@ template <class Shape, class T> LOWP_INLINE void fill(Extent extent, Rows<T> out
 } // namespace
 
 #define AXIS_ARGUMENTS(k) u32 size##k, i64 out##k, i64 in##k
-#define AXIS(k) Axis{size##k, out##k, in##k}
+#define AXIS(k)                                                                                    \
+  Axis { size##k, out##k, in##k }
 
 #define MOVES(T, shape)                                                                            \
   LOWP_KERNEL_##shape(copy_##T)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x)) {                 \

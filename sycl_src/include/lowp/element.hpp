@@ -83,5 +83,4 @@ template <class Element, class F> LOWP_INLINE Like<u32, F> encode(const Element&
   M(__VA_ARGS__, f16, lowp::Half)                                                                  \
   M(__VA_ARGS__, soft16, lowp::SoftHalf) M(__VA_ARGS__, bf16, lowp::BFloat16)
 #define LOWP_FOR_NARROW(M, ...) LOWP_FOR_16_BIT(M, __VA_ARGS__) M(__VA_ARGS__, byte, lowp::Byte)
-#define LOWP_FOR_ELEMENTS(M, ...)                                                                  \
-  M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_NARROW(M, __VA_ARGS__)
+#define LOWP_FOR_ELEMENTS(M, ...) M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_NARROW(M, __VA_ARGS__)

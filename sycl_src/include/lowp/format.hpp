@@ -23,7 +23,8 @@ struct Format {
   int bias;
   Kind kind;
 
-  /// As a kernel argument: kind in bits 0-3, exponent bits in 4-7, mantissa bits in 8-15, then bias.
+  /// As a kernel argument: kind in bits 0-3, exponent bits in 4-7, mantissa bits in 8-15, then
+  /// bias.
   static constexpr Format unpack(u32 word) {
     return {static_cast<int>((word >> 4) & 15U), static_cast<int>((word >> 8) & 255U),
             static_cast<int>(word >> 16), static_cast<Kind>(word & 15U)};

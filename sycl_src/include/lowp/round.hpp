@@ -98,9 +98,9 @@ LOWP_INLINE constexpr U pack_float(Unpacked<U> x, Format f, Rounding rounding, b
   U rest = dropped > kLast ? shifted : x.significand << (-shift & Bits{kLast});
   rest = dropped >= 2 * X::kWidth ? U(0) : rest;
 
-  const U threshold = rounding == Rounding::nearest_even  ? kHalf - (kept & Bits{1})
+  const U threshold = rounding == Rounding::nearest_even ? kHalf - (kept & Bits{1})
                       : rounding == Rounding::stochastic ? noise
-                                                          : U(~Bits{0});
+                                                         : U(~Bits{0});
   U code = (as<Bits>(exponent - f.min_exponent()) << f.mantissa_bits) + kept;
   code = rest > threshold ? code + Bits{1} : code;
   if (f.kind == Kind::scale) {

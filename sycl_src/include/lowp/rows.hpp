@@ -14,6 +14,9 @@
 
 namespace lowp {
 
+/// How far ahead a CPU kernel asks for its input.
+inline constexpr int kPrefetchBytes = 2048;
+
 /// How a span reaches memory.
 enum class Access : u8 {
   whole,    ///< CPU: all lanes
@@ -45,7 +48,7 @@ template <class T> struct Rows {
   template <int N, Access A> LOWP_INLINE Lanes<Word<T>, N> load(Span<N, A> span) const {
     const T* p = at(span);
     if constexpr (Span<N, A>::is_whole) {
-      prefetch(reinterpret_cast<const char*>(p) + 2048);
+      prefetch(reinterpret_cast<const char*>(p) + kPrefetchBytes);
       return to<Word<T>>(lowp::load<N>(p));
     } else if constexpr (A == Access::partial) {
       Bits codes[N] = {};

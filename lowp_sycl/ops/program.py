@@ -1,0 +1,70 @@
+"""Turns a graph into a program for the interpreter in fused.cpp."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from lowp_sycl.dtypes.formats import DType
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops.graph import Node, Opcode, Source, Value, is_stochastic
+
+#: As in fused.cpp.
+REGISTERS, INPUTS = 48, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    #: One row of eight words for each Instruction.
+    instructions: npt.NDArray[Any]
+    #: What each of the kernel's inputs is.
+    sources: list[Source]
+    result: DType
+    #: Whether a result depends on its element's index, and not on the inputs alone.
+    uses_index: bool
+
+
+def _in_order(last: Node) -> list[Node]:
+    """The nodes that `last` needs, each after its inputs."""
+    ordered: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in ordered:
+            for needed in node.inputs:
+                visit(needed)
+            ordered[node] = None
+
+    visit(last)
+    return list(ordered)
+
+
+def compile_program(result: Value) -> Program:
+    nodes = _in_order(Node(Opcode.store, (result.codes,), option=result.dtype.itemsize))
+    sources = list(dict.fromkeys(node.source for node in nodes if node.source))
+    if len(sources) > INPUTS:
+        raise LowpValueError(
+            f"a fused function reads at most {INPUTS} arrays, and this one reads {len(sources)}, "
+            "since one that a gated op splits counts as two"
+        )
+    reads_left = Counter(needed for node in nodes for needed in node.inputs)
+    # A register is reused as soon as it can be, which keeps a tile's few in the cache.
+    free = list(reversed(range(REGISTERS)))
+    register: dict[Node, int] = {}
+    instructions = np.zeros((len(nodes), 8), np.uint32)
+    for row, node in zip(instructions, nodes, strict=True):
+        operands = [register[needed] for needed in node.inputs]
+        for needed in node.inputs:
+            reads_left[needed] -= 1
+            if reads_left[needed] == 0:
+                free.append(register[needed])
+        if not free:
+            raise LowpValueError(f"a fused function may hold {REGISTERS} values at once; split it")
+        register[node] = free.pop()
+        a = sources.index(node.source) if node.source else operands[0] if operands else 0
+        b = operands[1] if len(operands) > 1 else node.option
+        row[: 4 + len(node.words)] = node.opcode, register[node], a, b, *node.words
+    return Program(instructions, sources, result.dtype, any(map(is_stochastic, nodes)))

@@ -1,0 +1,116 @@
+"""What the ops accept and return. Plain calls and fused ones share these rules."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import numbers
+from typing import Any
+
+from lowp_sycl.dtypes.formats import FLOAT32, DType, Kind
+from lowp_sycl.dtypes.limits import limits_of
+from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.ops.table import Op
+
+
+def dtype_refusal(dtype: DType) -> str | None:
+    """Why ops do not take `dtype`, if they do not."""
+    if dtype.computes:
+        return None
+    return (
+        f"ops take float32 and the narrower signed float types, not {dtype}; convert it with "
+        'lp.cast(x, "float32")'
+    )
+
+
+def require_computing(dtype: DType, argument: str) -> None:
+    if not dtype.computes:
+        raise LowpTypeError(f"{argument}: {dtype_refusal(dtype)}")
+
+
+def bitcast_refusal(source: DType, target: DType) -> str | None:
+    if source.width == target.width:
+        return None
+    return (
+        f"bitcast needs equal widths, but {source} has {source.width} bits and {target} has "
+        f"{target.width}; to convert the values, use lp.cast"
+    )
+
+
+def zero_refusal(dtype: DType) -> str | None:
+    return f"{dtype} has no zero; use lp.full" if dtype.kind == Kind.scale else None
+
+
+def is_scalar(x: Any) -> bool:
+    """Whether `x` is a plain number. NumPy's float32 and narrower scalars are typed, 0-d arrays."""
+    return isinstance(x, (float, numbers.Integral))
+
+
+def number(value: Any, argument: str) -> float:
+    """A parameter as a Python float. The launch rounds it to float32."""
+    if not isinstance(value, (str, bytes, complex)) and getattr(value, "ndim", 0) == 0:
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+        except TypeError:
+            pass
+    raise LowpTypeError(f"{argument} must be a real number, not {type(value).__name__}")
+
+
+def result_type(a: DType | None, b: DType | None) -> DType:
+    """The type of a binary op's result. None stands for a scalar."""
+    for dtype, argument in ((a, "a"), (b, "b")):
+        if dtype is not None:
+            require_computing(dtype, argument)
+    if a is None or b is None or a is b:
+        if (either := a or b) is None:
+            raise LowpTypeError("a and b are both plain numbers; at least one must be an array")
+        return either
+    if FLOAT32 in (a, b):
+        return FLOAT32
+    raise LowpTypeError(
+        f"a is {a} and b is {b}, and neither holds the other's values; convert one with lp.cast"
+    )
+
+
+def halves_length(shape: tuple[int, ...]) -> int:
+    """The last axis of each half, when a gated op is given one array."""
+    if not shape or shape[-1] % 2:
+        raise LowpValueError(
+            f"a: with one array, a gated op splits the last axis in two, so its length must be "
+            f"even; the shape is {shape}"
+        )
+    return shape[-1] // 2
+
+
+def _softplus(x: float) -> float:
+    return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+
+
+def functor_parameters(op: Op, dtype: DType, given: tuple[float | None, ...]) -> list[float]:
+    """The four floats from which ops.hpp makes the op's functor."""
+    values = [0.0 if value is None else value for value in given]
+    if op.name == "clip":
+        limits = limits_of(dtype)
+        ends = limits.lowest, limits.max
+        values = [end if value is None else value for value, end in zip(given, ends, strict=True)]
+    elif op.name == "xielu":
+        values[:2] = [_softplus(ctypes.c_float(alpha).value) for alpha in values[:2]]
+    return values + [0.0] * (4 - len(values))
+
+
+def classifier(predicate: str, dtype: DType) -> tuple[int, int, int, int]:
+    """The members of lowp::op::classify. The codes past the largest are infinity, then NaN."""
+    if dtype.kind == Kind.fnuz:
+        mask, first, infinities, nans = 0xFF, 0x80, 0, 1
+    else:
+        mask = (1 << (dtype.width - 1)) - 1
+        first = limits_of(dtype).bits["max"] + 1
+        infinities = int(dtype.kind == Kind.ieee)
+        nans = mask + 1 - first - infinities
+    if predicate == "isnan":
+        return mask, first + infinities, nans, 0
+    if predicate == "isinf":
+        return mask, first, infinities, 0
+    return mask, first, infinities + nans, 1

@@ -1,0 +1,58 @@
+// The bodies of the element-wise kernels: widen, compute in float32, narrow.
+#pragma once
+
+#include <lowp/element.hpp>
+#include <lowp/ops.hpp>
+#include <lowp/rows.hpp>
+
+namespace lowp {
+
+template <class Element> using RowsIn = Rows<const typename Element::Bits>;
+template <class Element> using RowsOut = Rows<typename Element::Bits>;
+
+template <class Shape, class Element, class Op>
+LOWP_INLINE void unary(Extent extent, RowsOut<Element> out, RowsIn<Element> x, Element element,
+                       Op op) {
+  transform<Shape>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
+    return encode(element, op(element.decode(codes)));
+  });
+}
+
+/// An input of a binary op: a matrix, or one element for each row, or one float32 for all.
+template <class Element> struct Input {
+  RowsIn<Element> rows;
+  Element element;
+  bool is_splat;
+  bool is_scalar;
+  float scalar;
+
+  template <class S> LOWP_INLINE Lanes<float, S::lanes> load(S span) const {
+    if (is_splat) {
+      return is_scalar ? scalar : element.decode(u32{*rows.row(span.row)});
+    }
+    return element.decode(rows.load(span));
+  }
+};
+
+template <class Shape, class Out, class A, class B, class Op>
+LOWP_INLINE void binary(Extent extent, RowsOut<Out> out, Out element, Input<A> a, Input<B> b,
+                        Op op) {
+  for_each_span<Shape, typename Out::Bits>(extent, out, [&](auto span) LOWP_LAMBDA {
+    out.store(span, encode(element, op(a.load(span), b.load(span))));
+  });
+}
+
+} // namespace lowp
+
+/// A kernel of two inputs, whose functor is the last argument. Bit k of `splats` and of `scalars`
+/// is about input k; `word` describes whichever of the types is a Byte.
+#define LOWP_BINARY_KERNEL(name, shape, Out, A, B, ...)                                            \
+  LOWP_KERNEL_##shape(name)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(a), LOWP_ROWS_IN(b),      \
+                            u32 splats, u32 scalars, float scalar, u32 word,                       \
+                            [[maybe_unused]] float p0, [[maybe_unused]] float p1) {                \
+    binary<shape>(                                                                                 \
+        Extent(extent), LOWP_ROWS(Out::Bits, out), Out(word),                                      \
+        Input<A>{LOWP_ROWS(A::Bits, a), A(word), (splats & 1U) != 0, (scalars & 1U) != 0, scalar}, \
+        Input<B>{LOWP_ROWS(B::Bits, b), B(word), (splats & 2U) != 0, (scalars & 2U) != 0, scalar}, \
+        __VA_ARGS__);                                                                              \
+  }

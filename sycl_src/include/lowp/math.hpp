@@ -1,0 +1,209 @@
+// float32 functions on lanes, from which the ops are made.
+//
+// They use only operations that are exact or rounded once, and no division, so every device gives
+// the same bits. Polynomials are minimax fits for relative error, with their bounds beside them.
+#pragma once
+
+#include <lowp/lane_math.hpp>
+#include <lowp/turns.hpp>
+
+namespace lowp::math {
+
+/// c0 + x * (c1 + x * (...)).
+template <class F, class... Rest> LOWP_INLINE F polynomial(F x, float c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return F(c0);
+  } else {
+    return lowp::fma(polynomial(x, rest...), x, c0);
+  }
+}
+
+/// The unevaluated sum high + low, where low is within a few ulp of high's last bit.
+template <class F> struct Pair {
+  F high;
+  F low;
+};
+
+template <class F> LOWP_INLINE Pair<F> exact_product(F a, F b) {
+  const F high = a * b;
+  return {high, lowp::fma(a, b, -high)};
+}
+
+/// 1 / d to 2^-17, for a positive normal d below 2^126. Subtracting d's bits from a constant is
+/// within 5.1%, and each Newton step squares the error.
+template <class F> LOWP_INLINE F rough_reciprocal(F d) {
+  F r = as<float>(0x7EF311C7U - as<u32>(d));
+  r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+  return lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+}
+
+/// n / d for a finite n, within 0.51 ulp.
+template <class F> LOWP_INLINE F quotient(F n, Pair<F> d) {
+  const F r = rough_reciprocal(d.high);
+  const F q = n * r;
+  return lowp::fma(lowp::fma(-q, d.low, lowp::fma(-q, d.high, n)), r, q);
+}
+
+/// e^z = (1 + excess) * 2^exponent.
+template <class F> struct Exponential {
+  F excess;    ///< e^r - 1, for the remainder |r| <= 0.3467 of z by ln 2
+  F curvature; ///< e^r - 1 - r
+  Like<i32, F> exponent;
+
+  /// y * 2^exponent, in two steps so that the exponent may be in [-252, 254].
+  LOWP_INLINE F scaled(F y) const {
+    const auto half = exponent >> 1;
+    return y * pow2(half) * pow2(exponent - half);
+  }
+  /// 2^exponent, but no less than 2^-64: for a term beside 1.
+  LOWP_INLINE F power() const { return pow2(lowp::max(exponent, -64)); }
+};
+
+inline constexpr float kLn2 = 0x1.62e43p-1F;
+inline constexpr float kLn2Low = -0x1.05c61p-29F;
+/// Below this, e^z is under 2^-251.
+inline constexpr float kLowestExponential = -174.0F;
+
+/// For z + low, where |z| <= 174 or z is NaN. Adding -0 to a number costs nothing.
+template <class F> LOWP_INLINE Exponential<F> exponential(F z, F low = F(-0.0F)) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  constexpr float kShifter = 0x1.8p23F;
+  const F shifted = lowp::fma(z, 0x1.715476p0F, kShifter);
+  const F n = shifted - kShifter;
+  const F head = lowp::fma(n, -kLn2, z); // exact
+  const F tail = lowp::fma(n, -kLn2Low, low);
+  const F r = head + tail;
+  // Error 2^-26.1, relative to e^r - 1.
+  const F q = polynomial(r, 0x1.fffffep-2F, 0x1.5554b4p-3F, 0x1.5556f2p-5F, 0x1.122544p-7F,
+                         0x1.6b9c54p-10F);
+  const F square = r * r;
+  return {head + lowp::fma(square, q, tail), square * q,
+          as<i32>(as<u32>(shifted) - as<u32>(kShifter))};
+}
+
+template <class F> LOWP_INLINE F exp(F x) {
+  // e^-104 rounds to 0, and e^89 overflows.
+  const auto e = exponential(lowp::clamp(x, -104.0F, 89.0F));
+  return e.scaled(e.excess + 1.0F);
+}
+
+template <class F> LOWP_INLINE F expm1(F x) {
+  // Halved, since 2^128 is no float. Below -18 the result is -1.
+  const auto e = exponential(lowp::clamp(x, -18.0F, 89.0F));
+  const F half_power = pow2(e.exponent - 1);
+  const F y = 2.0F * lowp::fma(e.excess, half_power, half_power - 0.5F);
+  return lowp::abs(x) < 0x1p-25F ? x : y;
+}
+
+template <class F> LOWP_INLINE F tanh(F x) {
+  // With t = e^2|x| - 1, tanh |x| = t / (t + 2), which rounds to 1 from 9.02 on.
+  const auto e = exponential(2.0F * lowp::min(lowp::abs(x), 10.0F));
+  const F power = pow2(e.exponent);
+  const F t = lowp::fma(e.excess, power, power - 1.0F);
+  const F sum = t + 2.0F;
+  return lowp::copysign(quotient(t, Pair<F>{sum, t - (sum - 2.0F)}), x);
+}
+
+/// x / (1 + e^-z). The exponent of e^z is applied last, so a large x can lift it out of underflow.
+template <class F> LOWP_INLINE F times_sigmoid(F x, F z, F z_low = F(-0.0F)) {
+  const auto negative = z < 0.0F;
+  const auto far = lowp::abs(z) > -kLowestExponential;
+  const F down = far ? F(kLowestExponential) : -lowp::abs(z);
+  const auto e = exponential(down, far ? F(0.0F) : negative ? z_low : -z_low);
+  const F power = e.power();
+  const F small = lowp::fma(e.excess, power, power);
+  const F sum = small + 1.0F;
+  const F y =
+      quotient(negative ? lowp::fma(x, e.excess, x) : x, Pair<F>{sum, small - (sum - 1.0F)});
+  // The sign is copied for the sake of -0. Far out, x may be infinite.
+  const F near_result = negative ? e.scaled(y) : y;
+  return lowp::copysign(far ? (negative ? F(0.0F) : x) : near_result, x);
+}
+
+/// x times the standard normal distribution function.
+template <class F> LOWP_INLINE F times_normal_cdf(F x) {
+  // With a = |x| and u = a / (a + 3), a * Phi(-a) = u * G(u) * e^(-a^2 / 2), where G falls smoothly
+  // from 1.5 to 0.48. From 14.5 on, that product rounds to 0.
+  const F a = lowp::min(lowp::abs(x), 14.5F);
+  const F sum = a + 3.0F;
+  const F u = quotient(a, Pair<F>{sum, lowp::min(a, 3.0F) - (sum - lowp::max(a, 3.0F))});
+  const F v = u - 0.5F;
+  constexpr float kCentre = 0x1.754a76p-1F; // G(0.5)
+  // Error 2^-28.8.
+  const F rest =
+      lowp::fma(v,
+                polynomial(v, -0x1.04c72ap0F, 0x1.d71388p-1F, -0x1.832c86p-2F, -0x1.56d846p-3F,
+                           0x1.c8a1d8p-3F, 0x1.0cd58p-4F, -0x1.0d8b24p-3F, -0x1.004214p-4F,
+                           0x1.0aefbp-4F, 0x1.b89506p-5F),
+                -0x1.cb5216p-26F);
+  const Pair<F> z = exact_product(-0.5F * a, a);
+  const auto e = exponential(z.high, z.low);
+  const F tail = e.scaled(u * (kCentre + lowp::fma(kCentre + rest, e.excess, rest)));
+  return lowp::copysign(x > 0.0F ? x - tail : tail, x);
+}
+
+template <class F> LOWP_INLINE F softplus(F x) {
+  const F t = exp(-lowp::abs(x));
+  // log(1 + t) on [0, 1]. Error 2^-27.5.
+  const F q =
+      polynomial(t, -0x1.ffffd2p-2F, 0x1.554dd8p-2F, -0x1.ff2518p-3F, 0x1.9353f2p-3F,
+                 -0x1.3a62aap-3F, 0x1.b52c4ap-4F, -0x1.d7cf8ep-5F, 0x1.4a6fd6p-6F, -0x1.b1ee3ep-9F);
+  return lowp::max(x, 0.0F) + lowp::fma(t * q, t, t);
+}
+
+template <class F> LOWP_INLINE F log(F x) {
+  // x = (1 + t) * 2^k, with 1 + t in [2/3, 4/3). A subnormal's bits are an integer times 2^-149.
+  const auto subnormal = x < 0x1p-126F;
+  const auto bits = as<i32>(subnormal ? to<float>(as<i32>(x)) : x);
+  const auto k = as<i32>(as<u32>(bits) - 0x3F2AAAABU) >> 23;
+  const F t = as<float>(as<u32>(bits) - (as<u32>(k) << 23)) - 1.0F;
+  // Error 2^-27.7.
+  const F q = polynomial(t, -0.5F, 0x1.555506p-2F, -0x1.fffef4p-3F, 0x1.99d05ep-3F, -0x1.559d36p-3F,
+                         0x1.1ed424p-3F, -0x1.f32078p-4F, 0x1.1e73ap-3F, -0x1.07e5f4p-3F);
+  const F y = lowp::fma(to<float>(subnormal ? k - 149 : k), kLn2, lowp::fma(t * q, t, t));
+  const F edge = x == 0.0F ? F(-kInfinity) : x < 0.0F ? F(kQuietNan) : x;
+  return x > 0.0F && x < kInfinity ? y : edge;
+}
+
+/// sin(|x| + phase * pi / 2).
+template <class F> LOWP_INLINE F sine(F x, u32 phase) {
+  constexpr float kHalfPi = 0x1.921fb6p0F;
+  constexpr float kHalfPiLow = -0x1.777a5cp-25F;
+  constexpr float kShifter = 0x1.8p23F;
+  // Three floats of pi / 2 leave an error of n * 2^-73, and no float is within 2^-30 of a multiple.
+  constexpr float kLargestNear = 0x1p16F;
+  const F a = lowp::abs(x);
+  const F shifted = lowp::fma(a, 0x1.45f306p-1F, kShifter);
+  const F n = shifted - kShifter;
+  F r = lowp::fma(n, 0x1.ee59dap-50F, lowp::fma(n, -kHalfPiLow, lowp::fma(n, -kHalfPi, a)));
+  auto quadrant = as<u32>(shifted);
+
+  if (any(a > kLargestNear)) {
+#pragma nounroll
+    for (int k = 0; k < lane_count<F>; ++k) {
+      if (lane(a, k) > kLargestNear && lane(a, k) < kInfinity) {
+        const QuarterTurns turns = quarter_turns(lane(a, k));
+        const auto high = static_cast<float>(turns.fraction_q62);
+        const auto low = static_cast<float>(turns.fraction_q62 - static_cast<i64>(high));
+        const float angle = lowp::fma(high, kHalfPi, lowp::fma(high, kHalfPiLow, low * kHalfPi));
+        set_lane(r, k, angle * 0x1p-62F);
+        set_lane(quadrant, k, turns.whole);
+      }
+    }
+  }
+
+  quadrant += phase;
+  const F s = r * r;
+  // For |r| <= 0.8. Errors 2^-27.8 and 2^-32.6.
+  const F odd =
+      lowp::fma(s * polynomial(s, -0x1.555544p-3F, 0x1.1106b4p-7F, -0x1.99122ap-13F), r, r);
+  const F even = polynomial(s, 1.0F, -0.5F, 0x1.555548p-5F, -0x1.6c0af4p-10F, 0x1.999116p-16F);
+  return as<float>(as<u32>((quadrant & 1U) != 0U ? even : odd) ^ ((quadrant & 2U) << 30));
+}
+
+template <class F> LOWP_INLINE F sin(F x) {
+  return as<float>(as<u32>(sine(x, 0)) ^ (as<u32>(x) & kSignBit));
+}
+template <class F> LOWP_INLINE F cos(F x) { return sine(x, 1); }
+
+} // namespace lowp::math

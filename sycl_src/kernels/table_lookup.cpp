@@ -1,0 +1,66 @@
+// Ops on narrow types by way of a table that is indexed by the input's code.
+#include <lowp/elementwise.hpp>
+
+using namespace lowp;
+
+namespace {
+
+template <class Shape, class In, class Out>
+LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Out* table) {
+  for_each_span<Shape, Wider<In, Out>>(extent, out, [&](auto span) LOWP_LAMBDA {
+    using Results = Lanes<Out, decltype(span)::lanes>;
+    if constexpr (decltype(span)::is_whole) {
+      // Scalar loads, of a word of indices at a time, beat both a gather instruction and
+      // extracting the indices from a vector.
+      constexpr int kPerWord = 4 / sizeof(In);
+      const In* indices = x.at(span);
+      prefetch(reinterpret_cast<const char*>(indices) + kPrefetchBytes);
+      out.store(span, generate<Results>([&](int k) LOWP_LAMBDA {
+                  u32 word = 0;
+                  __builtin_memcpy(&word, indices + k / kPerWord * kPerWord, sizeof(word));
+                  return table[static_cast<In>(word >> (k % kPerWord * 8 * sizeof(In)))];
+                }));
+    } else {
+      const auto indices = x.load(span);
+      out.store(span, generate<Results>([&](int k) LOWP_LAMBDA { return table[indices[k]]; }));
+    }
+  });
+}
+
+/// For GPUs, where a scattered load of each result would cost more than computing it. The float32
+/// result is within 4 ulp, so if the points 8 to 16 ulp either side of it round alike, that is the
+/// answer. About one float16 result in 400 is too close to call, and comes from the table.
+template <class Element, class Op>
+LOWP_INLINE void compute_or_lookup(Extent extent, Rows<u16> out, Rows<const u16> x,
+                                   const u16* table) {
+  transform<gpu>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
+    const auto y = Op{}(Element::decode(codes));
+    const auto margin = lowp::fma(lowp::abs(y), 0x1p-20F, 0x1p-145F);
+    const auto below = Element::encode_number(y - margin);
+    const auto is_settled = below == Element::encode_number(y + margin) && margin < kInfinity;
+    return generate<decltype(codes)>(
+        [&](int k) LOWP_LAMBDA { return is_settled[k] ? below[k] : table[codes[k]]; });
+  });
+}
+
+} // namespace
+
+#define LOOKUP_IN_SHAPE(In, Out, shape)                                                            \
+  LOWP_KERNEL_##shape(lookup_##In##_##Out)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x),        \
+                                           LOWP_IN(table)) {                                       \
+    lookup<shape>(Extent(extent), LOWP_ROWS(Out, out), LOWP_ROWS(In, x), LOWP_AT(Out, table));     \
+  }
+#define LOOKUP(In, Out) LOWP_FOR_SHAPES(LOOKUP_IN_SHAPE, In, Out)
+#define LOOKUP_FROM(In) LOOKUP(In, u8) LOOKUP(In, u16) LOOKUP(In, u32)
+
+LOOKUP_FROM(u8)
+LOOKUP_FROM(u16)
+
+#define COMPUTE_OR_LOOKUP(name, tag, Element)                                                      \
+  LOWP_KERNEL_gpu(name##_##tag)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x), LOWP_IN(table)) { \
+    compute_or_lookup<Element, op::name>(Extent(extent), LOWP_ROWS(u16, out), LOWP_ROWS(u16, x),   \
+                                         LOWP_AT(u16, table));                                     \
+  }
+
+#define LOWP_TABLED(name) COMPUTE_OR_LOOKUP(name, f16, Half) COMPUTE_OR_LOOKUP(name, bf16, BFloat16)
+#include <lowp/ops.def>
