@@ -1,0 +1,126 @@
+// The largest magnitudes above and below zero, from which scales are computed.
+//
+// They are kept as bits: integer order is then that of the magnitudes, with infinity and NaN last.
+#pragma once
+
+#include <lowp/lane_math.hpp>
+#include <lowp/quant/walk.hpp>
+
+namespace lowp::quant {
+
+/// For a symmetric scale, `above` covers both signs and `below` is 0.
+template <class U> struct Extremes {
+  U above;
+  U below;
+};
+
+template <class U> class ExtremesFinder {
+public:
+  LOWP_INLINE explicit ExtremesFinder(bool symmetric) : symmetric_(symmetric) {}
+
+  LOWP_INLINE void add(Like<float, U> x) {
+    highest_ = lowp::max(highest_, as<i32>(as<u32>(x) & (symmetric_ ? ~kSignBit : ~0U)));
+    lowest_ = lowp::max(lowest_, as<u32>(x));
+  }
+
+  LOWP_INLINE Extremes<U> lanes() const {
+    return {as<u32>(highest_), symmetric_ ? U(0) : lowest_ & ~kSignBit};
+  }
+
+private:
+  Like<i32, U> highest_ = 0;
+  U lowest_ = kSignBit;
+  bool symmetric_;
+};
+
+/// CPU: lane k of the result is the largest lane of v[k]. Each step halves two vectors into one.
+template <int Count = 16> LOWP_INLINE Lanes<u32, 16> largest_of_each(const Lanes<u32, 16>* v) {
+  if constexpr (Count == 1) {
+    return *v;
+  } else {
+    const auto a = largest_of_each<Count / 2>(v);
+    const auto b = largest_of_each<Count / 2>(v + Count / 2);
+    return lowp::max(
+        __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30),
+        __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31));
+  }
+}
+
+/// The largest work-group of a kernel that calls `across_team`.
+inline constexpr u32 kMaxGroup = 512;
+
+/// The extremes of all lanes of a team, for each of its items. The whole work-group must call this.
+template <class Shape, class U>
+LOWP_INLINE Extremes<u32> across_team(Extremes<U> lanes, u32 team, bool symmetric) {
+  const auto larger = [](auto a, auto b) { return lowp::max(a, b); };
+  Extremes<u32> own{fold(lanes.above, larger), fold(lanes.below, larger)};
+  if constexpr (!is_cpu<Shape>) {
+    const auto group = this_item().get_group();
+    auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<u32[2][kMaxGroup]>(group);
+    const auto id = static_cast<u32>(this_item().get_local_id(0));
+    // Each round combines up to 16 items that lie `step` apart.
+#pragma nounroll
+    for (u32 step = 1; step < team; step *= 16) {
+      sycl::group_barrier(group);
+      shared[0][id] = own.above;
+      if (!symmetric) {
+        shared[1][id] = own.below;
+      }
+      sycl::group_barrier(group);
+#pragma nounroll
+      for (u32 distance = step; distance < lowp::min(team, 16 * step); distance += step) {
+        own.above = lowp::max(own.above, shared[0][id ^ distance]);
+        own.below = symmetric ? 0 : lowp::max(own.below, shared[1][id ^ distance]);
+      }
+    }
+  }
+  return own;
+}
+
+using Atomic = sycl::atomic_ref<u32, sycl::memory_order::relaxed, sycl::memory_scope::device,
+                                sycl::access::address_space::global_space>;
+
+/// Raises the extremes in `above` and `below`, one of each for a scale, to those of the tile.
+template <class Shape, class Element>
+LOWP_INLINE void find_extremes(Tile tile, u32 team, u32 steps, u32* above, u32* below,
+                               const typename Element::Bits* x, bool symmetric) {
+  using U = Lanes<u32, kLanes<Shape>>;
+  const Walk<Shape> walk(tile, team, steps);
+  ExtremesFinder<U> finder(symmetric);
+  walk.for_each([&](auto span) LOWP_LAMBDA { finder.add(Element::decode(get(x, span))); });
+
+  // Most items change nothing, and a read is much cheaper than an atomic update.
+  const auto raise = [](u32& slot, u32 value) LOWP_LAMBDA {
+    if (value > Atomic(slot).load()) {
+      Atomic(slot).fetch_max(value);
+    }
+  };
+  const Extremes<u32> run = across_team<Shape>(finder.lanes(), team, symmetric);
+  const auto merge = [&](u32* slots, U lanes, u32 of_run) LOWP_LAMBDA {
+    if (!tile.by_column) {
+      if ((item_id() & (team - 1)) == 0) {
+        raise(slots[walk.scale], of_run);
+      }
+    } else if (tile.block <= steps) {
+      // No other item of this launch has these scales.
+      with_span<Shape>(walk.scale, walk.width, [&](auto span) LOWP_LAMBDA {
+        put(slots, span, lowp::max(get(slots, span), lanes));
+      });
+    } else {
+#pragma unroll
+      for (u32 k = 0; k < kLanes<Shape>; ++k) {
+        if (k < walk.width) {
+          raise(slots[walk.scale + k], lanes[k]);
+        }
+      }
+    }
+  };
+  if (walk.active) {
+    merge(above, finder.lanes().above, run.above);
+    if (!symmetric) {
+      merge(below, finder.lanes().below, run.below);
+    }
+  }
+}
+
+} // namespace lowp::quant

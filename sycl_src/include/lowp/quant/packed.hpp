@@ -1,0 +1,87 @@
+// Codes of 4, 6, 8 or 16 bits as one stream of bits, the first code in the lowest bits.
+#pragma once
+
+#include <lowp/quant/tile.hpp>
+
+namespace lowp::quant {
+
+/// A span must start on a byte. If it ends inside one, a store clears the rest of that byte.
+struct Packed {
+  u8* bytes;
+  int width;
+
+  template <int N, Access A> LOWP_INLINE Lanes<u32, N> load(Span<N, A> span) const {
+    if (width == 8) {
+      return get(bytes, span);
+    }
+    if (width == 4) {
+      const auto pairs = get(bytes, nibble_bytes(span));
+      return to<u32>(__builtin_bit_cast(Lanes<u16, N>, (pairs | (pairs << 12)) & 0x000F000FU));
+    }
+    if (width == 16) {
+      return get(reinterpret_cast<const u16*>(bytes), span);
+    }
+    using Bytes = Lanes<u8, N>;
+    Bytes dense;
+    if constexpr (Span<N, A>::is_whole) {
+      const u8* p = bytes + span.column / 4 * 3;
+      const Lanes<u32, 4> words = {load_word(p), load_word(p + 4), load_word(p + 8), 0};
+      dense = __builtin_bit_cast(Bytes, words);
+    } else {
+      dense = to<u8>(get(bytes, sextet_bytes(span)));
+    }
+    const auto w = __builtin_bit_cast(
+        Lanes<u32, N / 4>, generate<Bytes>([&](int k) { return dense[k / 4 * 3 + k % 4]; }));
+    const auto spread =
+        (w & 0x3FU) | ((w << 2) & 0x3F00U) | ((w << 4) & 0x3F0000U) | ((w << 6) & 0x3F000000U);
+    return to<u32>(__builtin_bit_cast(Bytes, spread));
+  }
+
+  template <int N, Access A> LOWP_INLINE void store(Span<N, A> span, Lanes<u32, N> codes) const {
+    if (width == 8) {
+      put(bytes, span, codes);
+      return;
+    }
+    if (width == 16) {
+      put(reinterpret_cast<u16*>(bytes), span, codes);
+      return;
+    }
+    using Bytes = Lanes<u8, N>;
+    if constexpr (!Span<N, A>::is_whole) {
+      const auto lanes = generate<Lanes<i32, N>>([](int k) { return k; });
+      codes = lanes < span.count ? codes : Lanes<u32, N>(0);
+    }
+    if (width == 4) {
+      const auto pairs = __builtin_bit_cast(Lanes<u16, N / 2>, to<u8>(codes));
+      put(bytes, nibble_bytes(span), pairs | (pairs >> 4));
+      return;
+    }
+    const auto w = __builtin_bit_cast(Lanes<u32, N / 4>, to<u8>(codes));
+    const auto triples = __builtin_bit_cast(
+        Bytes, (w & 0x3FU) | ((w >> 2) & 0xFC0U) | ((w >> 4) & 0x3F000U) | ((w >> 6) & 0xFC0000U));
+    const auto dense = generate<Bytes>([&](int k) { return triples[(k / 3 * 4 + k % 3) % N]; });
+    if constexpr (Span<N, A>::is_whole) {
+      u8* p = bytes + span.column / 4 * 3;
+      lowp::store(p, Lanes<u8, 8>(dense.lo));
+      lowp::store(p + 8, Lanes<u8, 4>(dense.hi.lo));
+    } else {
+      put(bytes, sextet_bytes(span), dense);
+    }
+  }
+
+private:
+  LOWP_INLINE static u32 load_word(const u8* p) {
+    return __builtin_bit_cast(u32, lowp::load<4>(p));
+  }
+
+  template <int N, Access A> LOWP_INLINE static auto nibble_bytes(Span<N, A> span) {
+    constexpr Access kAccess = A == Access::streamed ? Access::whole : A;
+    return Span<N / 2, kAccess>{0, span.column / 2, (span.count + 1) / 2};
+  }
+
+  template <int N, Access A> LOWP_INLINE static Span<N, A> sextet_bytes(Span<N, A> span) {
+    return {0, span.column / 4 * 3, lowp::min((span.count * 3 + 3) / 4, N / 4 * 3)};
+  }
+};
+
+} // namespace lowp::quant
