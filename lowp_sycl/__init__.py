@@ -1,6 +1,7 @@
 """Exact and fast low-precision maths for Intel GPUs, in SYCL kernels."""
 
 from lowp_sycl._files import get_include
+from lowp_sycl._support import Support, supports
 from lowp_sycl.array.array import Array
 from lowp_sycl.array.casts import bitcast, cast
 from lowp_sycl.array.creation import asarray, asnumpy, empty, full, zeros
