@@ -110,6 +110,10 @@ def _zero_point(site: Site, value: Any, layout: Layout, check: bool) -> Operand 
         return None
     if layout.format.family == "scaled" and not layout.element.is_float:
         x = _read(site, "zero_point", value)
+        # Values on the host can be looked at without a wait, so even check=False refuses them.
+        if not check and device_array(value) is None and x.size and not x.dtype.is_float:
+            host, limits = np.asarray(value), limits_of(layout.element)
+            check = int(host.min()) < limits.lowest or int(host.max()) > limits.max
         x = as_codes(site.context, x, "zero_point", layout.element, check)
         return _fitted(x, "zero_point", layout.scale_shape, layout)
     # ONNX files give a float format a zero point of 0, only to name its type.

@@ -16,9 +16,10 @@ from lowp_sycl.ops.geometry import CPU_SHARE
 from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, split
 from lowp_sycl.quant.api import decode
 from lowp_sycl.quant.grid import LANES, Grid, Tile, around, grid_of
-from lowp_sycl.quant.layout import checked_axis
+from lowp_sycl.quant.layout import Layout, checked_axis
 from lowp_sycl.quant.parts import STAGED_ELEMENTS, Buffer, at
 from lowp_sycl.quant.quantized import Quantized, read, site_with
+from lowp_sycl.quant.scheme import Stored
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
 
@@ -87,12 +88,13 @@ class _Values:
 
     def __init__(self, site: Site, name: str, x: ArrayLike | Quantized) -> None:
         self._context = site.context
+        self._quantized: tuple[Layout, Stored] | None = None
         if isinstance(x, Quantized):
-            self._quantized: Any = x._layout, read(site, name, x)
+            self._quantized = x._layout, read(site, name, x)
             # Only its shape is used.
             self.operand = Operand(None, 0, x.shape, (0,) * x.ndim, FLOAT32)
         else:
-            self._quantized, self.operand = None, site.read(name)
+            self.operand = site.read(name)
         dtype = self.operand.dtype
         if not dtype.is_float:
             raise LowpTypeError(f"{name} must be of a float type, not {dtype}; use lp.cast")

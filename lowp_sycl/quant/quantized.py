@@ -9,6 +9,7 @@ import dpnp
 import numpy as np
 
 from lowp_sycl.array import usm
+from lowp_sycl.array.array import Array
 from lowp_sycl.array.creation import _checked_shape, asarray, asnumpy
 from lowp_sycl.array.site import ARRAY, DPNP, NUMPY, ArrayLike, Site, device_array, dtype_of
 from lowp_sycl.dtypes.formats import UINT8, resolve
@@ -115,7 +116,7 @@ class Quantized:
 
     def to(self, device: DeviceLike) -> Quantized:
         """The same tensor in the memory of `device`. NumPy's arrays become lp.Arrays."""
-        return _on_device(self._layout, self._arrays, device, as_dpnp=_kind(self) == DPNP)
+        return _on_device(self._layout, self._arrays, device, as_dpnp=_kind(self.data) == DPNP)
 
     @classmethod
     def from_codes(
@@ -199,7 +200,7 @@ class Quantized:
             dtype = dtype_of(array, name)
             arrays[name] = asnumpy(array).view(dtype.bits), dtype.name
         layout = self.format, self.shape, self.axis, self.block_size
-        kind = _KIND_NAMES[_kind(self)]
+        kind = _KIND_NAMES[_kind(self.data)]
         return _unpickle, (*layout, arrays, kind, capabilities(self._queue).filter_string)
 
 
@@ -212,10 +213,10 @@ def assemble(layout: Layout, arrays: dict[str, ArrayLike], queue: Any) -> Quanti
     return q
 
 
-def _kind(q: Quantized) -> int:
-    if device_array(q.data) is None:
-        return NUMPY
-    return DPNP if isinstance(q.data, dpnp.ndarray) else ARRAY
+def _kind(x: ArrayLike) -> int:
+    if isinstance(x, Array):
+        return ARRAY
+    return NUMPY if device_array(x) is None else DPNP
 
 
 def _on_device(
@@ -262,7 +263,10 @@ def site_with(device: DeviceLike, **arguments: ArrayLike | Quantized) -> Site:
             arrays[name] = value
     if device is None and home is not None:
         device = home if all(device_array(x) is None for x in arrays.values()) else None
-    return Site(device, **arrays)
+    site = Site(device, **arrays)
+    # Beside dpnp's data, a scale is an lp.Array only because dpnp cannot hold its type.
+    site.kind = max(_kind(x.data if isinstance(x, Quantized) else x) for x in arguments.values())
+    return site
 
 
 def read(site: Site, name: str, q: Quantized) -> Stored:
