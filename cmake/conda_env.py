@@ -20,6 +20,7 @@ ENVIRONMENTS = {
         "Intel's DPC++ compiler; Intel's End User License Agreement for Developer Tools applies",
     ),
     "pocl": ("pocl-cpu=7.1", "PoCL, an OpenCL device without fp16"),
+    "spirv": ("spirv-tools", "the SPIR-V validator"),
     "llama": ("llama.cpp ==9222 cpu*", "llama.cpp and ggml"),
 }
 

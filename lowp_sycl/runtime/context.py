@@ -114,7 +114,7 @@ class Context:
         for a buffer is anything with `memory` and `offset`; it is kept alive while it is in use.
         """
         kernel = self._kernels.get(name) or self.kernel(name)
-        values = []
+        values: list[Any] = []
         for convert, argument in zip(kernel.converters, arguments, strict=True):
             if convert is None:
                 values += argument.memory, _c_offset(argument.offset)

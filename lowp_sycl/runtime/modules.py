@@ -18,7 +18,8 @@ from lowp_sycl.runtime import process
 from lowp_sycl.runtime.devices import Capabilities, probe
 
 _SCALARS = {"b": None, "i": ctypes.c_uint32, "l": ctypes.c_uint64, "f": ctypes.c_float}
-_OPTIONS = {
+#: For each backend, how to ask for exact division, and for addressing past 4 GiB.
+BUILD_OPTIONS = {
     "opencl": (
         "-cl-fp32-correctly-rounded-divide-sqrt",
         "-cl-intel-greater-than-4GB-buffer-required",
@@ -52,7 +53,7 @@ def manifest() -> dict[str, Module]:
 
 
 def build_options(module: Module, caps: Capabilities) -> str:
-    exact_division, wide_addresses = _OPTIONS[caps.backend]
+    exact_division, wide_addresses = BUILD_OPTIONS[caps.backend]
     options = [exact_division] if module.exact_division else []
     # Intel's GPU compiler otherwise addresses a buffer with 32-bit offsets.
     if caps.device_type == "gpu" and "Intel" in caps.vendor and caps.max_allocation_bytes > 1 << 32:
@@ -67,7 +68,7 @@ class Kernel:
         caps = probe(queue.sycl_device)
         if module.half and not caps.fp16:
             raise UnsupportedError(f"{module.name} uses hardware half, which {caps.name} lacks")
-        if caps.backend not in _OPTIONS:
+        if caps.backend not in BUILD_OPTIONS:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
         try:
             self.program = dpctl.program.create_program_from_spirv(

@@ -1,0 +1,153 @@
+"""Element-wise ops, casts and fusion beside PyTorch, dpnp and memcpy, on Gaussian data."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dpnp
+import numpy as np
+import torch
+from harness import CORES, memcpy, options, ours, race, show, verdict
+
+import lowp_sycl as lp
+
+OPTIONS = options(__doc__)
+N = OPTIONS.elements
+VALUES = np.random.default_rng(0).standard_normal(N, np.float32)
+HALVES = ("float16", "bfloat16")
+aten = torch.ops.aten
+
+ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "silu": aten.silu.out,
+    "gelu": partial(aten.gelu.out, approximate="tanh"),
+    "gelu_erf": aten.gelu.out,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "exp": torch.exp,
+}
+SIMPLE: dict[str, Callable[..., Any]] = {
+    "relu": lp.relu,
+    "abs": lp.abs,
+    "neg": lp.neg,
+    "clip": partial(lp.clip, min=-1.0, max=1.0),
+}
+
+
+def pair(dtype: str) -> tuple[lp.Array, torch.Tensor]:
+    """The same values for us and for PyTorch."""
+    return lp.asarray(VALUES, dtype), torch.from_numpy(VALUES).to(getattr(torch, dtype), copy=True)
+
+
+def against(name: str, job: Callable[[], object], **peers: tuple[Any, float | None]) -> list[float]:
+    """Races `job` with each peer's (job, target), prints a row, and returns the ratios."""
+    if not OPTIONS.wants(name):
+        return []
+    times = race({"ours": job, **{peer: run for peer, (run, _) in peers.items()}}, OPTIONS.rounds)
+    ratios = [times[peer] / times["ours"] for peer in peers]
+    rows = zip(ratios, peers.items(), strict=True)
+    show(name, N, times["ours"], *(verdict(r, peer, target) for r, (peer, (_, target)) in rows))
+    return ratios
+
+
+def unary() -> None:
+    for dtype in (*HALVES, "float32"):
+        (x, tx), (y, ty) = pair(dtype), pair(dtype)
+        copy, over_torch = memcpy(x.nbytes), []
+        for op, theirs in ACTIVATIONS.items():
+            over_torch += against(
+                f"{op} {dtype}",
+                ours(getattr(lp, op), x, out=y),
+                PyTorch=(partial(theirs, tx, out=ty), 1),
+                memcpy=(copy, 0.5 if dtype in HALVES else None),
+            )[:1]
+        if over_torch and dtype in HALVES:
+            mean = verdict(statistics.geometric_mean(over_torch), "PyTorch", 3)
+            print(f"{'geometric mean, ' + dtype:49} {mean}")
+        for op, function in SIMPLE.items():
+            against(f"{op} {dtype}", ours(function, x, out=y), memcpy=(copy, 0.8))
+
+
+def allocation() -> None:
+    for op, dtype in (("silu", "float16"), ("relu", "float16"), ("silu", "float32")):
+        function, host = getattr(lp, op), VALUES.astype(dtype)
+        x, y, host_out = dpnp.asarray(host), dpnp.asarray(host), host.copy()
+        given = ours(function, x, out=y), 0.5
+        against(f"{op} {dtype}, no out", ours(function, x), out_given=given)
+        against(f"{op} {dtype}, NumPy", partial(function, host, out=host_out), out_given=given)
+        against(f"{op} {dtype}, NumPy, no out", partial(function, host), out_given=given)
+
+
+def casts() -> None:
+    wide, twide = pair("float32")
+    for dtype, target in {
+        "float16": 1,
+        "bfloat16": 1,
+        "float8_e4m3fn": 2,
+        "float8_e5m2": 2,
+    }.items():
+        (x, tx), (y, ty) = pair(dtype), pair("float32")
+        job = ours(lp.cast, wide, dtype, out=x)
+        against(f"cast to {dtype}", job, PyTorch=(partial(tx.copy_, twide), target))
+        job = ours(lp.cast, x, "float32", out=y)
+        against(f"cast from {dtype}", job, PyTorch=(partial(ty.copy_, tx), target))
+
+
+def chain(x: Any, **out: Any) -> Any:
+    return lp.tanh(lp.add(lp.silu(lp.mul(x, 1.5, **out), **out), 0.25, **out), **out)
+
+
+def combined() -> None:
+    for dtype in HALVES:
+        (a, ta), (b, tb), (y, ty) = pair(dtype), pair(dtype), pair(dtype)
+
+        def silu_and_multiply(ta: Any = ta, tb: Any = tb, ty: Any = ty) -> None:
+            aten.silu.out(ta, out=ty).mul_(tb)
+
+        against(f"swiglu {dtype}", ours(lp.swiglu, a, b, out=y), PyTorch=(silu_and_multiply, 1.5))
+        add = partial(torch.add, ta, tb, out=ty)
+        against(f"add {dtype}", ours(lp.add, a, b, out=y), PyTorch=(add, None))
+        fused = ours(lp.fuse(chain), a, out=y)
+        against(f"fused chain {dtype}", fused, separate=(ours(chain, a, out=y), 2))
+
+        def two_inputs(a: Any, b: Any, **out: Any) -> Any:
+            return lp.add(lp.mul(lp.silu(lp.mul(a, 1.5, **out), **out), b, **out), a, **out)
+
+        fused = ours(lp.fuse(two_inputs), a, b, out=y)
+        against(
+            f"fused, two inputs, {dtype}", fused, separate=(ours(two_inputs, a, b, out=y), None)
+        )
+
+
+def small_calls() -> None:
+    x, y = dpnp.asarray(VALUES[:256], dtype="f2"), dpnp.empty(256, dtype="f2")
+    wait = x.sycl_queue.wait
+    for name, out in (("256 elements, out given", {"out": y}), ("256 elements, no out", {})):
+        if OPTIONS.wants(name):
+            jobs = {m.__name__: lambda m=m, out=out: (m.tanh(x, **out), wait()) for m in (lp, dpnp)}
+            mine, theirs = race(jobs, 3 * OPTIONS.rounds, repeat=300).values()
+            print(f"{name:36} {mine * 1e6:7.1f} us   {verdict(theirs / mine, 'dpnp.tanh', 1)}")
+
+
+def first_calls() -> None:
+    script = """if True:
+        import sys, time, numpy, lowp_sycl as lp
+        x = numpy.ones(256, sys.argv[2])
+        start = time.perf_counter()
+        getattr(lp, sys.argv[1])(x)
+        print(time.perf_counter() - start)
+    """
+    for op, dtype in (("relu", "float16"), ("gelu_erf", "float16"), ("geglu", "bfloat16")):
+        if OPTIONS.wants(name := f"first call, {op} {dtype}"):
+            seconds = float(subprocess.check_output([sys.executable, "-c", script, op, dtype]))
+            print(f"{name:36} {seconds:7.2f} s    {verdict(1 / seconds, 'one second', 1)}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(CORES)
+    for part in (unary, allocation, casts, combined, small_calls, first_calls):
+        part()

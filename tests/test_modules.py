@@ -1,0 +1,70 @@
+"""The SPIR-V modules themselves: valid, free of double, and compilable for GPUs."""
+
+import dataclasses
+import itertools
+import shutil
+import subprocess
+
+import gpu_code
+import pytest
+from toolkit import conda_prefix
+
+import lowp_sycl as lp
+from lowp_sycl.runtime.modules import build_options, manifest
+
+
+def test_every_module_is_valid_and_as_its_manifest_says():
+    tools = conda_prefix("spirv") / "bin"
+    for module in manifest().values():
+        subprocess.run([tools / "spirv-val", module.path], check=True)
+        text = subprocess.run(
+            [tools / "spirv-dis", module.path], check=True, capture_output=True
+        ).stdout
+        assert b"Float64" not in text, module.name
+        assert b"SubgroupSize " not in text, module.name
+        assert module.half == (b"OpTypeFloat 16" in text), module.name
+        assert module.exact_division == (b"OpFDiv" in text or b" sqrt " in text), module.name
+        assert (module.group == 1) == module.name.endswith("_cpu"), module.name
+
+
+def test_only_division_and_sqrt_ask_for_exact_division_among_the_elementwise_ops():
+    families = {"unary", "parametric", "gated", "arithmetic", "table_lookup", "cast"}
+    exact = [
+        m.name for m in manifest().values() if m.exact_division and m.path.parent.name in families
+    ]
+    assert {name.split("_")[0] for name in exact} == {"div", "sqrt"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "division", "addressing"),
+    [
+        (
+            "opencl",
+            "-cl-fp32-correctly-rounded-divide-sqrt",
+            "-cl-intel-greater-than-4GB-buffer-required",
+        ),
+        (
+            "level_zero",
+            "-ze-fp32-correctly-rounded-divide-sqrt",
+            "-ze-opt-greater-than-4GB-buffer-required",
+        ),
+    ],
+)
+def test_build_options_are_in_each_backends_spelling(backend, division, addressing):
+    gpu = {"backend": backend, "device_type": "gpu", "vendor": "Intel(R) Corporation"}
+    small = dataclasses.replace(lp.capabilities(), **gpu, max_allocation_bytes=(1 << 32) - 8192)
+    large = dataclasses.replace(small, max_allocation_bytes=1 << 35)
+    divide, add = manifest()["div_f32_f32_gpu"], manifest()["sum_or_product_f32_f32_gpu"]
+    assert build_options(divide, small) == division
+    assert build_options(add, small) == ""
+    assert build_options(divide, large) == f"{division} {addressing}"
+
+
+@pytest.mark.skipif(not shutil.which("ocloc"), reason=f"NOT COMPILED FOR GPUS: {gpu_code.NO_OCLOC}")
+def test_ocloc_compiles_every_gpu_module_without_spills():
+    """Each for one of the three GPUs, in turn. `make gpu-code` does each for all three."""
+    jobs = list(zip(gpu_code.gpu_modules(), itertools.cycle(gpu_code.DEVICES)))
+    results = list(gpu_code.compile_all(jobs))
+    assert len(results) > 200
+    assert [f"{result.module} {result}" for result in results if not result.is_sound] == []
+    assert all(result.simd >= 8 and result.instructions > 0 for result in results)
