@@ -38,12 +38,33 @@ template <class V> LOWP_INLINE void write(u8* p, V v) {
   reinterpret_cast<detail::Aligned<V, 1>*>(p)->value = v;
 }
 
+/// f(0) to f(Count - 1). `#pragma unroll` only reaches the driver, as a hint without its count;
+/// this lets the compiler fold the indices and keep arrays out of memory.
+template <int Count, class F> LOWP_INLINE void unrolled(F f) {
+  [&]<int... K>(std::integer_sequence<int, K...>)
+      LOWP_LAMBDA { (f(K), ...); }(std::make_integer_sequence<int, Count>());
+}
+
+/// The same calls, in a loop that makes `Step` of them at a time.
+template <int Count, int Step, class F> LOWP_INLINE void in_steps_of(F f) {
+  if constexpr (Step >= Count) {
+    unrolled<Count>(f);
+  } else {
+#pragma nounroll
+    for (int first = 0; first < Count; first += Step) {
+      unrolled<Step>([&](int k) LOWP_LAMBDA { f(first + k); });
+    }
+  }
+}
+
 /// Sixteen bytes.
 using Quad = Lanes<u32, 4>;
 inline constexpr u32 kEachByte = 0x01010101U;
 
 template <class V> LOWP_INLINE V lane_numbers() {
-  return generate<V>([](int k) { return k; });
+  V numbers{};
+  unrolled<lane_count<V>>([&](int k) LOWP_LAMBDA { numbers[k] = k; });
+  return numbers;
 }
 
 template <class V> LOWP_INLINE Lanes<Lane<V>, 2 * lane_count<V>> concatenate(V a, V b) {
@@ -104,11 +125,10 @@ template <class U, int Size> struct Encoded {
 
   /// `code(i)` is in [0, 255].
   template <class Code> LOWP_INLINE void set_codes(Code code) {
-#pragma unroll
-    for (int k = 0; k < Size / 4; ++k) {
+    unrolled<Size / 4>([&](int k) LOWP_LAMBDA {
       const auto byte = [&](int j) LOWP_LAMBDA { return as<u32>(code(4 * k + j)) << (8 * j); };
       words[k] = byte(0) | byte(1) | byte(2) | byte(3);
-    }
+    });
   }
 };
 
@@ -129,10 +149,9 @@ template <int At, int Bits, int Run> struct Plane {
       const u32 byte = 16 * piece;
       const u32 first = byte / Run * Run * kPerByte + byte % Run;
       Quad packed(0);
-#pragma unroll
-      for (u32 k = 0; k < kPerByte; ++k) {
+      unrolled<kPerByte>([&](u32 k) LOWP_LAMBDA {
         packed |= ((staged.codes(first + k * Run) >> lowest) & (kMask * kEachByte)) << (k * Bits);
-      }
+      });
       write(staged.block + At + byte, packed);
     });
   }
@@ -142,20 +161,19 @@ template <int At, int Bits, int Run> struct Plane {
 template <class Writer, class U>
 LOWP_INLINE void pack_nibbles(const Writer& writer, int at, const Encoded<U, 32>& encoded) {
   U packed[4];
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
+  unrolled<4>([&](int k) LOWP_LAMBDA {
     packed[k] = (encoded.words[k] & 15 * kEachByte) | (encoded.words[k + 4] & 15 * kEachByte) << 4;
-  }
+  });
   writer.put_quad(at, packed);
 }
 
 /// The first value of the largest magnitude, with its sign; +0 if all are zero.
 template <class F, int Size> LOWP_INLINE F extreme(const SubBlock<F, Size>& sub) {
   F found = sub.x[Size - 1];
-#pragma unroll
-  for (int i = Size - 2; i >= 0; --i) {
+  unrolled<Size - 1>([&](int k) LOWP_LAMBDA {
+    const int i = Size - 2 - k;
     found = lowp::abs(sub.x[i]) == sub.largest ? sub.x[i] : found;
-  }
+  });
   return sub.largest == 0.0F ? F(0) : found;
 }
 
@@ -166,10 +184,9 @@ template <class F> struct Range {
 
 template <class F, int Size> LOWP_INLINE Range<F> range_of(const F (&x)[Size]) {
   Range<F> range{x[0], x[0]};
-#pragma unroll
-  for (int i = 1; i < Size; ++i) {
+  unrolled<Size>([&](int i) LOWP_LAMBDA {
     range = {lowp::min(range.low, x[i]), lowp::max(range.high, x[i])};
-  }
+  });
   return range;
 }
 

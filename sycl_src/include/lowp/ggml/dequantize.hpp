@@ -38,26 +38,31 @@ template <class V> LOWP_INLINE void stream_quads(u8* p, V v) {
 template <class Codec, bool Streamed, class Element>
 LOWP_INLINE void dequantize_blocks(u32 count, u8* out, const u8* data, Element element,
                                    const u8* grid) {
-  const auto headers = generate<Lanes<u32, 16>>([&](u32 k) LOWP_LAMBDA {
-    return Codec::header(data + lowp::min(k, count - 1) * Codec::kBytes);
-  });
+  using U = Lanes<u32, 16>;
+  const auto header = [&](u32 k) LOWP_LAMBDA { return Codec::header(data + k * Codec::kBytes); };
+  U headers(0);
+  if (count == 16) {
+    unrolled<16>([&](int k) LOWP_LAMBDA { headers[k] = header(k); });
+  } else {
+#pragma nounroll
+    for (u32 k = 0; k < count; ++k) {
+      headers = lane_numbers<U>() == k ? U(header(k)) : headers;
+    }
+  }
   const auto widened = Codec::scales(headers);
   float d[16];
   float m[16];
   store(d, widened.d);
   store(m, widened.m);
-  // With the element type open, the body is three times as long.
-  constexpr int kUnroll = std::is_same_v<Element, AnyElement> ? 2 : Codec::kSize / 16;
+  // Unrolled, a value's place in the block is a constant. With the element type open, the body is
+  // three times as long.
+  constexpr int kStep = std::is_same_v<Element, AnyElement> ? 4 : 16;
 #pragma nounroll
   for (u32 b = 0; b < count; ++b) {
     const u8* block = data + b * Codec::kBytes;
     const Scales<float> scales{d[b], m[b]};
-#pragma unroll
-    for (int at = 0; at < Codec::kBytes; at += 64) {
-      prefetch(block + at + 1024);
-    }
-#pragma unroll kUnroll
-    for (u32 i = 0; i < Codec::kSize; i += 16) {
+    in_steps_of<Codec::kSize / 16, kStep>([&](u32 vector) LOWP_LAMBDA {
+      const u32 i = 16 * vector;
       const auto values = values_at<Codec, 16>(block, scales, i, grid);
       with_element(element, [&]<class E>(E e) LOWP_LAMBDA {
         u8* target = out + (u64{b} * Codec::kSize + i) * sizeof(typename E::Bits);
@@ -68,7 +73,7 @@ LOWP_INLINE void dequantize_blocks(u32 count, u8* out, const u8* data, Element e
           write(target, codes);
         }
       });
-    }
+    });
   }
 }
 
@@ -79,7 +84,7 @@ LOWP_INLINE void dequantize(u32 blocks, u8* out, const u8* data, Element element
     const u64 block_out_bytes = Codec::kSize * element_bytes(element);
     const bool streamed = blocks * block_out_bytes >= kStreamBytes && is_aligned(out, sizeof(Quad));
     const auto items = static_cast<u32>(this_item().get_global_range(0));
-    const u32 share = (blocks + items - 1) / items;
+    const u32 share = ((blocks + items - 1) / items + 15U) & ~15U;
     const u32 end = lowp::min((id + 1) * share, blocks);
 #pragma nounroll
     for (u32 first = id * share; first < end; first += 16) {

@@ -57,10 +57,8 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
   /// The format has no NaN, so a block that held one decodes to infinities.
   template <class U, class Mask> LOWP_INLINE static void spoil(Encoded<U, 32>& encoded, Mask mask) {
     encoded.header = mask ? U(255) : encoded.header;
-#pragma unroll
-    for (U& word : encoded.words) {
-      word = mask ? U(7 * kEachByte) : word;
-    }
+    unrolled<8>([&](int k)
+                    LOWP_LAMBDA { encoded.words[k] = mask ? U(7 * kEachByte) : encoded.words[k]; });
   }
 
   template <class Writer, class U>

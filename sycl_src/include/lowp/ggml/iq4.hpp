@@ -14,10 +14,10 @@ struct UnevenLevels {
   /// exact near every midpoint, so comparing with the midpoint is the same.
   template <class F, class Result> LOWP_INLINE static auto pick(F x, Result result) {
     auto picked = result(15);
-#pragma unroll
-    for (int k = 14; k >= 0; --k) {
+    unrolled<15>([&](int step) LOWP_LAMBDA {
+      const int k = 14 - step;
       picked = x < 0.5F * static_cast<float>(kLevels[k] + kLevels[k + 1]) ? result(k) : picked;
-    }
+    });
     return picked;
   }
 
@@ -25,10 +25,8 @@ struct UnevenLevels {
   LOWP_INLINE static void set_codes(Encoded<U, 32>& encoded, const F (&x)[32], F d) {
     const F inverse = reciprocal(d);
     U codes[32];
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < 32; ++i) {
-      codes[i] = pick(inverse * x[i], [](int k) { return U(k); });
-    }
+    sweep<F, 32>([&](int i)
+                     LOWP_LAMBDA { codes[i] = pick(inverse * x[i], [](int k) { return U(k); }); });
     encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
   }
 
@@ -94,11 +92,10 @@ struct iq4_xs : sizes::iq4_xs, HalfScales<0> {
     staged.once([&]() LOWP_LAMBDA {
       u32 top_bits = 0;
       u32 nibbles = 0;
-#pragma unroll
-      for (int j = 0; j < kSubs; ++j) {
+      unrolled<kSubs>([&](int j) LOWP_LAMBDA {
         top_bits |= staged.sub_scales[j] >> 4 << 2 * j;
         nibbles |= (staged.sub_scales[j] & 15U) << 4 * j;
-      }
+      });
       write(staged.block + 2, static_cast<u16>(top_bits));
       write(staged.block + 4, nibbles);
     });

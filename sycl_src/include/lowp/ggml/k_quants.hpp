@@ -16,12 +16,12 @@ LOWP_INLINE auto encode_affine(const Team& team, const F (&x)[Size], const F (&w
   const AffineFit<F> fit = fit_affine<Codec>(x, weight);
   const F top_scale = block_max(team, fit.scale);
   const F top_min = block_max(team, -fit.min);
-  const auto in_steps = [&](F v, F top) LOWP_LAMBDA {
+  const auto as_steps = [&](F v, F top) LOWP_LAMBDA {
     return top > 0.0F ? as<u32>(nearest(kTopScale / top * v)) & 255U : Like<u32, F>(0);
   };
   Encoded<Like<u32, F>, Size> encoded;
   encoded.header = half_bits(top_scale / kTopScale) | half_bits(top_min / kTopScale) << 16;
-  encoded.sub_scale = Codec::sub_scale(in_steps(fit.scale, top_scale), in_steps(-fit.min, top_min));
+  encoded.sub_scale = Codec::sub_scale(as_steps(fit.scale, top_scale), as_steps(-fit.min, top_min));
 
   const Scales<F> stored = Codec::scales(encoded.header);
   const F d = stored.d * to<float>(as<i32>(encoded.sub_scale & 255U));
@@ -57,10 +57,7 @@ struct q2_k : sizes::q2_k, HalfScales<80, 2> {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub) {
     F weight[16];
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      weight[i] = lowp::abs(sub.x[i]);
-    }
+    unrolled<16>([&](int i) LOWP_LAMBDA { weight[i] = lowp::abs(sub.x[i]); });
     return encode_affine<q2_k>(team, sub.x, weight);
   }
 
@@ -104,16 +101,10 @@ template <int Bits> struct SixBitScales : HalfScales<0, 2> {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub) {
     F squares(0);
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < 32; ++i) {
-      squares += sub.x[i] * sub.x[i];
-    }
+    sweep<F, 32>([&](int i) LOWP_LAMBDA { squares += sub.x[i] * sub.x[i]; });
     const F rms = lowp::sqrt(squares / 32.0F);
     F weight[32];
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < 32; ++i) {
-      weight[i] = rms + lowp::abs(sub.x[i]);
-    }
+    sweep<F, 32>([&](int i) LOWP_LAMBDA { weight[i] = rms + lowp::abs(sub.x[i]); });
     return encode_affine<SixBitScales>(team, sub.x, weight);
   }
 

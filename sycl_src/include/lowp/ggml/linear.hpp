@@ -24,11 +24,10 @@ template <int At, int Bits> struct SmallCodes {
   LOWP_INLINE static void pack(const Writer& writer, const Encoded<U, 32>& encoded) {
     if constexpr (Bits == 5) {
       U fifth_bits(0);
-#pragma unroll
-      for (int k = 0; k < 8; ++k) {
+      unrolled<8>([&](int k) LOWP_LAMBDA {
         // The product has the four bytes' low bits side by side at its top.
         fifth_bits |= (((encoded.words[k] >> 4) & kEachByte) * 0x10204080U) >> 28 << (4 * k);
-      }
+      });
       writer.template put<u32>(At, fifth_bits);
     }
     pack_nibbles(writer, kNibblesAt, encoded);

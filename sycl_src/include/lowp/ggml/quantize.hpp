@@ -29,30 +29,28 @@ struct Report {
   }
 };
 
+/// Intel's CPU driver makes each prefetch a call, which spills every vector, so ask for many lines.
+LOWP_INLINE void prefetch_bytes(const u8* p, u32 bytes) {
+  using namespace sycl::access;
+  sycl::address_space_cast<address_space::global_space, decorated::yes>(p).prefetch(bytes);
+}
+
 template <class Team, class Element, class F, int Size>
 LOWP_INLINE void load_values(const u8* source, Element element, F (&x)[Size]) {
   constexpr int kWidth = sizeof(typename Element::Bits);
   constexpr int kQuads = Size * kWidth / 16;
-#pragma unroll
-  for (int q = 0; q < kQuads; ++q) {
-    if constexpr (lane_count<F> > 1) {
-#pragma unroll
-      for (int line = 0; line < 4; ++line) {
-        prefetch(source + 4096 + 64 * (4 * q + line));
-      }
-    }
+  unrolled<kQuads>([&](int q) LOWP_LAMBDA {
     typename Team::U words[4];
     Team::get_quad(source + 16 * q, Size * kWidth, words);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
+    unrolled<4>([&](int k) LOWP_LAMBDA {
       if constexpr (kWidth == 4) {
         x[4 * q + k] = element.decode(words[k]);
       } else {
         x[8 * q + 2 * k] = element.decode(words[k] & 0xFFFFU);
         x[8 * q + 2 * k + 1] = element.decode(words[k] >> 16);
       }
-    }
-  }
+    });
+  });
 }
 
 /// `number` counts sub-blocks from the start of the launch.
@@ -66,25 +64,24 @@ LOWP_INLINE void quantize_lanes(const Team& team, const u8* source, Element elem
   with_element(element, [&](auto e) LOWP_LAMBDA { load_values<Team>(source, e, sub.x); });
 
   // As integers, magnitudes keep their order, and infinity and NaN come last.
+  constexpr auto kInfinite = static_cast<i32>(kInfinityBits);
   I largest(0);
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    largest = lowp::max(largest, as<i32>(lowp::abs(sub.x[i])));
-  }
+  unrolled<kSize>([&](int i)
+                      LOWP_LAMBDA { largest = lowp::max(largest, as<i32>(lowp::abs(sub.x[i]))); });
   const I block_largest = team.fold(largest, I(0), [](I a, I b) { return lowp::max(a, b); });
-  const auto spoiled = block_largest >= static_cast<i32>(kInfinityBits);
+  const auto spoiled = block_largest >= kInfinite;
   sub.largest = spoiled ? F(0) : as<float>(largest);
   sub.block_largest = spoiled ? F(0) : as<float>(block_largest);
 
   const U block_key = number / Codec::kSubs * (8 * Codec::kSize);
   if (any(spoiled)) [[unlikely]] {
     U key(~0U);
-#pragma unroll
-    for (int i = kSize - 1; i >= 0; --i) {
-      const U fault = sub.x[i] != sub.x[i] ? U(u32(Fault::nan)) : U(u32(Fault::infinity));
-      key = lowp::abs(sub.x[i]) < kInfinity ? key : fault + 4U * i;
+    unrolled<kSize>([&](int i) LOWP_LAMBDA {
+      const I magnitude = as<i32>(lowp::abs(sub.x[i]));
+      const U fault = magnitude > kInfinite ? U(u32(Fault::nan)) : U(u32(Fault::infinity));
+      key = magnitude < kInfinite ? key : lowp::min(key, fault + 4U * i);
       sub.x[i] = spoiled ? F(0) : sub.x[i];
-    }
+    });
     report.note(key == ~0U ? key : key + block_key + number % Codec::kSubs * (4 * kSize));
   }
 
@@ -121,6 +118,7 @@ LOWP_INLINE void quantize(u32 blocks, u8* data, const u8* x, Element element, Re
       const bool partial = Team::kBlocks > 1 && count < Team::kBlocks;
       const u8* source = x + u64{first} * block_in_bytes;
       u8* target = data + u64{first} * Codec::kBytes;
+      prefetch_bytes(source + 4096, Team::kBlocks * block_in_bytes);
       if (partial) [[unlikely]] {
 #pragma nounroll
         for (u32 at = 0; at < sizeof(padded_x); at += sizeof(Quad)) {

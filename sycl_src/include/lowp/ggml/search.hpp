@@ -11,8 +11,10 @@ namespace lowp::ggml {
 /// ggml treats a sub-block whose largest magnitude is below this as zeros.
 inline constexpr float kNegligible = 1e-15F;
 
-/// Loops over a sub-block: whole on a GPU, whose registers cannot be indexed; short on a CPU.
-template <class F> inline constexpr int kUnroll = lane_count<F> == 1 ? 32 : 4;
+/// A pass over a sub-block: unrolled on a GPU, whose registers cannot be indexed; a loop on a CPU.
+template <class F, int Size, class Body> LOWP_INLINE void sweep(Body body) {
+  in_steps_of<Size, lane_count<F> == 1 ? Size : 4>(body);
+}
 
 namespace rounding {
 inline constexpr float kAnchor = 0x1.8p23F;
@@ -62,24 +64,23 @@ LOWP_INLINE AffineFit<F> fit_affine(const F (&x)[Size], const F (&weight)[Size])
   const auto cost = [](F miss) LOWP_LAMBDA {
     return Plan::kAbsoluteError ? lowp::abs(miss) : miss * miss;
   };
-  F sum_w = weight[0];
-  F sum_x = weight[0] * x[0];
-#pragma unroll kUnroll < F>
-  for (int i = 1; i < Size; ++i) {
+  // Adding to -0 changes nothing, not even a sign.
+  F sum_w(-0.0F);
+  F sum_x(-0.0F);
+  sweep<F, Size>([&](int i) LOWP_LAMBDA {
     sum_w += weight[i];
     sum_x += weight[i] * x[i];
-  }
+  });
   const Range<F> range = range_of(x);
   const F low = lowp::min(range.low, 0.0F);
   const F inverse = kTop / (range.high - low);
 
   AffineFit<F> best{1.0F / inverse, low, inverse, low};
   F least_error(0);
-#pragma unroll kUnroll < F>
-  for (int i = 0; i < Size; ++i) {
+  sweep<F, Size>([&](int i) LOWP_LAMBDA {
     const F code = level(inverse * (x[i] - low), 0, Plan::kTop);
     least_error += weight[i] * cost(best.scale * code + low - x[i]);
-  }
+  });
 
 #pragma nounroll
   for (int t = 0; t < Plan::kTrials; ++t) {
@@ -90,14 +91,13 @@ LOWP_INLINE AffineFit<F> fit_affine(const F (&x)[Size], const F (&weight)[Size])
     F sum_c(0);
     F sum_cc(0);
     F sum_cx(0);
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < Size; ++i) {
+    sweep<F, Size>([&](int i) LOWP_LAMBDA {
       codes[i] = level(trial * (x[i] - origin), 0, Plan::kTop);
       const F weighted = weight[i] * codes[i];
       sum_c += weighted;
       sum_cc += weighted * codes[i];
       sum_cx += weighted * x[i];
-    }
+    });
     const F determinant = sum_w * sum_cc - sum_c * sum_c;
     const F free_min = (sum_cc * sum_x - sum_c * sum_cx) / determinant;
     // The stored minimum cannot be positive; the line then goes through zero.
@@ -106,10 +106,8 @@ LOWP_INLINE AffineFit<F> fit_affine(const F (&x)[Size], const F (&weight)[Size])
     const F scale =
         (pinned ? sum_cx : sum_w * sum_cx - sum_x * sum_c) / (pinned ? sum_cc : determinant);
     F error(0);
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < Size; ++i) {
-      error += weight[i] * cost(scale * codes[i] + min - x[i]);
-    }
+    sweep<F, Size>([&](int i)
+                       LOWP_LAMBDA { error += weight[i] * cost(scale * codes[i] + min - x[i]); });
     const auto better = determinant > 0.0F && error < least_error;
     least_error = better ? error : least_error;
     best = {better ? scale : best.scale, better ? min : best.min, better ? trial : best.inverse,
@@ -137,13 +135,12 @@ LOWP_INLINE ScaleFit<F> fit_scale(const SubBlock<F, Size>& sub) {
     const F inverse = Plan::inverse(t, peak);
     F sum_lx(0);
     F sum_ll(0);
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < Size; ++i) {
+    sweep<F, Size>([&](int i) LOWP_LAMBDA {
       const F x = sub.x[i];
       const F level = Plan::level(inverse * x);
       sum_lx += Plan::product(x * x, x, level);
       sum_ll += x * x * level * level;
-    }
+    });
     const F scale = Plan::usable(sum_ll) ? sum_lx / sum_ll : F(0);
     const auto better = Like<i32, F>(t) == 0 || (sum_ll > 0.0F && sum_lx * sum_lx > merit * sum_ll);
     merit = better ? scale * sum_lx : merit;
@@ -160,20 +157,18 @@ LOWP_INLINE F refine_levels(const SubBlock<F, Size>& sub, F (&levels)[Size]) {
   const F inverse = float{-Reach} / extreme(sub);
   F sum_lx(0);
   F sum_ll(0);
-#pragma unroll kUnroll < F>
-  for (int i = 0; i < Size; ++i) {
+  sweep<F, Size>([&](int i) LOWP_LAMBDA {
     const F x = sub.x[i];
     levels[i] = empty ? F(-Reach) : level(inverse * x, -Reach, Reach - 1);
     sum_lx += x * x * x * levels[i];
     sum_ll += x * x * levels[i] * levels[i];
-  }
+  });
   // A lane that a pass leaves alone stays so, and may wait for the others.
   bool changed = true;
 #pragma nounroll
   for (int pass = 0; pass < 5 && changed; ++pass) {
     changed = false;
-#pragma unroll kUnroll < F>
-    for (int i = 0; i < Size; ++i) {
+    sweep<F, Size>([&](int i) LOWP_LAMBDA {
       const F x = sub.x[i];
       const F weight = x * x;
       const F others_lx = sum_lx - weight * x * levels[i];
@@ -191,7 +186,7 @@ LOWP_INLINE F refine_levels(const SubBlock<F, Size>& sub, F (&levels)[Size]) {
         sum_ll = better ? ll : sum_ll;
         changed = true;
       }
-    }
+    });
   }
   return !empty && sum_ll > 0.0F ? sum_lx / sum_ll : F(0);
 }

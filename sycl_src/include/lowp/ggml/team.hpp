@@ -23,12 +23,11 @@ template <class Codec, int Members> struct Staged {
 
   /// Has f(0) to f(Count - 1) called once each.
   template <u32 Count, class F> LOWP_INLINE void share_out(F f) const {
-#pragma unroll
-    for (u32 first = 0; first < Count; first += Members) {
-      if (first + member < Count) {
-        f(first + member);
+    unrolled<(Count + Members - 1) / Members>([&](u32 round) LOWP_LAMBDA {
+      if (round * Members + member < Count) {
+        f(round * Members + member);
       }
-    }
+    });
   }
 
   /// Has f() called once, by the last member, which has the least to do.
@@ -72,24 +71,22 @@ template <class Codec> struct Team<cpu, Codec> {
   }
 
   LOWP_INLINE static void get_quad(const u8* source, int stride, U (&words)[4]) {
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
+    unrolled<4>([&](int k) LOWP_LAMBDA {
       const auto row = [&](int j) LOWP_LAMBDA { return read<Quad>(source + (k + j) * stride); };
       words[k] = concatenate(concatenate(row(0), row(4)), concatenate(row(8), row(12)));
-    }
+    });
     transpose(words);
   }
 
   LOWP_INLINE static void scatter_quad(u8* target, int stride, const U* words) {
     U rows[4] = {words[0], words[1], words[2], words[3]};
     transpose(rows);
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
+    unrolled<4>([&](int k) LOWP_LAMBDA {
       write<Quad>(target + k * stride, rows[k].lo.lo);
       write<Quad>(target + (k + 4) * stride, rows[k].lo.hi);
       write<Quad>(target + (k + 8) * stride, rows[k].hi.lo);
       write<Quad>(target + (k + 12) * stride, rows[k].hi.hi);
-    }
+    });
   }
 
   LOWP_INLINE void put_quad(int at, const U* words) const {
@@ -97,17 +94,21 @@ template <class Codec> struct Team<cpu, Codec> {
   }
 
   template <class T> LOWP_INLINE void put(int at, U v) const {
-#pragma unroll
-    for (int k = 0; k < 16; ++k) {
-      write(blocks + k * Codec::kBytes + at, static_cast<T>(v[k]));
-    }
+    unrolled<16>([&](int k)
+                     LOWP_LAMBDA { write(blocks + k * Codec::kBytes + at, static_cast<T>(v[k])); });
   }
 
   template <class V, class Combine> LOWP_INLINE V fold(V v, V start, Combine combine) const {
-#pragma unroll
-    for (int j = 0; j < Codec::kSubs; ++j) {
-      start = combine(start, generate<V>([&](int k) { return v[k - k % Codec::kSubs + j]; }));
-    }
+    unrolled<Codec::kSubs>([&](int j) LOWP_LAMBDA {
+      if constexpr (kBlocks == 16) {
+        start = combine(start, v);
+      } else if constexpr (kBlocks == 2) {
+        using Half = Lanes<Lane<V>, 8>;
+        start = combine(start, concatenate(Half(v[j]), Half(v[8 + j])));
+      } else {
+        start = combine(start, V(v[j]));
+      }
+    });
     return start;
   }
 
@@ -118,18 +119,16 @@ template <class Codec> struct Team<cpu, Codec> {
     } else {
       u32 words[4 * Codec::kSubSize];
       u32 sub_scales[16];
-#pragma unroll
-      for (int k = 0; k < Codec::kSubSize / 4; k += 4) {
-        scatter_quad(reinterpret_cast<u8*>(words + k), Codec::kSubSize, encoded.words + k);
-      }
+      unrolled<Codec::kSubSize / 16>([&](int k) LOWP_LAMBDA {
+        scatter_quad(reinterpret_cast<u8*>(words + 4 * k), Codec::kSubSize, encoded.words + 4 * k);
+      });
       lowp::store(sub_scales, encoded.sub_scale);
-#pragma unroll
-      for (int b = 0; b < kBlocks; ++b) {
+      unrolled<kBlocks>([&](int b) LOWP_LAMBDA {
         const int first = b * Codec::kSubs;
         Staged<Codec, 1>{blocks + b * Codec::kBytes, words + b * Codec::kSize / 4,
                          sub_scales + first, 0}
             .pack(encoded.header[first]);
-      }
+      });
     }
   }
 };
@@ -151,7 +150,8 @@ template <class Codec> struct Team<gpu, Codec> {
   bool active;  ///< an item past the end still meets every barrier
 
   LOWP_INLINE static void get_quad(const u8* source, int /*stride*/, U (&words)[4]) {
-    lowp::store(words, load<4>(reinterpret_cast<const u32*>(source)));
+    const Quad quad = load<4>(reinterpret_cast<const u32*>(source));
+    unrolled<4>([&](int k) LOWP_LAMBDA { words[k] = quad[k]; });
   }
   LOWP_INLINE void put_quad(int at, const U* words) const { write(block + at, load<4>(words)); }
   template <class T> LOWP_INLINE void put(int at, U v) const {
@@ -168,10 +168,8 @@ template <class Codec> struct Team<gpu, Codec> {
     } else {
       local->values[place()] = as<u32>(v);
       meet();
-#pragma unroll
-      for (int j = 0; j < Codec::kSubs; ++j) {
-        start = combine(start, as<V>(local->values[leader() + j]));
-      }
+      unrolled<Codec::kSubs>(
+          [&](int j) LOWP_LAMBDA { start = combine(start, as<V>(local->values[leader() + j])); });
       meet();
       return start;
     }

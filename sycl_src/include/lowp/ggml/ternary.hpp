@@ -53,10 +53,10 @@ struct tq1_0 : sizes::tq1_0, HalfScales<52>, Ternary {
   /// Each byte n < 243 becomes 256 n / 243, rounded up.
   template <class U> LOWP_INLINE static U as_fractions(U numbers) {
     U fractions(0);
-#pragma unroll
-    for (int shift = 0; shift < 32; shift += 8) {
+    unrolled<4>([&](int k) LOWP_LAMBDA {
+      const int shift = 8 * k;
       fractions |= ((((numbers >> shift) & 255U) * 256U + 242U) / 243U) << shift;
-    }
+    });
     return fractions;
   }
 
@@ -65,10 +65,8 @@ struct tq1_0 : sizes::tq1_0, HalfScales<52>, Ternary {
       const u32 first = piece < 2 ? 16 * piece : 160;
       const u32 run = piece < 2 ? 32 : 16;
       Quad numbers(0);
-#pragma unroll
-      for (u32 digit = 0; digit < 5; ++digit) {
-        numbers = numbers * 3U + staged.codes(first + digit * run);
-      }
+      unrolled<5>([&](u32 digit)
+                      LOWP_LAMBDA { numbers = numbers * 3U + staged.codes(first + digit * run); });
       write(staged.block + 16 * piece, as_fractions(numbers));
     });
     staged.once([&]() LOWP_LAMBDA {
