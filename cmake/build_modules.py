@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from spirv_facts import describe, with_single_item_groups
+from spirv_facts import describe, with_locals_named, with_single_item_groups
 
 ENTRY_PREFIX = "__sycl_kernel_"
 INCLUDE_DIR = Path(__file__).resolve().parent.parent / "sycl_src" / "include"
@@ -57,6 +57,8 @@ def build(icpx: Path, source: Path, output: Path) -> None:
             run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
             if name.endswith("_cpu"):
                 module.write_bytes(with_single_item_groups(module.read_bytes()))
+            else:
+                module.write_bytes(with_locals_named(module.read_bytes(), entry))
             manifest[name] = describe(name, module.read_bytes())
     manifest_path.write_text(json.dumps(manifest, sort_keys=True))
 

@@ -6,10 +6,12 @@
 #include <sycl/sycl.hpp>
 
 /// Declares a kernel, which becomes the module `name`. Arguments are buffers, 32 and 64-bit
-/// integers, and floats.
+/// integers, and floats. It is inlined into its entry point: PoCL gives each work-group its own
+/// local memory only if the entry point itself uses it, and otherwise all groups share one.
 #define LOWP_KERNEL(name)                                                                          \
   extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(                                                    \
-      (sycl::ext::oneapi::experimental::nd_range_kernel<1>)) void name
+      (sycl::ext::oneapi::experimental::nd_range_kernel<1>))                                       \
+      __attribute__((always_inline)) void name
 
 /// Declares `name`_gpu, for work-groups of any size.
 #define LOWP_KERNEL_gpu(name) LOWP_KERNEL(name##_gpu)
