@@ -28,9 +28,10 @@ class BadBlockError(LowpValueError):
         row = "".join(f"{k}, " for k in outer)
         size = self.format.block_size
         if self.cause == "overflow":
+            block = (skipped + self.index) // size
             return (
-                f"{name}[{row}{last}:{last + size}] (block {(skipped + self.index) // size}) is too "
-                f"large for {self.format.name}: its scale overflows float16"
+                f"{name}[{row}{last}:{last + size}] (block {block}) is too large for "
+                f"{self.format.name}: its scale overflows float16"
             )
         value = "NaN" if self.cause == "nan" else "infinite"
         return f"{name}[{row}{last}] is {value}, so its {self.format.name} block has no scale"

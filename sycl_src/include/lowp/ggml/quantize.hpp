@@ -117,17 +117,20 @@ LOWP_INLINE void quantize(u32 blocks, u8* data, const u8* x, Element element, Re
       const u32 count = end - first;
       const bool partial = Team::kBlocks > 1 && count < Team::kBlocks;
       const u8* source = x + u64{first} * block_in_bytes;
-      u8* target = data + u64{first} * Codec::kBytes;
+      u8* const target = data + u64{first} * Codec::kBytes;
+      Team team{target};
       prefetch_bytes(source + 4096, Team::kBlocks * block_in_bytes);
       if (partial) [[unlikely]] {
 #pragma nounroll
         for (u32 at = 0; at < sizeof(padded_x); at += sizeof(Quad)) {
           write(padded_x + at, at < count * block_in_bytes ? read<Quad>(source + at) : Quad(0));
         }
+        // Chosen with ?: instead, these would be chosen again for every load and store.
+        source = padded_x;
+        team.blocks = padded_data;
       }
       const auto number = lane_numbers<typename Team::U>() + first * Codec::kSubs;
-      quantize_lanes<Codec>(Team{partial ? padded_data : target}, partial ? padded_x : source,
-                            element, number, report);
+      quantize_lanes<Codec>(team, source, element, number, report);
       if (partial) [[unlikely]] {
 #pragma nounroll
         for (u32 at = 0; at < count * Codec::kBytes; ++at) {
