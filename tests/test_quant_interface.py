@@ -75,6 +75,17 @@ def test_views_in_parts(name, options, part, shape, monkeypatch):
         assert_same(out, lp.dequantize(expected))
 
 
+@pytest.mark.parametrize(("name", "options"), CALLS)
+def test_dense_arrays_in_several_launches(name, options, shape, monkeypatch):
+    for x in ref.weights((9, 96)), ref.weights((3, 1001)), ref.weights((4, 70, 6)):
+        expected = lp.quantize(x, name, **options)
+        values = lp.dequantize(expected)
+        with monkeypatch.context() as patch:
+            patch.setattr(parts, "LAUNCH_ELEMENTS", 256)
+            assert_equal(lp.quantize(x, name, **options), expected)
+            assert_same(lp.dequantize(expected), values)
+
+
 @each_call
 def test_device_views(name, options, pocl):
     x = ref.weights((64, 128))
@@ -109,6 +120,12 @@ def test_out(name, options):
         data = out.data
         assert lp.quantize(move(X), name, out=out, **options) is out and out.data is data
         assert_equal(out, lp.quantize(X, name, **options))
+
+
+def test_out_may_not_hold_x():
+    out = lp.quantize(X[0], "int8", axis=0)
+    with pytest.raises(lp.LowpValueError, match="out overlaps x"):
+        lp.quantize(out.scale, "int8", axis=0, out=out)
 
 
 def test_out_may_supply_the_scales():

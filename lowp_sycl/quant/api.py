@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lowp_sycl.array.site import ArrayLike
+from lowp_sycl.array.site import ArrayLike, Site, dtype_of
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DTypeLike, Kind, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rows
@@ -90,6 +90,11 @@ def quantize(
     context = site.context
     context.element(source.dtype)
     layout = checked_layout(fmt, source.shape, axis, block_size)
+    if out is not None and out.scale is not None and out.scale.shape == source.shape:
+        # The site lets `out.scale` be an input itself, but that is meant for `scale`.
+        pair = Site(context.queue, x=x, out=out.scale)
+        pair.read("x")
+        pair.output(source.shape, dtype_of(out.scale, "out"), "out", in_place=False)
     if fmt.family == "ggml":
         stored, result = allocate(site, layout, False, out)
         if layout.size:

@@ -76,7 +76,8 @@ def _fuse(context: Context, grid: Grid, scheme: Scheme, data: Operand, x: Operan
             repeats = ceil_div(CPU_SHARE, share * tile.block)
             items = ceil_div(tile.runs, share * repeats)
         else:
-            share = tile.team(context, name, FUSED_SPANS if scheme.family == "scaled" else 1)
+            spans = FUSED_SPANS if scheme.family == "scaled" else 1
+            share = tile.team(context, name, LANES["gpu"] * spans)
             repeats = ceil_div(tile.block, share * LANES["gpu"])
             items = tile.runs * share
         context.launch(
@@ -97,7 +98,7 @@ def _choose_scales(context: Context, grid: Grid, scheme: Scheme, x: Operand) -> 
     name = f"quant_extremes_{context.element(x.dtype)}_{context.shape}"
     for tile, values in read_tiles(context, grid, x):
         steps = COLUMN_STEPS if tile.by_column else RUN_STEPS[context.shape]
-        team = tile.team(context, name, steps)
+        team = tile.team(context, name, LANES["gpu"] * steps)
         context.launch(
             name,
             tile.walkers(LANES[context.shape], team, steps),

@@ -43,11 +43,11 @@ class Tile(NamedTuple):
             self.rows, self.columns
         ), self.by_column << 63 | self.period << 32 | self.block
 
-    def team(self, context: Context, kernel: str, spans: int) -> int:
-        """The items that share a run, so that each gets about `spans` spans of it."""
+    def team(self, context: Context, kernel: str, elements: int) -> int:
+        """The items that share a run, so that each gets about this many of its elements."""
         if self.by_column or context.shape == "cpu":
             return 1
-        wanted = ceil_div(self.block, LANES["gpu"] * spans)
+        wanted = ceil_div(self.block, elements)
         return min(1 << (wanted - 1).bit_length(), team_group(context, kernel))
 
     def walkers(self, lanes: int, team: int, steps: int) -> int:

@@ -15,7 +15,7 @@ from lowp_sycl.ops import cast
 from lowp_sycl.ops.geometry import CPU_SHARE
 from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, split
 from lowp_sycl.quant.api import decode
-from lowp_sycl.quant.grid import LANES, Grid, Tile, around, grid_of
+from lowp_sycl.quant.grid import Grid, Tile, around, grid_of
 from lowp_sycl.quant.layout import Layout, checked_axis
 from lowp_sycl.quant.parts import STAGED_ELEMENTS, Buffer, at
 from lowp_sycl.quant.quantized import Quantized, read, site_with
@@ -25,9 +25,11 @@ from lowp_sycl.runtime.devices import DeviceLike
 
 #: The elements between two waits, when nothing is staged. It bounds the partial sums' memory.
 _DIRECT_ELEMENTS = 1 << 25
+#: The elements of a span, as in lowp::quant::measure.
+_LANES = {"cpu": 16, "gpu": 4}
 #: The spans of one partial sum: below each other, or along a run.
 _COLUMN_STEPS = 128
-_RUN_STEPS = {"cpu": CPU_SHARE // LANES["cpu"], "gpu": 64}
+_RUN_STEPS = {"cpu": CPU_SHARE // _LANES["cpu"], "gpu": 128}
 #: Shorter runs would leave lanes empty, so each of their columns gets a sum of its own.
 _MIN_RUN = 64
 
@@ -118,9 +120,9 @@ def _partial_sums(
     context: Context, tile: Tile, reference: Operand, x: Operand
 ) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.float64]]:
     """The index in the grid of each partial sum, and lowp::quant::Plane's six planes of them."""
-    name, lanes = f"quant_error_{context.shape}", LANES[context.shape]
+    name, lanes = f"quant_error_{context.shape}", _LANES[context.shape]
     steps = _COLUMN_STEPS if tile.by_column else _RUN_STEPS[context.shape]
-    team = tile.team(context, name, steps)
+    team = tile.team(context, name, lanes * steps)
     items = tile.walkers(lanes, team, steps)
     count = items * lanes if tile.by_column else items
     planes = new_operand(context, (6, count), FLOAT32)

@@ -75,13 +75,14 @@ enum Plane : u8 { kSignal, kSignalShift, kNoise, kNoiseShift, kLargest, kNonFini
 template <class Shape>
 LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_size,
                          Floats reference, Floats x) {
-  constexpr u32 N = kLanes<Shape>;
+  // Eight lanes of all these sums would not fit a GPU's registers.
+  constexpr u32 N = is_cpu<Shape> ? 16 : 4;
   using F = Lanes<float, N>;
   const u32 column = tile.by_column ? item_id() * N : item_id();
   if (column >= plane_size) {
     return;
   }
-  const Walk<Shape> walk(tile, team, steps);
+  const Walk<Shape, N> walk(tile, team, steps);
   Squares<F> signal;
   Squares<F> noise;
   F non_finite;

@@ -61,7 +61,9 @@ LOWP_INLINE Extremes<u32> across_team(Extremes<U> lanes, u32 team, bool symmetri
     // Each round combines up to 16 items that lie `step` apart.
 #pragma nounroll
     for (u32 step = 1; step < team; step *= 16) {
-      sycl::group_barrier(group);
+      if (step > 1) {
+        sycl::group_barrier(group);
+      }
       shared[0][id] = own.above;
       if (!symmetric) {
         shared[1][id] = own.below;

@@ -19,7 +19,7 @@ LOWP_INLINE void quantize_runs(cpu /*shape*/, Tile tile, u32 batch, u32 batches,
   const u32 runs = tile.rows * runs_in_row;
   const u32 last = lowp::min((item_id() + 1) * batch * batches, runs);
   // Memory would idle during the second pass, so that asks for the next batch.
-  const u32 ahead = batch * tile.block + 2048 / sizeof(*x);
+  const u32 ahead = batch * tile.block * sizeof(*x) + 1024;
 
   const auto sweep_run = [&](u32 run, bool streamed, auto f) LOWP_LAMBDA {
     if constexpr (Block == 0) {
@@ -37,13 +37,7 @@ LOWP_INLINE void quantize_runs(cpu /*shape*/, Tile tile, u32 batch, u32 batches,
       }
     }
   };
-  const auto values = [&](auto span) LOWP_LAMBDA {
-    if constexpr (decltype(span)::is_whole) {
-      return Element::decode(to<u32>(load<16>(x + span.column)));
-    } else {
-      return Element::decode(get(x, span));
-    }
-  };
+  const auto values = [&](auto span) LOWP_LAMBDA { return Element::decode(get<false>(x, span)); };
 
   U above[16] = {};
   U below[16] = {};
@@ -72,7 +66,7 @@ LOWP_INLINE void quantize_runs(cpu /*shape*/, Tile tile, u32 batch, u32 batches,
       for (u32 k = 0; k < count; ++k) {
         const Encoding<float> by{factors[k], zero_points[k]};
         sweep_run(first + k, streamed, [&](auto span) LOWP_LAMBDA {
-          prefetch(x + span.column + ahead);
+          look_ahead(x, span, ahead);
           packed.store(span, scheme.encode(values(span), by));
         });
       }

@@ -47,11 +47,44 @@ template <int N, Access A> LOWP_INLINE Span<N, A> moved_to(Span<N, A> span, u32 
 
 LOWP_INLINE Span<1, Access::whole> one_at(u32 index) { return {0, index, 1}; }
 
-template <class T, int N, Access A> LOWP_INLINE auto get(const T* p, Span<N, A> span) {
+/// CPU: of the spans of a sweep, one in every 512 bytes asks for as many, `ahead` bytes on. Intel's
+/// driver makes a prefetch a real call, which saves every vector register, so it has to be rare.
+template <class T, class S> LOWP_INLINE void look_ahead(const T* p, S span, u32 ahead) {
+  constexpr u32 kBytes = 512;
+  if (span.column % (kBytes / sizeof(T)) < S::lanes) {
+    using sycl::access::address_space, sycl::access::decorated;
+    const char* next = reinterpret_cast<const char*>(p + span.column) + ahead;
+    sycl::address_space_cast<address_space::global_space, decorated::yes>(next).prefetch(kBytes);
+  }
+}
+
+/// The span's codes, zero-extended. Lanes past its end are zero.
+template <bool LookAhead = true, class T, int N, Access A>
+LOWP_INLINE auto get(const T* p, Span<N, A> span) {
   if constexpr (N == 1) {
     return static_cast<Word<T>>(p[span.column]);
+  } else if constexpr (Span<N, A>::is_whole) {
+    if constexpr (LookAhead) {
+      look_ahead(p, span, 2048);
+    }
+    return to<Word<T>>(load<N>(p + span.column));
   } else {
     return rows_of(p, 0).load(span);
+  }
+}
+
+template <class V> LOWP_INLINE void stream_pieces(Lane<V>* p, V v) {
+  if constexpr (sizeof(Lane<V>) == 1) {
+    // As a vector this becomes AVX-512's narrowing store, which does not pass the caches by.
+    const auto halves = __builtin_bit_cast(Lanes<u64, 2>, v);
+    stream(reinterpret_cast<u64*>(p), u64{halves[0]});
+    stream(reinterpret_cast<u64*>(p) + 1, u64{halves[1]});
+  } else if constexpr (sizeof(V) <= 16) {
+    stream(p, v);
+  } else {
+    using Half = Lanes<Lane<V>, lane_count<V> / 2>;
+    stream_pieces(p, Half(v.lo));
+    stream_pieces(p + lane_count<Half>, Half(v.hi));
   }
 }
 
@@ -60,21 +93,15 @@ template <class T, int N, Access A, class U> LOWP_INLINE void put(T* p, Span<N, 
   if constexpr (N == 1) {
     p[span.column] = static_cast<T>(words);
   } else if constexpr (A == Access::streamed) {
-    constexpr int kPiece = 16 / sizeof(T);
-    const Lanes<T, N> codes = to<T>(words);
-#pragma unroll
-    for (int at = 0; at < N; at += kPiece) {
-      stream(p + span.column + at,
-             generate<Lanes<T, kPiece>>([&](int k) { return codes[at + k]; }));
-    }
+    stream_pieces(p + span.column, to<T>(words));
   } else {
     rows_of(p, 0).store(span, words);
   }
 }
 
 /// Calls f(span) for `count` elements at `index`, at most a span's worth.
-template <class Shape, class F> LOWP_INLINE void with_span(u32 index, u32 count, F f) {
-  constexpr int N = kLanes<Shape>;
+template <class Shape, int N = kLanes<Shape>, class F>
+LOWP_INLINE void with_span(u32 index, u32 count, F f) {
   if constexpr (!is_cpu<Shape>) {
     f(Span<N, Access::checked>{0, index, static_cast<int>(count)});
   } else if (count == N) {
@@ -136,13 +163,13 @@ LOWP_INLINE void for_each_scaled_span(Tile tile, bool streaming, Fetch fetch, F 
     constexpr u32 N = kLanes<Shape>;
     const u32 length = tile.by_column ? tile.columns : tile.block;
     const u32 spans_in_run = ceil_div(length, N);
-    const u32 runs_in_row = ceil_div(tile.columns, length);
+    const u32 runs_in_row = tile.rows == 1 ? 1 : ceil_div(tile.columns, length);
     const u32 unit = item_id() / spans_in_run;
     const u32 row = tile.rows == 1 ? 0 : unit / runs_in_row;
     const u32 run = unit - row * runs_in_row;
     const u32 column = run * length + (item_id() - unit * spans_in_run) * N;
     const u32 stop = lowp::min((run + 1) * length, tile.columns);
-    if (row < tile.rows && run < runs_in_row && column < stop) {
+    if (row < tile.rows && column < stop) {
       const u32 first_scale = tile.rows == 1 ? 0 : tile.first_scale(row);
       with_span<Shape>(row * tile.columns + column, lowp::min(stop - column, N),
                        [&](auto span) LOWP_LAMBDA {

@@ -7,8 +7,7 @@ namespace lowp::quant {
 
 /// One item's spans, at most `steps` of them. By runs they lie in one run, and `team` neighbouring
 /// items, a power of two, take turns. By column they lie below each other in one block of rows.
-template <class Shape> struct Walk {
-  static constexpr u32 N = kLanes<Shape>;
+template <class Shape, u32 N = kLanes<Shape>> struct Walk {
   u32 first = 0;
   u32 end = 0;
   u32 stride = N;
@@ -57,7 +56,7 @@ template <class Shape> struct Walk {
   template <class F> LOWP_INLINE void for_each(F f) const {
 #pragma nounroll
     for (u32 index = first; index < end; index += stride) {
-      with_span<Shape>(index, lowp::min(end - index, width), f);
+      with_span<Shape, N>(index, lowp::min(end - index, width), f);
     }
   }
 };
