@@ -1,3 +1,5 @@
 """GGUF and safetensors files."""
 
-__all__: list[str] = []
+from lowp_sycl.models.load import Tensors, load_gguf, load_safetensors
+
+__all__ = ["Tensors", "load_gguf", "load_safetensors"]

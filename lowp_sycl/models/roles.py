@@ -1,0 +1,85 @@
+"""Which of a model's tensors are quantized, which stay as they are, and which are no weights."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.gguf_file import GgufModel
+from lowp_sycl.models.stored import Model, Stored
+from lowp_sycl.models.values import holds_reals
+
+#: The matrices that llama-quantize leaves alone: they are small, or their errors do great harm.
+_GGUF_KEPT = re.compile(
+    r"""
+      _norm\.weight
+    | ffn_gate_inp\.weight                                      # routers of experts
+    | \A(position_embd|token_types)\.weight\Z | attn_rel_b\.weight
+    | altup | laurel | per_layer_model_proj                     # Gemma 3n
+    | ssm_conv1d | shortconv\.conv\.weight
+    | time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight      # RWKV
+    | \.(position_embd|rel_pos|patch_embd|patch_merger) | sam\.(pos_embd|neck\.|net_)   # vision
+    """,
+    re.VERBOSE,
+)
+#: The same kinds, under the names that they have before conversion to GGUF.
+_SAFETENSORS_KEPT = re.compile(
+    r"""
+    (\A|\.)
+    ( \w*norm | gate | router | conv1d | patch_embed(dings?)?(\.proj(ection)?)?
+    | wpe | embed_positions | (position|token_type)_embeddings? | relative_attention_bias
+    )\.weight\Z
+    """,
+    re.VERBOSE,
+)
+_SAFETENSORS_WEIGHT = re.compile(r"(weight|kernel|weight_[ih]h\w*|experts\.\w+_proj)\Z")
+_SAFETENSORS_BUFFER = re.compile(r"(mask|masked_bias|inv_freq|_cached)\Z")
+
+
+class Roles(NamedTuple):
+    matrices: list[Stored]
+    kept: list[Stored]
+    #: Masks, indices and caches, which a conversion to GGUF drops.
+    left_out: list[Stored]
+
+
+def _is_matrix(tensor: Stored) -> bool:
+    return len(tensor.squeezed_shape) >= 2 and holds_reals(tensor)
+
+
+def _gguf_roles(tensors: list[Stored]) -> Roles:
+    found = Roles([], [], [])
+    for tensor in tensors:
+        named = tensor.name.endswith("weight") and not _GGUF_KEPT.search(tensor.name)
+        (found.matrices if named and _is_matrix(tensor) else found.kept).append(tensor)
+    return found
+
+
+def _safetensors_roles(tensors: list[Stored]) -> Roles:
+    found = Roles([], [], [])
+    # A file saved by hand may follow no framework's names; then the shape alone decides.
+    conventional = any(_SAFETENSORS_WEIGHT.search(tensor.name) for tensor in tensors)
+    for tensor in tensors:
+        name = tensor.name
+        named = bool(_SAFETENSORS_WEIGHT.search(name))
+        is_buffer = not named and (len(tensor.shape) >= 4 or _SAFETENSORS_BUFFER.search(name))
+        spared = _GGUF_KEPT.search(name) or _SAFETENSORS_KEPT.search(name)
+        if is_buffer or not holds_reals(tensor):
+            found.left_out.append(tensor)
+        elif (named or not conventional) and _is_matrix(tensor) and not spared:
+            found.matrices.append(tensor)
+        else:
+            found.kept.append(tensor)
+    return found
+
+
+def roles(model: Model) -> Roles:
+    tensors = list(model.tensors.values())
+    found = _gguf_roles(tensors) if isinstance(model, GgufModel) else _safetensors_roles(tensors)
+    if not any(tensor.size for tensor in found.matrices):
+        raise LowpValueError(
+            f"{model.path} holds no weights to quantize: none of its {len(tensors)} tensors is a "
+            "floating-point matrix named as a weight"
+        )
+    return found
