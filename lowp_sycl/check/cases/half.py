@@ -1,0 +1,76 @@
+"""Cases for plain sycl::half, with none of our code around it: is the hardware's fp16 sound?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lowp_sycl.array import usm
+from lowp_sycl.check import references, samples
+from lowp_sycl.check.bench import Bench
+from lowp_sycl.check.cases.case import Case, Job, NotApplicable, Outputs, job_into
+from lowp_sycl.check.judge import Expectation, Verdict, judge
+from lowp_sycl.check.rounding import Tensor, round_once, widen
+from lowp_sycl.check.samples import Source
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, DType, resolve
+from lowp_sycl.runtime.context import Context
+
+#: In the order of `Probe` in half_probe.cpp.
+_PROBES = ("from_float", "to_float", "add", "sub", "mul", "div")
+_COUNT = 4096
+_SMALLEST_NORMAL = 2.0**-14
+
+
+def _signed(dtype: DType, smallest: float, largest: float) -> Source:
+    """Magnitudes that are spread evenly over the binades."""
+    return lambda random: samples.stored(
+        random.choice((-1, 1), _COUNT) * smallest * (largest / smallest) ** random.random(_COUNT),
+        dtype,
+    )
+
+
+class RawHalf(Case):
+    def __init__(self, probe: str, values: str) -> None:
+        dtype = FLOAT32 if probe == "from_float" else FLOAT16
+        # Sums, products and quotients of these stay normal.
+        first = second = _signed(dtype, 2.0**-4, 2.0**6)
+        if values == "subnormal":
+            first = _signed(dtype, 2.0**-26, 2 * _SMALLEST_NORMAL)
+            second = first if probe in ("add", "sub") else _signed(dtype, 0.25, 4)
+        elif values == "special":
+            self.within = (-150, 150)
+            first = second = samples.seeded((_COUNT,), dtype, self.within)
+        sources = [first] if probe.endswith("float") else [first, second]
+        super().__init__("HALF", {"op": probe, "values": values}, sources)
+        self.probe = probe
+        self.result = FLOAT32 if probe == "to_float" else FLOAT16
+
+    def path(self, context: Context) -> str:
+        if not context.caps.fp16:
+            raise NotApplicable(f"{context.caps.name} has no fp16 aspect")
+        if context.half_path != "native":
+            raise NotApplicable("LOWP_SYCL_FP16=emulated turns hardware half off")
+        return "native"
+
+    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
+        arrays, out = [bench.put(x) for x in inputs], bench.output((_COUNT,), self.result)
+        buffers = [
+            usm.to_operand(x.bits.get_array(), resolve(x.dtype))
+            for x in (out, arrays[0], arrays[-1])
+        ]
+        arguments = (*buffers, _COUNT, _PROBES.index(self.probe))
+        return job_into(
+            bench, out, lambda: bench.context.launch("half_probe_gpu", _COUNT, *arguments), *arrays
+        )
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        exact = widen(inputs[0]) if len(inputs) == 1 else references.exact(self.probe, *inputs)
+        # OpenCL allows a half division 1 ulp, and nothing else any error.
+        ulps = 1 if self.probe == "div" else 0
+        wanted = Expectation(round_once(exact, self.result.numpy), exact, ulps)
+        return judge(outputs["output"], wanted, inputs, self.ordinary(inputs))
+
+
+def standard() -> Iterator[Case]:
+    for probe in _PROBES:
+        for values in ("normal", "subnormal", "special"):
+            yield RawHalf(probe, values)

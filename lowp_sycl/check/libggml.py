@@ -1,0 +1,162 @@
+"""Real ggml on the CPU, through ctypes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowp_sycl.check.rounding import Tensor
+from lowp_sycl.dtypes.formats import BFLOAT16, BY_NUMPY, FLOAT16, FLOAT32, DType
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops.table import OPS
+
+VARIABLE = "LOWP_SYCL_GGML"
+#: The CPU backend under its usual name, in llama.cpp's releases, and before ggml was split.
+_FILES = ("libggml-cpu.so", "libggml-cpu-x64.so", "libggml.so")
+_PACKAGES = ("llama_cpp", "ggml")
+_TYPE_IDS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 30}
+_SYMBOLS = {"clip": "clamp", "scale": "scale_bias"}
+#: Room for the graph and the descriptions of its tensors.
+_OVERHEAD_BYTES = 1 << 22
+
+
+class _InitParameters(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("type_name", ctypes.c_char_p),
+        ("blck_size", c_int64),
+        ("blck_size_interleave", c_int64),
+        ("type_size", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
+def _find(given: str | None) -> Path:
+    """The library in or beside the path that the user gave, or else in an installed package."""
+    given = given or os.environ.get(VARIABLE)
+    if given:
+        path = Path(given).expanduser()
+        if path.is_file() and not path.name.startswith(("libggml-base.", "libggml.")):
+            return path.resolve()
+        roots = [path.parent if path.is_file() else path]
+    else:
+        specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+        roots = [Path(root) for spec in specs for root in spec.submodule_search_locations or ()]
+    for root in roots:
+        for name in _FILES:
+            for folder in (root, root / "lib", root / "bin"):
+                if (folder / name).is_file():
+                    return (folder / name).resolve()
+    raise LowpValueError(
+        f"--against ggml: there is no {_FILES[0]} {f'at {given}' if given else 'to use'}. Name "
+        f"its folder with --ggml-library or {VARIABLE}, or `pip install llama-cpp-python`"
+    )
+
+
+def _symbol(function: str) -> str:
+    split = OPS[function].family == "gated" and function != "swiglu_oai"
+    return f"{_SYMBOLS.get(function, function)}{'_split' * split}"
+
+
+class Ggml:
+    def __init__(self, library: str | None = None) -> None:
+        self.path = _find(library)
+        try:
+            self._library = ctypes.CDLL(str(self.path))
+            self._call("cpu_init")
+            self._library.ggml_graph_compute_with_ctx  # noqa: B018
+        except (OSError, AttributeError) as error:
+            raise LowpValueError(
+                f"--against ggml: {self.path} is not a usable CPU backend of ggml ({error})"
+            ) from error
+
+    def _call(self, name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
+        function = self._library[f"ggml_{name}"]
+        function.restype = returns
+        result = function(*arguments)
+        return c_void_p(result) if returns is c_void_p else result
+
+    def has(self, function: str, dtype: DType) -> bool:
+        """ggml aborts the process on a type that an op lacks, and has no way to ask first."""
+        if function not in OPS or not hasattr(self._library, f"ggml_{_symbol(function)}"):
+            return False
+        if function in ("scale", "swiglu_oai"):
+            return dtype is FLOAT32
+        if OPS[function].family == "arithmetic":
+            return dtype in _TYPE_IDS
+        return dtype in (FLOAT32, FLOAT16)
+
+    @contextlib.contextmanager
+    def _arena(self, elements: int) -> Iterator[c_void_p]:
+        # Two inputs, a result and a work buffer, of at most 4 bytes an element.
+        arena = self._call("init", _InitParameters(16 * elements + _OVERHEAD_BYTES, None, False))
+        try:
+            yield arena
+        finally:
+            self._call("free", arena)
+
+    def _tensor(self, arena: c_void_p, x: Tensor) -> Any:
+        type_id = c_int(_TYPE_IDS[BY_NUMPY[x.dtype]])
+        tensor = self._call("new_tensor_1d", arena, type_id, c_int64(x.size))
+        ctypes.memmove(self._call("get_data", tensor), x.tobytes(), x.nbytes)
+        return tensor
+
+    def _evaluate(self, arena: c_void_p, result: c_void_p, out: Tensor) -> Tensor:
+        graph = self._call("new_graph", arena)
+        self._call("build_forward_expand", graph, result)
+        if status := self._call("graph_compute_with_ctx", arena, graph, c_int(1), returns=c_int):
+            raise RuntimeError(f"ggml failed with status {status}")
+        ctypes.memmove(out.ctypes.data, self._call("get_data", result), out.nbytes)
+        return out
+
+    def compute(self, function: str, operands: Sequence[Tensor], parameters: list[float]) -> Tensor:
+        operands = np.broadcast_arrays(*operands)
+        scalars: list[Any] = [c_float(value) for value in parameters]
+        if function == "leaky_relu":
+            scalars.append(c_bool(False))
+        with self._arena(operands[0].size) as arena:
+            tensors = [self._tensor(arena, x) for x in operands]
+            result = self._call(_symbol(function), arena, *tensors, *scalars)
+            return self._evaluate(arena, result, np.empty(operands[0].shape, operands[0].dtype))
+
+    def cast(self, x: Tensor, target: DType) -> Tensor:
+        with self._arena(x.size) as arena:
+            result = self._call("cast", arena, self._tensor(arena, x), c_int(_TYPE_IDS[target]))
+            return self._evaluate(arena, result, np.empty(x.shape, target.numpy))
+
+    def _traits(self, type_id: int) -> Any:
+        return self._call("get_type_traits", type_id, returns=ctypes.POINTER(_TypeTraits)).contents
+
+    def has_type(self, type_id: int) -> bool:
+        """Whether this build knows the type: an id past its table would abort."""
+        # MXFP4 (39) and NVFP4 (40) are the only ones that are younger than the CPU backend's API.
+        newer = {39: "mxfp4", 40: "nvfp4"}
+        return type_id not in newer or hasattr(self._library, f"dequantize_row_{newer[type_id]}")
+
+    def quantize(self, x: Tensor, type_id: int) -> Tensor:
+        traits, rows = self._traits(type_id), np.ascontiguousarray(x, np.float32)
+        columns = x.shape[-1]
+        data = np.zeros((*x.shape[:-1], columns // traits.blck_size * traits.type_size), np.uint8)
+        pointers = c_void_p(rows.ctypes.data), c_void_p(data.ctypes.data)
+        counts = c_int64(0), c_int64(x.size // columns), c_int64(columns)
+        self._call("quantize_chunk", type_id, *pointers, *counts, None)
+        return data
+
+    def dequantize(self, data: Tensor, type_id: int) -> Tensor:
+        traits, data = self._traits(type_id), np.ascontiguousarray(data)
+        columns = data.shape[-1] // traits.type_size * traits.blck_size
+        values = np.empty((*data.shape[:-1], columns), np.float32)
+        traits.to_float(data.ctypes.data, values.ctypes.data, values.size)
+        return values

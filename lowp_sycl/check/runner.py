@@ -1,0 +1,119 @@
+"""Running one case in each mode. Whatever a case does, the run goes on."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowp_sycl._extras import MissingExtraError
+from lowp_sycl.check import timing
+from lowp_sycl.check.baseline import Baseline
+from lowp_sycl.check.bench import Bench
+from lowp_sycl.check.cases.case import Case, NotApplicable, Outputs
+from lowp_sycl.check.judge import Verdict, digest, judge_parts
+from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.results import FAIL, UNSUPPORTED, Result
+from lowp_sycl.check.rounding import Tensor
+from lowp_sycl.errors import LowpMemoryError
+from lowp_sycl.runtime.context import Context
+
+#: What changes the devices that are found, or the kernels that run on them.
+_VARIABLES = ("LOWP_SYCL_", "ONEAPI_DEVICE_SELECTOR")
+
+
+def _execute(case: Case, context: Context, inputs: list[Tensor]) -> tuple[Outputs, str]:
+    """The outputs, and what was written outside them."""
+    bench = Bench(context)
+    job = case.prepare(bench, inputs)
+    job.call()
+    return job.read(), bench.broken_guard()
+
+
+def _beside_device(case: Case, other: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+    reference = other.caps.filter_string
+    theirs, broken_guard = _execute(case, other, inputs)
+    if broken_guard:
+        return Verdict(f"on {reference}, {broken_guard}", reference=reference)
+    return judge_parts(outputs, theirs, case.operands(inputs), reference)
+
+
+@dataclass(frozen=True)
+class Runner:
+    #: "test", "perf" or "support".
+    mode: str
+    context: Context
+    seed: int = 0
+    against: Context | Ggml | None = None
+    require_native: bool = False
+    baseline: Baseline | None = None
+    #: The arguments that a command needs to repeat a case, beyond the mode, device and seed.
+    arguments: Sequence[str] = ()
+
+    def run(self, case: Case) -> Result:
+        result = Result(case.name, case.op)
+        try:
+            result.path = case.path(self.context)
+            if self.require_native and result.path != "native":
+                result.status, result.reason = FAIL, "it is emulated, and --require native is set"
+            elif self.mode == "test":
+                self._test(case, result)
+            elif self.mode == "perf":
+                self._time(case, result)
+        except (NotApplicable, MissingExtraError, LowpMemoryError) as error:
+            refused = self.require_native and result.path is None
+            result.status, result.reason = FAIL if refused else UNSUPPORTED, str(error)
+        except Exception as error:
+            result.status = FAIL
+            result.reason = "".join(traceback.format_exception_only(error)).strip()
+        if result.status == FAIL:
+            result.command = self._command(case)
+        if self.baseline:
+            result.regression = self.baseline.regression(result)
+        return result
+
+    def _judge_of(self, case: Case) -> Callable[[list[Tensor], Outputs], Verdict]:
+        if isinstance(self.against, Ggml):
+            return case.ggml_judge(self.against)
+        if self.against is None:
+            return functools.partial(case.judge, self.context)
+        case.path(self.against)
+        return functools.partial(_beside_device, case, self.against)
+
+    def _test(self, case: Case, result: Result) -> None:
+        judge = self._judge_of(case)
+        inputs = case.inputs(self.seed)
+        outputs, broken_guard = _execute(case, self.context, inputs)
+        verdict = judge(inputs, outputs)
+        result.input_hash = digest(inputs)
+        result.hash = digest(outputs[name] for name in sorted(outputs))
+        result.max_ulp, result.nmse = verdict.max_ulp, verdict.nmse
+        result.reference, result.note = verdict.reference, verdict.note or None
+        if broken_guard or verdict.problem:
+            result.status = FAIL
+            result.reason = "; ".join(filter(None, (broken_guard, verdict.problem)))
+
+    def _time(self, case: Case, result: Result) -> None:
+        job = case.prepare(Bench(self.context), case.inputs(self.seed))
+        result.elements, result.bytes = job.elements, job.nbytes
+        # A slowdown counts only if a second measurement shows it too.
+        for _ in range(2):
+            result.seconds, result.best_seconds, result.runs = timing.measure(
+                self.context, job.call
+            )
+            if not (self.baseline and self.baseline.is_slower(result)):
+                break
+
+    def _command(self, case: Case) -> str:
+        settings = [
+            f"{name}={shlex.quote(value)}"
+            for name, value in sorted(os.environ.items())
+            if name.startswith(_VARIABLES)
+        ]
+        words = ["lowp-sycl", self.mode, "-b", self.context.caps.filter_string, "-o", case.name]
+        return " ".join(
+            [*settings, shlex.join([*words, "--seed", str(self.seed), *self.arguments])]
+        )
