@@ -13,7 +13,7 @@ foreach(source IN LISTS families)
     OUTPUT "${modules}/manifest.json"
     COMMAND "${Python_EXECUTABLE}" -B "${CMAKE_SOURCE_DIR}/cmake/build_modules.py"
             "${LOWP_ICPX}" "${source}" "${modules}"
-    DEPENDS "${source}" cmake/build_modules.py cmake/spirv_facts.py
+    DEPENDS "${source}" cmake/build_modules.py cmake/spirv_edits.py cmake/spirv_facts.py
     DEPFILE "${modules}.d"
     COMMENT "SPIR-V modules of ${family}.cpp"
     VERBATIM)

@@ -12,7 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from spirv_facts import describe, with_locals_named, with_single_item_groups
+from spirv_edits import finish
+from spirv_facts import describe
 
 ENTRY_PREFIX = "__sycl_kernel_"
 INCLUDE_DIR = Path(__file__).resolve().parent.parent / "sycl_src" / "include"
@@ -55,10 +56,7 @@ def build(icpx: Path, source: Path, output: Path) -> None:
             module = output / f"{name}.spv"
             portable = ["--spirv-max-version=1.2", "--spirv-ext=-all"]
             run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
-            if name.endswith("_cpu"):
-                module.write_bytes(with_single_item_groups(module.read_bytes()))
-            else:
-                module.write_bytes(with_locals_named(module.read_bytes(), entry))
+            module.write_bytes(finish(entry, module.read_bytes()))
             manifest[name] = describe(name, module.read_bytes())
     manifest_path.write_text(json.dumps(manifest, sort_keys=True))
 

@@ -1,4 +1,4 @@
-"""SPIR-V modules: reading what the runtime must know of one, and fixing its work-group size."""
+"""Read from a SPIR-V module what the runtime must know before it builds it."""
 
 from __future__ import annotations
 
@@ -9,60 +9,25 @@ from typing import Any
 # Numbers from the SPIR-V specification and its OpenCL.std instruction set.
 OP_EXT_INST, OP_ENTRY_POINT, OP_EXECUTION_MODE, OP_CAPABILITY = 12, 15, 16, 17
 OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_POINTER, OP_TYPE_FUNCTION = 21, 22, 32, 33
-OP_NAME, OP_FUNCTION, OP_VARIABLE, OP_FDIV = 5, 54, 59, 136
-STORAGE_WORKGROUP = 4
+OP_FUNCTION, OP_FDIV = 54, 136
 CAPABILITY_FLOAT64 = 10
-MODE_LOCAL_SIZE, MODE_VEC_TYPE_HINT, MODE_SUBGROUP_SIZE = 17, 30, 35
-HINT_FLOAT16 = 16 << 16 | 5  # 16 lanes of float
+MODE_LOCAL_SIZE, MODE_SUBGROUP_SIZE = 17, 35
 OPENCL_SQRT = 61
 HEADER_WORDS = 5
+
+#: An opcode and its operands.
+Instruction = tuple[int, tuple[int, ...]]
 
 SCALAR_CODES = {(OP_TYPE_INT, 32): "i", (OP_TYPE_INT, 64): "l", (OP_TYPE_FLOAT, 32): "f"}
 
 
-def instructions(module: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+def instructions(module: bytes) -> Iterator[Instruction]:
     words = struct.unpack(f"<{len(module) // 4}I", module)
     position = HEADER_WORDS
     while position < len(words):
         length, opcode = divmod(words[position], 1 << 16)
         yield opcode, words[position + 1 : position + length]
         position += length
-
-
-def with_single_item_groups(module: bytes) -> bytes:
-    """`module` with its work-group size fixed at 1, and a hint that it is vectorized already.
-
-    Without the hint, Intel's CPU driver vectorizes explicit lanes a second time, across items,
-    which takes it ten times as long. icpx drops both attributes from a free-function kernel.
-    """
-    end = HEADER_WORDS
-    for opcode, operands in instructions(module):
-        end += 1 + len(operands)
-        if opcode == OP_ENTRY_POINT:
-            size = (6 << 16 | OP_EXECUTION_MODE, operands[1], MODE_LOCAL_SIZE, 1, 1, 1)
-            hint = (4 << 16 | OP_EXECUTION_MODE, operands[1], MODE_VEC_TYPE_HINT, HINT_FLOAT16)
-            return module[: 4 * end] + struct.pack("<10I", *size, *hint) + module[4 * end :]
-    raise ValueError("the module has no entry point")
-
-
-def with_locals_named(module: bytes, entry: str) -> bytes:
-    """`module` with each variable in local memory named `entry`.N.
-
-    PoCL knows local memory by that name. Under any other, all work-groups share one copy.
-    """
-    in_local_memory = {
-        operands[1]
-        for opcode, operands in instructions(module)
-        if opcode == OP_VARIABLE and operands[2] == STORAGE_WORKGROUP
-    }
-    pieces = [module[: 4 * HEADER_WORDS]]
-    for opcode, operands in instructions(module):
-        body = struct.pack(f"<{len(operands)}I", *operands)
-        if opcode == OP_NAME and operands[0] in in_local_memory:
-            name = f"{entry}.{operands[0]}".encode()
-            body = body[:4] + name + bytes(4 - len(name) % 4)
-        pieces += struct.pack("<2H", opcode, 1 + len(body) // 4), body
-    return b"".join(pieces)
 
 
 def describe(name: str, module: bytes) -> dict[str, Any]:

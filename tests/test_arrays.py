@@ -88,7 +88,7 @@ def test_outputs_large_enough_to_be_streamed(dtype, columns):
 def test_work_group_limits_do_not_change_the_bits(gpu_group):
     x = normal((37, 531))
     assert_same(lp.abs(x), np.abs(x))
-    assert_same(lp.exp(x.T), np.exp(x.T.astype("f8")).astype("f2"))
+    assert_same(lp.tanh(x.T), np.tanh(x.T.astype("f8")).astype("f2"))
     assert_same(lp.add(x, x[:, :1]), x + x[:, :1])
     assert_same(lp.cast(x[:, 1:], "int8"), x[:, 1:].astype("i1"))
     assert_same(lp.fuse(lambda a, b: -(a * b))(x, x[0]), -(x * x[0]))

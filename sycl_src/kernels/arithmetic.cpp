@@ -32,8 +32,8 @@ LOWP_FOR_NARROW(MIXED, )
 #define CLASSIFY(T, shape)                                                                         \
   LOWP_KERNEL_##shape(classify_##T)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x), u32 mask,     \
                                     u32 first, u32 count, u32 inverted) {                          \
-    transform<shape>(Extent(extent), LOWP_ROWS(u8, out), LOWP_ROWS(T, x),                          \
-                     op::classify{mask, first, count, inverted});                                  \
+    transform<shape, T>(Extent(extent), LOWP_ROWS(u8, out),                                        \
+                        op::classify{mask, first, count, inverted}, LOWP_ROWS(T, x));              \
   }
 
 LOWP_FOR_SHAPES(CLASSIFY, u8)

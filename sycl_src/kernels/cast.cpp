@@ -12,13 +12,14 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
                       From from, To target, bool saturate) {
   const Format f = target.format();
   const float limit = saturate ? target.decode(f.max_code()) : kInfinity;
-  transform<Shape>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
+  const auto each = [&](auto codes) LOWP_LAMBDA {
     using U = decltype(codes);
     const auto value = from.decode(codes);
     // The sign is read from the code: a device's half conversion need not keep a NaN's.
     const U nan = (codes & from.format().sign_mask()) != 0U ? U(f.nan_code(true)) : U(f.nan_code());
     return value != value ? nan : target.encode_number(lowp::clamp(value, -limit, limit));
-  });
+  };
+  transform<Shape, typename From::Bits>(extent, out, each, x);
 }
 
 } // namespace
@@ -31,8 +32,14 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
   }
 #define CAST(...) LOWP_FOR_SHAPES(CAST_IN_SHAPE, __VA_ARGS__)
 
+// A device has either Half or SoftHalf, so those two never meet.
+#define CAST_FROM_FLOAT16(tag, Element)                                                            \
+  CAST(tag, Element, f32, Float32)                                                                 \
+  CAST(tag, Element, tag, Element) CAST(tag, Element, bf16, BFloat16)                              \
+      CAST(tag, Element, byte, Byte)
+
+CAST_FROM_FLOAT16(f16, Half)
+CAST_FROM_FLOAT16(soft16, SoftHalf)
 LOWP_FOR_ELEMENTS(CAST, f32, Float32)
-LOWP_FOR_ELEMENTS(CAST, f16, Half)
-LOWP_FOR_ELEMENTS(CAST, soft16, SoftHalf)
 LOWP_FOR_ELEMENTS(CAST, bf16, BFloat16)
 LOWP_FOR_ELEMENTS(CAST, byte, Byte)

@@ -10,10 +10,9 @@ namespace {
 template <class Shape, class In, class Out>
 LOWP_INLINE void convert(Extent extent, Rows<Out> out, Rows<const In> x, u64 first, Cast cast) {
   using Widest = Wider<u32, Wider<In, Out>>;
-  for_each_span<Shape, Widest>(extent, out, [&](auto span) LOWP_LAMBDA {
-    const u64 index = first + (span.row * extent.columns + span.column);
-    out.store(span, cast(to<Widest>(x.load(span)), index));
-  });
+  const auto each = [&](auto codes, auto places)
+                        LOWP_LAMBDA { return cast(to<Widest>(codes), first, places); };
+  transform<Shape, Widest>(extent, out, each, x, Places{extent});
 }
 
 } // namespace

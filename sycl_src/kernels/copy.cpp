@@ -42,12 +42,6 @@ LOWP_INLINE void copy_strided(Extent extent, T* out, const T* x, Axis inner,
   }
 }
 
-template <class Shape, class T> LOWP_INLINE void fill(Extent extent, Rows<T> out, T code) {
-  for_each_span<Shape, T>(extent, out, [&](auto span) LOWP_LAMBDA {
-    out.store(span, Lanes<T, decltype(span)::lanes>(code));
-  });
-}
-
 } // namespace
 
 #define AXIS_ARGUMENTS(k) u32 size##k, i64 out##k, i64 in##k
@@ -56,11 +50,14 @@ template <class Shape, class T> LOWP_INLINE void fill(Extent extent, Rows<T> out
 
 #define MOVES(T, shape)                                                                            \
   LOWP_KERNEL_##shape(copy_##T)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x)) {                 \
-    transform<shape>(Extent(extent), LOWP_ROWS(T, out), LOWP_ROWS(T, x),                           \
-                     [](auto codes) { return codes; });                                            \
+    transform<shape, T>(                                                                           \
+        Extent(extent), LOWP_ROWS(T, out), [](auto codes) { return codes; }, LOWP_ROWS(T, x));     \
   }                                                                                                \
   LOWP_KERNEL_##shape(fill_##T)(u64 extent, LOWP_ROWS_OUT(out), u64 code) {                        \
-    fill<shape>(Extent(extent), LOWP_ROWS(T, out), static_cast<T>(code));                          \
+    const auto constant = [&](auto places) {                                                       \
+      return Like<T, decltype(places)>(static_cast<T>(code));                                      \
+    };                                                                                             \
+    transform<shape, T>(Extent(extent), LOWP_ROWS(T, out), constant, Places{Extent(extent)});      \
   }                                                                                                \
   LOWP_KERNEL_##shape(gather_##T)(u64 extent, LOWP_OUT(out), LOWP_IN(x), AXIS_ARGUMENTS(0),        \
                                   AXIS_ARGUMENTS(1), AXIS_ARGUMENTS(2), AXIS_ARGUMENTS(3),         \

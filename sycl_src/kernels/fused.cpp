@@ -41,14 +41,17 @@ struct Launch {
 
 template <class Shape> class Tile {
 public:
-  static constexpr int kLanes = is_cpu<Shape> ? 16 : 4;
-  static constexpr int kVectors = is_cpu<Shape> ? 16 : 1;
+  static constexpr int kLanes = is_cpu<Shape> ? 16 : 1;
+  static constexpr int kVectors = is_cpu<Shape> ? 16 : 4;
   static constexpr u32 kElements = kLanes * kVectors;
 
-  LOWP_INLINE void run(const Launch& launch, u32 row, u32 column, u32 count) {
-    row_ = row;
-    column_ = column;
-    count_ = static_cast<int>(count);
+  using U = Lanes<u32, kLanes>;
+  using Register = U[kVectors];
+
+  LOWP_INLINE Tile(Register* registers, u32 row, u32 column, u32 count)
+      : registers_(registers), row_(row), column_(column), count_(static_cast<int>(count)) {}
+
+  LOWP_INLINE void run(const Launch& launch) {
     for (const Instruction* next = launch.program;; ++next) {
       const Instruction step = *next;
       if (step.opcode == kStore) {
@@ -60,8 +63,6 @@ public:
   }
 
 private:
-  using U = Lanes<u32, kLanes>;
-
   /// Sets each vector of the target register to f(vector's number).
   template <class F> LOWP_INLINE void assign(const Instruction& step, F f) {
 #pragma nounroll
@@ -103,17 +104,18 @@ private:
       return count == kLanes ? f(Span<kLanes, Access::whole>{row_, column, count})
                              : f(Span<kLanes, Access::partial>{row_, column, count});
     } else {
-      return f(Span<kLanes, Access::checked>{row_, column, count});
+      return f(Span<kLanes, Access::single>{row_, column, count});
     }
   }
 
   template <class T> LOWP_INLINE void load(const Instruction& step, const Launch& launch) {
-    Rows<const char> input = launch.inputs[0];
-#pragma unroll
-    for (u32 k = 1; k < kInputs; ++k) {
-      input = step.a == k ? launch.inputs[k] : input;
-    }
-    const Rows<const T> x{pointer_to<T>(input.data), input.stride};
+    // Selected field by field: an index would force all of `launch` into memory.
+    const auto pick = [&](auto a, auto b, auto c, auto d) LOWP_LAMBDA {
+      return step.a == 0 ? a : step.a == 1 ? b : step.a == 2 ? c : d;
+    };
+    const auto& [a, b, c, d] = launch.inputs;
+    const Rows<const T> x{pointer_to<T>(pick(a.data, b.data, c.data, d.data)),
+                          pick(a.stride, b.stride, c.stride, d.stride)};
     const bool is_splat = ((launch.splats >> step.a) & 1U) != 0;
     assign(step, [&](int v) LOWP_LAMBDA {
       return is_splat ? U(*x.row(row_)) : at_span(v, [&](auto s) LOWP_LAMBDA { return x.load(s); });
@@ -153,9 +155,9 @@ private:
       return on_codes(step, [&](U a) LOWP_LAMBDA { return narrow(as<float>(a), format); });
     case kConvert: {
       const Cast cast(step.p[0], step.p[1], step.b, u64{step.p[3]} << 32 | step.p[2]);
-      const u64 index = launch.first_index + (row_ * launch.extent.columns + column_);
       return assign(step, [&](int v) LOWP_LAMBDA {
-        return cast(registers_[step.a][v], index + static_cast<u64>(v * kLanes));
+        const Span<kLanes, Access::whole> span{row_, column_ + v * kLanes, kLanes};
+        return cast(registers_[step.a][v], launch.first_index, Places{launch.extent}.load(span));
       });
     }
     case kClassify:
@@ -165,23 +167,24 @@ private:
     }
   }
 
-  U registers_[kRegisters][kVectors];
+  Register* registers_;
   u32 row_;
   u32 column_;
   int count_;
 };
 
 template <class Shape> LOWP_INLINE void interpret(const Launch& launch) {
-  Tile<Shape> tile;
+  typename Tile<Shape>::Register registers[kRegisters];
   if constexpr (is_cpu<Shape>) {
     for_each_segment(launch.extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
       for (; column < end; column += Tile<Shape>::kElements) {
-        tile.run(launch, row, column, lowp::min(end - column, Tile<Shape>::kElements));
+        Tile<Shape>(registers, row, column, lowp::min(end - column, Tile<Shape>::kElements))
+            .run(launch);
       }
     });
   } else {
     for_each_span<Shape, u32>(launch.extent, launch.out, [&](auto span) LOWP_LAMBDA {
-      tile.run(launch, span.row, span.column, span.count);
+      Tile<Shape>(registers, span.row, span.column, span.count).run(launch);
     });
   }
 }

@@ -5,26 +5,39 @@ using namespace lowp;
 
 namespace {
 
-template <class Shape, class In, class Out>
-LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Out* table) {
-  for_each_span<Shape, Wider<In, Out>>(extent, out, [&](auto span) LOWP_LAMBDA {
-    using Results = Lanes<Out, decltype(span)::lanes>;
-    if constexpr (decltype(span)::is_whole) {
+/// An input whose elements are the table's entries for those of `x`.
+template <class In, class Out> struct Entries {
+  Rows<const In> x;
+  const Out* table;
+
+  template <class S> LOWP_INLINE bool is_word_aligned(S span) const {
+    return x.is_word_aligned(span);
+  }
+
+  template <class S> LOWP_INLINE Lanes<Out, S::lanes> load(S span) const {
+    using Results = Lanes<Out, S::lanes>;
+    if constexpr (S::is_whole) {
       // Scalar loads, of a word of indices at a time, beat both a gather instruction and
       // extracting the indices from a vector.
       constexpr int kPerWord = 4 / sizeof(In);
       const In* indices = x.at(span);
       prefetch(reinterpret_cast<const char*>(indices) + kPrefetchBytes);
-      out.store(span, generate<Results>([&](int k) LOWP_LAMBDA {
-                  u32 word = 0;
-                  __builtin_memcpy(&word, indices + k / kPerWord * kPerWord, sizeof(word));
-                  return table[static_cast<In>(word >> (k % kPerWord * 8 * sizeof(In)))];
-                }));
+      return generate<Results>([&](int k) LOWP_LAMBDA {
+        u32 word = 0;
+        __builtin_memcpy(&word, indices + (k - k % kPerWord), sizeof(word));
+        return table[static_cast<In>(word >> (k % kPerWord * 8 * sizeof(In)))];
+      });
     } else {
       const auto indices = x.load(span);
-      out.store(span, generate<Results>([&](int k) LOWP_LAMBDA { return table[indices[k]]; }));
+      return generate<Results>([&](int k) LOWP_LAMBDA { return table[lane(indices, k)]; });
     }
-  });
+  }
+};
+
+template <class Shape, class In, class Out>
+LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Out* table) {
+  transform<Shape, In>(
+      extent, out, [](auto entries) { return entries; }, Entries<In, Out>{x, table});
 }
 
 /// For GPUs, where a scattered load of each result would cost more than computing it. The float32
@@ -33,14 +46,14 @@ LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Ou
 template <class Element, class Op>
 LOWP_INLINE void compute_or_lookup(Extent extent, Rows<u16> out, Rows<const u16> x,
                                    const u16* table) {
-  transform<gpu>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
-    const auto y = Op{}(Element::decode(codes));
-    const auto margin = lowp::fma(lowp::abs(y), 0x1p-20F, 0x1p-145F);
-    const auto below = Element::encode_number(y - margin);
-    const auto is_settled = below == Element::encode_number(y + margin) && margin < kInfinity;
-    return generate<decltype(codes)>(
-        [&](int k) LOWP_LAMBDA { return is_settled[k] ? below[k] : table[codes[k]]; });
-  });
+  const auto each = [&](u32 code) LOWP_LAMBDA {
+    const float y = Op{}(Element::decode(code));
+    const float margin = lowp::fma(lowp::abs(y), 0x1p-20F, 0x1p-145F);
+    const u32 below = Element::encode_number(y - margin);
+    const bool is_settled = below == Element::encode_number(y + margin) && margin < kInfinity;
+    return is_settled ? below : table[code];
+  };
+  transform<gpu, u16>(extent, out, each, x);
 }
 
 } // namespace

@@ -13,13 +13,12 @@ template <class U> LOWP_INLINE U mix(U x) {
   return x ^ (x >> 16);
 }
 
-/// 32 random bits for each of the elements from `index` on: a function of seed and index alone.
-template <int N> LOWP_INLINE Lanes<u32, N> noise_at(u64 seed, u64 index) {
-  using U = Lanes<u32, N>;
+/// 32 random bits for the elements at first + places: a function of seed and index alone.
+template <class U> LOWP_INLINE U noise_at(u64 seed, u64 first, U places) {
   const u32 first_key = mix(static_cast<u32>(seed) + 0x9E3779B9U);
   const u32 second_key = mix(static_cast<u32>(seed >> 32) ^ first_key);
-  const U low = generate<U>([](int k) { return k; }) + static_cast<u32>(index);
-  const U high = (low < static_cast<u32>(index) ? U(1) : U(0)) + static_cast<u32>(index >> 32);
+  const U low = places + static_cast<u32>(first);
+  const U high = (low < places ? U(1) : U(0)) + static_cast<u32>(first >> 32);
   return mix((mix(low ^ first_key) + second_key) ^ (high * 0x9E3779B9U));
 }
 
@@ -35,12 +34,12 @@ struct Cast {
       : from(Format::unpack(from_word)), target(Format::unpack(target_word)),
         rounding(static_cast<Rounding>(options >> 1)), saturate((options & 1U) != 0), seed(seed) {}
 
-  /// `index` is the place of lane 0 in the whole array, in C order.
-  template <class U> LOWP_INLINE U operator()(U codes, u64 index) const {
+  /// first + places is each lane's index in the whole array, in C order.
+  template <class U> LOWP_INLINE U operator()(U codes, u64 first, Like<u32, U> places) const {
     using Bits = Lane<U>;
     U noise(0);
     if (rounding == Rounding::stochastic) {
-      noise = to<Bits>(noise_at<lane_count<U>>(seed, index)) << (8 * sizeof(Bits) - 32);
+      noise = to<Bits>(noise_at(seed, first, places)) << (8 * sizeof(Bits) - 32);
     }
     return pack(unpack(codes, from), target, rounding, saturate, noise);
   }

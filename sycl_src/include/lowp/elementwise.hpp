@@ -13,9 +13,9 @@ template <class Element> using RowsOut = Rows<typename Element::Bits>;
 template <class Shape, class Element, class Op>
 LOWP_INLINE void unary(Extent extent, RowsOut<Element> out, RowsIn<Element> x, Element element,
                        Op op) {
-  transform<Shape>(extent, out, x, [&](auto codes) LOWP_LAMBDA {
-    return encode(element, op(element.decode(codes)));
-  });
+  transform<Shape, typename Element::Bits>(
+      extent, out,
+      [&](auto codes) LOWP_LAMBDA { return encode(element, op(element.decode(codes))); }, x);
 }
 
 /// An input of a binary op: a matrix, or one element for each row, or one float32 for all.
@@ -26,20 +26,24 @@ template <class Element> struct Input {
   bool is_scalar;
   float scalar;
 
-  template <class S> LOWP_INLINE Lanes<float, S::lanes> load(S span) const {
-    if (is_splat) {
-      return is_scalar ? scalar : element.decode(u32{*rows.row(span.row)});
-    }
-    return element.decode(rows.load(span));
+  template <class S> LOWP_INLINE bool is_word_aligned(S span) const {
+    return is_splat || rows.is_word_aligned(span);
+  }
+  template <class S> LOWP_INLINE Lanes<u32, S::lanes> load(S span) const {
+    return is_splat ? Lanes<u32, S::lanes>(*rows.row(span.row)) : rows.load(span);
+  }
+  template <class U> LOWP_INLINE Like<float, U> decode(U codes) const {
+    return is_scalar ? Like<float, U>(scalar) : element.decode(codes);
   }
 };
 
 template <class Shape, class Out, class A, class B, class Op>
 LOWP_INLINE void binary(Extent extent, RowsOut<Out> out, Out element, Input<A> a, Input<B> b,
                         Op op) {
-  for_each_span<Shape, typename Out::Bits>(extent, out, [&](auto span) LOWP_LAMBDA {
-    out.store(span, encode(element, op(a.load(span), b.load(span))));
-  });
+  const auto compute = [&](auto a_codes, auto b_codes) LOWP_LAMBDA {
+    return encode(element, op(a.decode(a_codes), b.decode(b_codes)));
+  };
+  transform<Shape, typename Out::Bits>(extent, out, compute, a, b);
 }
 
 } // namespace lowp

@@ -162,7 +162,7 @@ template <class F> LOWP_INLINE F log(F x) {
                          0x1.1ed424p-3F, -0x1.f32078p-4F, 0x1.1e73ap-3F, -0x1.07e5f4p-3F);
   const F y = lowp::fma(to<float>(subnormal ? k - 149 : k), kLn2, lowp::fma(t * q, t, t));
   const F edge = x == 0.0F ? F(-kInfinity) : x < 0.0F ? F(kQuietNan) : x;
-  return x > 0.0F && x < kInfinity ? y : edge;
+  return as<u32>(x) - 1U < kInfinityBits - 1U ? y : edge;
 }
 
 /// sin(|x| + phase * pi / 2).

@@ -22,6 +22,8 @@ enum class Access : u8 {
   whole,    ///< CPU: all lanes
   streamed, ///< CPU: all lanes, and the output is aligned and bypasses the cache
   partial,  ///< CPU: the first `count` lanes
+  words,    ///< GPU: all lanes, at an address that is aligned to 4 bytes
+  single,   ///< one element
   checked,  ///< GPU: in words where `count` and the address allow
 };
 
@@ -44,12 +46,20 @@ template <class T> struct Rows {
   LOWP_INLINE T* row(u32 index) const { return data + static_cast<i64>(index) * stride; }
   template <class S> LOWP_INLINE T* at(S span) const { return row(span.row) + span.column; }
 
+  template <class S> LOWP_INLINE bool is_word_aligned(S span) const {
+    return sizeof(T) >= 4 || is_aligned(at(span), 4);
+  }
+
   /// The span's codes, zero-extended. Lanes past its end are zero.
   template <int N, Access A> LOWP_INLINE Lanes<Word<T>, N> load(Span<N, A> span) const {
     const T* p = at(span);
     if constexpr (Span<N, A>::is_whole) {
       prefetch(reinterpret_cast<const char*>(p) + kPrefetchBytes);
       return to<Word<T>>(lowp::load<N>(p));
+    } else if constexpr (A == Access::words) {
+      return to<Word<T>>(load_words<N>(p));
+    } else if constexpr (A == Access::single) {
+      return *p;
     } else if constexpr (A == Access::partial) {
       Bits codes[N] = {};
 #pragma nounroll
@@ -72,6 +82,10 @@ template <class T> struct Rows {
       stream(p, codes);
     } else if constexpr (A == Access::whole) {
       lowp::store(p, codes);
+    } else if constexpr (A == Access::words) {
+      store_words(p, codes);
+    } else if constexpr (A == Access::single) {
+      *p = codes;
     } else if constexpr (A == Access::partial) {
       T staged[N];
       lowp::store(staged, codes);
@@ -163,11 +177,42 @@ LOWP_INLINE void for_each_span(Extent extent, Rows<Out> out, F f) {
 
 template <class A, class B> using Wider = std::conditional_t<(sizeof(A) > sizeof(B)), A, B>;
 
-/// out = f(x), on lanes of codes.
-template <class Shape, class Out, class In, class F>
-LOWP_INLINE void transform(Extent extent, Rows<Out> out, Rows<In> x, F f) {
-  for_each_span<Shape, Wider<Out, In>>(
-      extent, out, [&](auto span) LOWP_LAMBDA { out.store(span, f(x.load(span))); });
+/// out = f(inputs...), for an `f` that is generic over lanes. An input is a Rows, or anything
+/// else with its `load` and `is_word_aligned`.
+///
+/// A GPU item moves words, but computes one lane at a time: its SIMD is across items, so nothing is
+/// lost, and Intel's GPU compiler crashes on some vectors of bool.
+template <class Shape, class Widest, class Out, class F, class... Inputs>
+LOWP_INLINE void transform(Extent extent, Rows<Out> out, F f, Inputs... inputs) {
+  for_each_span<Shape, Wider<Widest, Out>>(extent, out, [&](auto span) LOWP_LAMBDA {
+    constexpr int kLanes = decltype(span)::lanes;
+    if constexpr (is_cpu<Shape>) {
+      out.store(span, f(inputs.load(span)...));
+    } else if (span.count == kLanes &&
+               (out.is_word_aligned(span) && ... && inputs.is_word_aligned(span))) {
+      const Span<kLanes, Access::words> words{span.row, span.column, kLanes};
+      const auto each_lane = [&](auto... lanes) LOWP_LAMBDA {
+        return generate<Lanes<Out, kLanes>>([&](int k) LOWP_LAMBDA { return f(lanes[k]...); });
+      };
+      out.store(words, each_lane(inputs.load(words)...));
+    } else {
+#pragma nounroll
+      for (int k = 0; k < span.count; ++k) {
+        const Span<1, Access::single> one{span.row, span.column + k, 1};
+        out.store(one, f(inputs.load(one)...));
+      }
+    }
+  });
 }
+
+/// An input that gives each element's place in the launch, in C order.
+struct Places {
+  Extent extent;
+  template <class S> LOWP_INLINE bool is_word_aligned(S /*span*/) const { return true; }
+  template <class S> LOWP_INLINE Lanes<u32, S::lanes> load(S span) const {
+    const u32 first = span.row * extent.columns + span.column;
+    return generate<Lanes<u32, S::lanes>>([](int k) { return k; }) + first;
+  }
+};
 
 } // namespace lowp
