@@ -61,9 +61,23 @@ from lowp_sycl.errors import (
     LowpValueError,
     UnsupportedError,
 )
-from lowp_sycl.models import *
-from lowp_sycl.quant import *
+from lowp_sycl.models import Tensors, load_gguf, load_safetensors
+from lowp_sycl.quant import ErrorStats, Quantized, dequantize, error, quantize
 from lowp_sycl.runtime.context import synchronize
 from lowp_sycl.runtime.devices import Capabilities, capabilities, devices
 
 __version__ = "0.1.0"
+
+# fmt: off
+__all__ = [
+    "Array", "Capabilities", "DeviceError", "ErrorStats", "Limits", "LowpError", "LowpMemoryError",
+    "LowpTypeError", "LowpValueError", "Quantized", "Support", "Tensors", "UnsupportedError", "abs",
+    "add", "asarray", "asnumpy", "bitcast", "capabilities", "cast", "ceil", "clip", "cos",
+    "dequantize", "devices", "div", "elu", "empty", "error", "exp", "expm1", "floor", "full",
+    "fuse", "geglu", "geglu_erf", "geglu_quick", "gelu", "gelu_erf", "gelu_quick", "get_include",
+    "hardsigmoid", "hardswish", "isfinite", "isinf", "isnan", "leaky_relu", "limits", "load_gguf",
+    "load_safetensors", "log", "mul", "neg", "quantize", "reglu", "relu", "rint", "round", "scale",
+    "sgn", "sigmoid", "silu", "sin", "softplus", "sqr", "sqrt", "step", "sub", "supports", "swiglu",
+    "swiglu_oai", "synchronize", "tanh", "trunc", "xielu", "zeros",
+]
+# fmt: on
