@@ -10,6 +10,7 @@ from quant_checks import assert_holds
 from toolkit import assert_same
 
 import lowp_sycl as lp
+from lowp_sycl.runtime.context import overridden
 
 F32 = np.float32
 #: (shape, axis, block_size)
@@ -56,6 +57,21 @@ def test_work_group_limits(gpu_group):
         x = ref.weights(shape)
         q = lp.quantize(x, "uint8", axis=axis, block_size=block, symmetric=False)
         assert_holds(q, *ref.scaled(x, "uint8", axis, block, False))
+
+
+def test_the_gpu_shape_on_pocl(pocl):
+    """Teams share local memory there too, and many work-groups run at once."""
+    with overridden(shape="gpu"):
+        for shape, axis, block in [*LAYOUTS, ((3000, 700), 0, None)]:
+            x = ref.weights(shape)
+            q = lp.quantize(x, "uint4", axis=axis, block_size=block, symmetric=False, device=pocl)
+            assert_holds(q, *ref.scaled(x, "uint4", axis, block, False))
+        x = ref.weights((3000, 96))
+        assert_holds(lp.quantize(x, "mxfp6_e2m3", device=pocl), *ref.mx(x, "mxfp6_e2m3"))
+        q = lp.quantize(x, "nvfp4", device=pocl)
+        assert_holds(q, *ref.nvfp4(x)[:2])
+        noise = ((lp.dequantize(q).astype("f8") - x) ** 2).sum(axis=1)
+        np.testing.assert_allclose(lp.error(x, q, axis=0).noise, noise, rtol=1e-6)
 
 
 def quantize_linear(x, name, scale, zero_point, axis, block):

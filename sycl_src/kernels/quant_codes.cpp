@@ -1,5 +1,4 @@
 // Values to codes and back, under scales that are already in memory.
-#include <lowp/quant/packed.hpp>
 #include <lowp/quant/scheme.hpp>
 
 using namespace lowp;
@@ -10,7 +9,7 @@ namespace {
 template <class Shape, class Element, class Codec>
 LOWP_INLINE void encode_tile(Tile tile, u8* data, const typename Element::Bits* x,
                              const Scheme<Codec>& scheme) {
-  const Packed packed{data, scheme.stored_width()};
+  const Packed packed = scheme.packed(data);
   for_each_scaled_span<Shape>(
       tile, packed.width >= 8 && streams(tile, data, packed.width / 8),
       [&](auto scales) LOWP_LAMBDA { return scheme.encoding(scheme.load(scales)); },
@@ -21,7 +20,7 @@ LOWP_INLINE void encode_tile(Tile tile, u8* data, const typename Element::Bits* 
 template <class Shape, class Element, class Codec>
 LOWP_INLINE void decode_tile(Tile tile, u8* data, typename Element::Bits* x,
                              const Scheme<Codec>& scheme) {
-  const Packed packed{data, scheme.stored_width()};
+  const Packed packed = scheme.packed(data);
   for_each_scaled_span<Shape>(
       tile, streams(tile, x, sizeof(*x)),
       [&](auto scales) LOWP_LAMBDA { return scheme.decoding(scheme.load(scales)); },

@@ -2,7 +2,6 @@
 // pass.
 #pragma once
 
-#include <lowp/quant/packed.hpp>
 #include <lowp/quant/scheme.hpp>
 
 namespace lowp::quant {
@@ -13,7 +12,7 @@ template <class Element, u32 Block, class Codec>
 LOWP_INLINE void quantize_runs(cpu /*shape*/, Tile tile, u32 batch, u32 batches, u8* data,
                                const typename Element::Bits* x, const Scheme<Codec>& scheme) {
   using U = Lanes<u32, 16>;
-  const Packed packed{data, scheme.stored_width()};
+  const Packed packed = scheme.packed(data);
   const bool streaming = packed.width >= 8 && streams(tile, data, packed.width / 8);
   const u32 runs_in_row = tile.runs_in_row();
   const u32 runs = tile.rows * runs_in_row;
@@ -84,7 +83,7 @@ template <class Element, u32 Block, class Codec>
 LOWP_INLINE void quantize_runs(gpu /*shape*/, Tile tile, u32 team, u32 steps, u8* data,
                                const typename Element::Bits* x, const Scheme<Codec>& scheme) {
   constexpr u32 N = kLanes<gpu>;
-  const Packed packed{data, scheme.stored_width()};
+  const Packed packed = scheme.packed(data);
   ExtremesFinder<Lanes<u32, N>> finder(scheme.symmetric());
   const auto settle = [&](u32 items, bool active, u32 scale) LOWP_LAMBDA {
     const auto stored = scheme.choose(across_team<gpu>(finder.lanes(), items, scheme.symmetric()));

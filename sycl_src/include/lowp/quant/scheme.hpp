@@ -4,6 +4,7 @@
 #include <lowp/element.hpp>
 #include <lowp/quant/codec.hpp>
 #include <lowp/quant/extremes.hpp>
+#include <lowp/quant/packed.hpp>
 
 /// `extra` holds the zero points, or nvfp4's tensor scale.
 #define LOWP_SCHEME_ARGUMENTS                                                                      \
@@ -44,6 +45,9 @@ template <class U> struct Stored {
 template <class F> struct Encoding {
   F factor;
   F zero_point;
+  template <int N> LOWP_INLINE Encoding<Lanes<F, N>> in_lanes() const {
+    return {factor, zero_point};
+  }
 };
 
 /// The value is (code - zero_point) * exact * scale, of which only the last product can round.
@@ -51,6 +55,9 @@ template <class F> struct Decoding {
   F zero_point;
   F exact;
   F scale;
+  template <int N> LOWP_INLINE Decoding<Lanes<F, N>> in_lanes() const {
+    return {zero_point, exact, scale};
+  }
 };
 
 /// a * b rounded to odd, so that rounding it again to 16 bits rounds the exact product once.
@@ -77,7 +84,12 @@ public:
         tensor_scale_(is_nvfp4() ? *pointer_to<float>(extra) : 1.0F) {}
 
   LOWP_INLINE bool symmetric() const { return !kInteger || options_.symmetric; }
-  LOWP_INLINE int stored_width() const { return options_.unpacked ? 8 : element_.width(); }
+
+  /// Spelt out, so that a kernel has no code for the widths that its codec lacks.
+  LOWP_INLINE Packed packed(u8* data) const {
+    const int width = options_.unpacked ? 8 : element_.width();
+    return {data, width == 8 ? 8 : width == 4 ? 4 : kInteger ? 16 : 6};
+  }
 
   template <class U> LOWP_INLINE Stored<U> choose(Extremes<U> extremes) const {
     if (options_.family == Family::mx) {

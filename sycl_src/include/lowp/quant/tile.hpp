@@ -138,7 +138,8 @@ LOWP_INLINE bool streams(Tile tile, const void* out, u32 element_bytes) {
          is_aligned(out, 16);
 }
 
-/// Calls f(span, fetch(span of scales)) for this item's spans. By runs, there is one scale.
+/// Calls f(span, fetch(span of scales)) for this item's spans. By runs, there is one scale,
+/// which a GPU spreads with `in_lanes`, so that its code holds `f` once.
 template <class Shape, class Fetch, class F>
 LOWP_INLINE void for_each_scaled_span(Tile tile, bool streaming, Fetch fetch, F f) {
   if constexpr (is_cpu<Shape>) {
@@ -171,14 +172,10 @@ LOWP_INLINE void for_each_scaled_span(Tile tile, bool streaming, Fetch fetch, F 
     const u32 stop = lowp::min((run + 1) * length, tile.columns);
     if (row < tile.rows && column < stop) {
       const u32 first_scale = tile.rows == 1 ? 0 : tile.first_scale(row);
-      with_span<Shape>(row * tile.columns + column, lowp::min(stop - column, N),
-                       [&](auto span) LOWP_LAMBDA {
-                         if (tile.by_column) {
-                           f(span, fetch(moved_to(span, first_scale + column)));
-                         } else {
-                           f(span, fetch(one_at(first_scale + run)));
-                         }
-                       });
+      const Span<N, Access::checked> span{0, row * tile.columns + column,
+                                          static_cast<int>(lowp::min(stop - column, N))};
+      f(span, tile.by_column ? fetch(moved_to(span, first_scale + column))
+                             : fetch(one_at(first_scale + run)).template in_lanes<N>());
     }
   }
 }
