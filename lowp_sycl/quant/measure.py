@@ -26,10 +26,10 @@ from lowp_sycl.runtime.devices import DeviceLike
 #: The elements between two waits, when nothing is staged. It bounds the partial sums' memory.
 _DIRECT_ELEMENTS = 1 << 25
 #: The elements of a span, as in lowp::quant::measure.
-_LANES = {"cpu": 16, "gpu": 4}
+_LANES = {"cpu": 16, "gpu": 2}
 #: The spans of one partial sum: below each other, or along a run.
 _COLUMN_STEPS = 128
-_RUN_STEPS = {"cpu": CPU_SHARE // _LANES["cpu"], "gpu": 128}
+_RUN_STEPS = {"cpu": CPU_SHARE // _LANES["cpu"], "gpu": 256}
 #: Shorter runs would leave lanes empty, so each of their columns gets a sum of its own.
 _MIN_RUN = 64
 

@@ -75,8 +75,8 @@ enum Plane : u8 { kSignal, kSignalShift, kNoise, kNoiseShift, kLargest, kNonFini
 template <class Shape>
 LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_size,
                          Floats reference, Floats x) {
-  // Eight lanes of all these sums would not fit a GPU's registers.
-  constexpr u32 N = is_cpu<Shape> ? 16 : 4;
+  // More lanes of all these sums would not fit a GPU's registers.
+  constexpr u32 N = is_cpu<Shape> ? 16 : 2;
   using F = Lanes<float, N>;
   const u32 column = tile.by_column ? item_id() * N : item_id();
   if (column >= plane_size) {
