@@ -103,6 +103,8 @@ template <int At, int Count = 1> struct HalfScales {
   using Header = std::conditional_t<Count == 1, u16, u32>;
   static constexpr int kHeaderAt = At;
   static constexpr bool kHalfScales = true;
+  /// What a block that holds NaN or infinity is written as.
+  static constexpr u32 kSpoiledHeader = formats::float16.nan_code(), kSpoiledCode = 0;
 
   LOWP_INLINE static u32 header(const u8* block) { return read<Header>(block + At); }
   template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U header) {
@@ -172,7 +174,7 @@ template <class F, int Size> LOWP_INLINE F extreme(const SubBlock<F, Size>& sub)
   F found = sub.x[Size - 1];
   unrolled<Size - 1>([&](int k) LOWP_LAMBDA {
     const int i = Size - 2 - k;
-    found = lowp::abs(sub.x[i]) == sub.largest ? sub.x[i] : found;
+    found = sub.x[i] == sub.largest || sub.x[i] == -sub.largest ? sub.x[i] : found;
   });
   return sub.largest == 0.0F ? F(0) : found;
 }

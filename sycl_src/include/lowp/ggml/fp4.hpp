@@ -16,6 +16,8 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
   using Header = u8;
   static constexpr int kHeaderAt = 0;
   static constexpr bool kHalfScales = false;
+  /// The format has no NaN, so a block that held one decodes to infinities.
+  static constexpr u32 kSpoiledHeader = 255, kSpoiledCode = 7;
 
   LOWP_INLINE static u32 header(const u8* block) { return block[0]; }
   template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U e) {
@@ -47,18 +49,11 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
     encoded.header = as<u32>(e);
     encoded.set_codes([&](int i) LOWP_LAMBDA {
       // To nearest, ties towards zero.
-      const F y = lowp::min(lowp::abs(sub.x[i]) * inverse, limit);
+      const F y = lowp::min(lowp::abs(sub.x[i] * inverse), limit);
       const I code = y > 0.75F ? lowp::max((as<i32>(y) + (0x1FFFFF - (126 << 23))) >> 22, 2) : I(1);
       return y > 0.25F ? code | (as<i32>(as<u32>(sub.x[i]) >> 28) & 8) : I(0);
     });
     return encoded;
-  }
-
-  /// The format has no NaN, so a block that held one decodes to infinities.
-  template <class U, class Mask> LOWP_INLINE static void spoil(Encoded<U, 32>& encoded, Mask mask) {
-    encoded.header = mask ? U(255) : encoded.header;
-    unrolled<8>([&](int k)
-                    LOWP_LAMBDA { encoded.words[k] = mask ? U(7 * kEachByte) : encoded.words[k]; });
   }
 
   template <class Writer, class U>

@@ -35,20 +35,22 @@ LOWP_INLINE void prefetch_bytes(const u8* p, u32 bytes) {
   sycl::address_space_cast<address_space::global_space, decorated::yes>(p).prefetch(bytes);
 }
 
-template <class Team, class Element, class F, int Size>
-LOWP_INLINE void load_values(const u8* source, Element element, F (&x)[Size]) {
-  constexpr int kWidth = sizeof(typename Element::Bits);
-  constexpr int kQuads = Size * kWidth / 16;
-  unrolled<kQuads>([&](int q) LOWP_LAMBDA {
-    typename Team::U words[4];
-    Team::get_quad(source + 16 * q, Size * kWidth, words);
-    unrolled<4>([&](int k) LOWP_LAMBDA {
-      if constexpr (kWidth == 4) {
-        x[4 * q + k] = element.decode(words[k]);
-      } else {
-        x[8 * q + 2 * k] = element.decode(words[k] & 0xFFFFU);
-        x[8 * q + 2 * k + 1] = element.decode(words[k] >> 16);
-      }
+/// Calls f(i, the i-th value of each lane's sub-block). A loop's body takes `Step` times 16 bytes.
+template <class Team, int Size, int Step, class Element, class F>
+LOWP_INLINE void for_each_value(const u8* source, Element element, F f) {
+  with_element(element, [&]<class E>(E e) LOWP_LAMBDA {
+    constexpr int kWidth = sizeof(typename E::Bits);
+    in_steps_of<Size * kWidth / 16, Step>([&](int q) LOWP_LAMBDA {
+      typename Team::U words[4];
+      Team::get_quad(source + 16 * q, Size * kWidth, words);
+      unrolled<4>([&](int k) LOWP_LAMBDA {
+        if constexpr (kWidth == 4) {
+          f(4 * q + k, e.decode(words[k]));
+        } else {
+          f(8 * q + 2 * k, e.decode(words[k] & 0xFFFFU));
+          f(8 * q + 2 * k + 1, e.decode(words[k] >> 16));
+        }
+      });
     });
   });
 }
@@ -61,7 +63,8 @@ LOWP_INLINE void quantize_lanes(const Team& team, const u8* source, Element elem
   using I = Like<i32, U>;
   constexpr int kSize = Codec::kSubSize;
   SubBlock<F, kSize> sub;
-  with_element(element, [&](auto e) LOWP_LAMBDA { load_values<Team>(source, e, sub.x); });
+  for_each_value<Team, kSize, kSize>(source, element,
+                                     [&](int i, F x) LOWP_LAMBDA { sub.x[i] = x; });
 
   // As integers, magnitudes keep their order, and infinity and NaN come last.
   constexpr auto kInfinite = static_cast<i32>(kInfinityBits);
@@ -75,12 +78,12 @@ LOWP_INLINE void quantize_lanes(const Team& team, const u8* source, Element elem
 
   const U block_key = number / Codec::kSubs * (8 * Codec::kSize);
   if (any(spoiled)) [[unlikely]] {
+    // Reading the values again keeps them from crowding a GPU's registers on the usual path.
     U key(~0U);
-    unrolled<kSize>([&](int i) LOWP_LAMBDA {
-      const I magnitude = as<i32>(lowp::abs(sub.x[i]));
+    for_each_value<Team, kSize, 1>(source, element, [&](u32 i, F x) LOWP_LAMBDA {
+      const I magnitude = as<i32>(lowp::abs(x));
       const U fault = magnitude > kInfinite ? U(u32(Fault::nan)) : U(u32(Fault::infinity));
-      key = magnitude < kInfinite ? key : lowp::min(key, fault + 4U * i);
-      sub.x[i] = spoiled ? F(0) : sub.x[i];
+      key = magnitude < kInfinite ? key : lowp::min(key, fault + 4 * i);
     });
     report.note(key == ~0U ? key : key + block_key + number % Codec::kSubs * (4 * kSize));
   }
@@ -93,10 +96,15 @@ LOWP_INLINE void quantize_lanes(const Team& team, const u8* source, Element elem
     if (any(overflows)) [[unlikely]] {
       report.note(overflows ? block_key + (4 * Codec::kSize + u32(Fault::overflow)) : U(~0U));
     }
-    encoded.header = spoiled ? U(formats::float16.nan_code()) : encoded.header;
-  } else {
-    Codec::spoil(encoded, spoiled);
   }
+  // Nothing that was computed from NaN or infinity is kept.
+  encoded.header = spoiled ? U(Codec::kSpoiledHeader) : encoded.header;
+  if constexpr (Codec::kSubs > 1) {
+    encoded.sub_scale = spoiled ? U(0) : encoded.sub_scale;
+  }
+  unrolled<kSize / 4>([&](int k) LOWP_LAMBDA {
+    encoded.words[k] = spoiled ? U(Codec::kSpoiledCode * kEachByte) : encoded.words[k];
+  });
   team.store(encoded);
 }
 

@@ -183,7 +183,8 @@ template <class Codec> struct Team<gpu, Codec> {
       }
     } else {
       constexpr int kWords = Codec::kSubSize / 4;
-      lowp::store(local->words + place() * kWords, load<kWords>(encoded.words));
+      unrolled<kWords>([&](int k)
+                           LOWP_LAMBDA { local->words[place() * kWords + k] = encoded.words[k]; });
       local->values[place()] = encoded.sub_scale;
       meet();
       if (active) {
