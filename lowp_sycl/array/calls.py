@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lowp_sycl.array import shortcut
 from lowp_sycl.array.site import ArrayLike, Site
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import BOOL
@@ -15,6 +16,10 @@ from lowp_sycl.runtime.devices import DeviceLike
 def unary(
     op: Op, x: ArrayLike, out: ArrayLike, device: DeviceLike, *parameters: float | None
 ) -> ArrayLike:
+    if type(x) in shortcut.KINDS and device is None and not parameters:
+        result = shortcut.unary(op, x, out)
+        if result is not None:
+            return result
     if isinstance(x, Traced):
         return Traced(x.graph, x.step(out, device).unary(op, x.value, parameters))
     site = Site(device, x=x, out=out)

@@ -28,6 +28,14 @@ def layout_of(x: Operand) -> Layout:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def in_separate_allocations(a: Operand | Layout, b: Operand | Layout) -> bool:
+    """A quick test that settles most calls on device arrays."""
+    if not (isinstance(a, Operand) and isinstance(b, Operand)):
+        return False
+    distance = b.memory._pointer - a.memory._pointer
+    return not -b.memory.nbytes < distance < a.memory.nbytes
+
+
 def _is_same_view(a: Layout, b: Layout) -> bool:
     return (a.ctypes.data, a.shape, a.itemsize) == (b.ctypes.data, b.shape, b.itemsize) and all(
         n == 1 or s == t for n, s, t in zip(a.shape, a.strides, b.strides, strict=True)

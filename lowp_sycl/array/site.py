@@ -177,7 +177,8 @@ class Site:
         if not contiguous:
             overlap.check_distinct_elements(_layout(out))
         for name, x in self._read:
-            overlap.check_apart(_layout(out), _layout(x), name, in_place)
+            if not overlap.in_separate_allocations(out, x):
+                overlap.check_apart(_layout(out), _layout(x), name, in_place)
 
 
 def _layout(x: Operand | npt.NDArray[Any]) -> overlap.Layout:

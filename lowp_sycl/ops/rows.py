@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from lowp_sycl.dtypes.formats import UINT8
 from lowp_sycl.ops.gather import gather
 from lowp_sycl.ops.geometry import LAUNCH_ELEMENTS, extent, gpu_lanes, item_count
-from lowp_sycl.ops.operand import Operand, merge_axes, new_operand, split
+from lowp_sycl.ops.operand import Operand, Shape, merge_axes, new_operand, split
 from lowp_sycl.runtime.context import Context
 
 #: The most elements that go through a temporary at once.
@@ -26,9 +28,12 @@ FIRST_INDEX = Placeholder()
 SPLAT_MASK = Placeholder()
 
 
-def _as_rows(operands: list[Operand], splats: bool) -> tuple[int, int, list[int], int] | None:
-    """(rows, columns, row strides, splat mask), if the kernel can take the operands as they are."""
-    merged = merge_axes(operands)
+Layout = tuple[int, int, tuple[int, ...], int]
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: Shape, strides: tuple[Shape, ...], splats: bool) -> Layout | None:
+    merged = merge_axes([Operand(None, 0, shape, own, UINT8) for own in strides])
     *outer, columns = merged[0].shape
     if len(outer) > 1 or (outer and columns < MIN_COLUMNS):
         return None
@@ -38,7 +43,12 @@ def _as_rows(operands: list[Operand], splats: bool) -> tuple[int, int, list[int]
             mask |= 1 << (k - 1)
         elif x.strides[-1] != 1:
             return None
-    return outer[0] if outer else 1, columns, [x.strides[0] for x in merged], mask
+    return outer[0] if outer else 1, columns, tuple(x.strides[0] for x in merged), mask
+
+
+def _as_rows(operands: list[Operand], splats: bool) -> Layout | None:
+    """(rows, columns, row strides, splat mask), if the kernel can take the operands as they are."""
+    return _layout(operands[0].shape, tuple([x.strides for x in operands]), splats)
 
 
 def run_rows(
@@ -60,7 +70,7 @@ def run_rows(
     operands = [out, *inputs]
     name = f"{stem}_{context.shape}"
     lanes = gpu_lanes(max(widest_bytes, *[x.dtype.itemsize for x in operands]))
-    splats = any(argument is SPLAT_MASK for argument in arguments)
+    splats = SPLAT_MASK in arguments
 
     def launch(first: int, parts: list[Operand]) -> None:
         layout = _as_rows(parts, splats)
@@ -75,7 +85,7 @@ def run_rows(
         )
 
     if _as_rows(operands, splats) is not None:
-        for first, parts in split(merge_axes(operands), LAUNCH_ELEMENTS):
+        for first, parts in split(operands, LAUNCH_ELEMENTS):
             launch(first, parts)
         return
 

@@ -28,7 +28,9 @@ _MEMORY = {
 }
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_c_offset = ctypes.c_int64
+
+#: A kernel, its arguments as dpctl takes them, and the global and the local range.
+Launch = tuple[modules.Kernel, list[Any], list[int], list[int]]
 
 
 class Context:
@@ -49,6 +51,8 @@ class Context:
             self.half_path = None
         #: For what is worth keeping on the device between calls, such as lookup tables.
         self.cache: dict[Any, Any] = {}
+        #: The launches that array/shortcut.py repeats.
+        self.prepared: dict[Any, Launch] = {}
         #: Host memory is passed to a kernel as an offset from this allocation.
         self.anchor = self.allocate(64)
         self.anchor_address: int = self.anchor._pointer
@@ -107,33 +111,39 @@ class Context:
         """The work-group size that `launch` gives this kernel: a power of two."""
         return _power_of_two_in(min(self.group_size, self.kernel(name).max_group))
 
-    def launch(self, name: str, items: int, *arguments: Any, group: int | None = None) -> None:
-        """Submit kernel `name`, after all earlier work on the queue, dpnp's included.
-
-        `items` is rounded up to whole work-groups, so the kernel checks its bounds. An argument
-        for a buffer is anything with `memory` and `offset`; it is kept alive while it is in use.
-        """
+    def prepare(self, name: str, items: int, *arguments: Any, group: int | None = None) -> Launch:
+        """`items` is rounded up to whole work-groups, so the kernel checks its bounds. An argument
+        for a buffer is anything with `memory` and `offset`, and becomes those two values."""
         kernel = self._kernels.get(name) or self.kernel(name)
         values: list[Any] = []
         for convert, argument in zip(kernel.converters, arguments, strict=True):
             if convert is None:
-                values += argument.memory, _c_offset(argument.offset)
+                values += argument.memory, ctypes.c_int64(argument.offset)
             else:
                 values.append(convert(argument))
         if group is None:
             group = 1 if kernel.max_group == 1 else self.group_for(name)
+        return kernel, values, [-(-items // group) * group], [group]
+
+    def submit(self, launch: Launch, keep: object) -> None:
+        """Run after all earlier work on the queue, dpnp's included. `keep` lives until then."""
+        kernel, values, items, group = launch
         order = SequentialOrderManager[self.queue]
         try:
             event = self.queue.submit_async(
-                kernel.sycl, values, [-(-items // group) * group], [group], order.submitted_events
+                kernel.sycl, values, items, group, order.submitted_events
             )
         except (dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
             raise DeviceError(
-                f"{self.caps.name} refused {name} for {items:,} items in groups of {group}; set "
-                "DPCTL_VERBOSITY=error to see the driver's reason"
+                f"{self.caps.name} refused {kernel.name} for {items[0]:,} items in groups of "
+                f"{group[0]}; set DPCTL_VERBOSITY=error to see the driver's reason"
             ) from error
-        pending.hold(event, arguments)
+        pending.hold(event, keep)
         order.add_event_pair(event, event)
+
+    def launch(self, name: str, items: int, *arguments: Any, group: int | None = None) -> None:
+        """Prepare and submit, keeping the arguments alive while they are in use."""
+        self.submit(self.prepare(name, items, *arguments, group=group), arguments)
 
     def wait(self) -> None:
         """Return when everything on the queue has finished."""

@@ -21,7 +21,6 @@ template <class In, class Out> struct Entries {
       // extracting the indices from a vector.
       constexpr int kPerWord = 4 / sizeof(In);
       const In* indices = x.at(span);
-      prefetch(reinterpret_cast<const char*>(indices) + kPrefetchBytes);
       return generate<Results>([&](int k) LOWP_LAMBDA {
         u32 word = 0;
         __builtin_memcpy(&word, indices + (k - k % kPerWord), sizeof(word));

@@ -14,9 +14,6 @@
 
 namespace lowp {
 
-/// How far ahead a CPU kernel asks for its input.
-inline constexpr int kPrefetchBytes = 2048;
-
 /// How a span reaches memory.
 enum class Access : u8 {
   whole,    ///< CPU: all lanes
@@ -54,7 +51,6 @@ template <class T> struct Rows {
   template <int N, Access A> LOWP_INLINE Lanes<Word<T>, N> load(Span<N, A> span) const {
     const T* p = at(span);
     if constexpr (Span<N, A>::is_whole) {
-      prefetch(reinterpret_cast<const char*>(p) + kPrefetchBytes);
       return to<Word<T>>(lowp::load<N>(p));
     } else if constexpr (A == Access::words) {
       return to<Word<T>>(load_words<N>(p));
