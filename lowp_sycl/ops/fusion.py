@@ -63,4 +63,5 @@ class LoadedProgram:
     def _interpret(self, out: Operand, inputs: list[Operand]) -> None:
         unused = [out.view(out.shape, (0,) * len(out.shape))] * (INPUTS - len(inputs))
         arguments = SPLAT_MASK, FIRST_INDEX, self._instructions
-        run_rows(self._context, "fused", out, inputs + unused, *arguments, widest_bytes=4)
+        stem = "fused_f16" if self._context.half_path == "native" else "fused_soft16"
+        run_rows(self._context, stem, out, inputs + unused, *arguments, widest_bytes=4)

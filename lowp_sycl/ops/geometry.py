@@ -6,8 +6,9 @@ from lowp_sycl.runtime.context import Context
 
 #: The most elements in one launch; indices within a launch then fit 32 bits.
 LAUNCH_ELEMENTS = 1 << 30
-#: Elements for each item in the CPU shape: enough to hide an item's start, few enough to balance.
-CPU_SHARE = 1 << 14
+#: The least and the most elements for an item in the CPU shape. A long share lets the prefetcher
+#: get going, and a short one balances the cores.
+CPU_SHARE, LONGEST_CPU_SHARE = 1 << 14, 1 << 16
 
 
 def extent(rows: int, columns: int) -> int:
@@ -17,7 +18,9 @@ def extent(rows: int, columns: int) -> int:
 
 def item_count(context: Context, rows: int, columns: int, gpu_lanes: int) -> int:
     if context.shape == "cpu":
-        return -(-rows * columns // CPU_SHARE)
+        size = rows * columns
+        fair_share = size // (32 * context.caps.compute_units)
+        return -(-size // min(max(fair_share, CPU_SHARE), LONGEST_CPU_SHARE))
     return rows * -(-columns // gpu_lanes)
 
 

@@ -11,15 +11,26 @@ template <class Shape, class From, class To>
 LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typename From::Bits> x,
                       From from, To target, bool saturate) {
   const Format f = target.format();
-  const float limit = saturate ? target.decode(f.max_code()) : kInfinity;
-  const auto each = [&](auto codes) LOWP_LAMBDA {
-    using U = decltype(codes);
-    const auto value = from.decode(codes);
-    // The sign is read from the code: a device's half conversion need not keep a NaN's.
-    const U nan = (codes & from.format().sign_mask()) != 0U ? U(f.nan_code(true)) : U(f.nan_code());
-    return value != value ? nan : target.encode_number(lowp::clamp(value, -limit, limit));
+  const float limit = target.decode(f.max_code());
+  const u32 sign = from.format().sign_mask();
+  const u32 positive_nan = f.nan_code(false);
+  const u32 negative_nan = f.nan_code(true);
+  const auto run = [&](auto bound) LOWP_LAMBDA {
+    const auto each = [&](auto codes) LOWP_LAMBDA {
+      using U = decltype(codes);
+      const auto value = from.decode(codes);
+      // The sign is read from the code: a device's half conversion need not keep a NaN's.
+      const U nan = (codes & sign) != 0U ? U(negative_nan) : U(positive_nan);
+      return value != value ? nan : target.encode_number(bound(value));
+    };
+    transform<Shape, typename From::Bits>(extent, out, each, x);
   };
-  transform<Shape, typename From::Bits>(extent, out, each, x);
+  if (is_cpu<Shape> && !saturate) {
+    run([](auto value) LOWP_LAMBDA { return value; });
+  } else {
+    const float top = saturate ? limit : kInfinity;
+    run([&](auto value) LOWP_LAMBDA { return lowp::clamp(value, -top, top); });
+  }
 }
 
 } // namespace
@@ -35,8 +46,7 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
 // A device has either Half or SoftHalf, so those two never meet.
 #define CAST_FROM_FLOAT16(tag, Element)                                                            \
   CAST(tag, Element, f32, Float32)                                                                 \
-  CAST(tag, Element, tag, Element) CAST(tag, Element, bf16, BFloat16)                              \
-      CAST(tag, Element, byte, Byte)
+  CAST(tag, Element, tag, Element) CAST(tag, Element, bf16, BFloat16) CAST(tag, Element, byte, Byte)
 
 CAST_FROM_FLOAT16(f16, Half)
 CAST_FROM_FLOAT16(soft16, SoftHalf)

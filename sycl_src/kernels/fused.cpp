@@ -39,10 +39,11 @@ struct Launch {
   const Instruction* program;
 };
 
-template <class Shape> class Tile {
+/// `Float16` is Half or SoftHalf.
+template <class Shape, class Float16> class Tile {
 public:
   static constexpr int kLanes = is_cpu<Shape> ? 16 : 1;
-  static constexpr int kVectors = is_cpu<Shape> ? 16 : 4;
+  static constexpr int kVectors = is_cpu<Shape> ? 32 : 4;
   static constexpr u32 kElements = kLanes * kVectors;
 
   using U = Lanes<u32, kLanes>;
@@ -55,7 +56,7 @@ public:
     for (const Instruction* next = launch.program;; ++next) {
       const Instruction step = *next;
       if (step.opcode == kStore) {
-        for_size(step.b, [&](auto type) LOWP_LAMBDA { store<decltype(type)>(step, launch.out); });
+        for_size(step.b, [&](auto type) LOWP_LAMBDA { store<decltype(type)>(step, launch); });
         return;
       }
       execute(step, launch);
@@ -65,9 +66,11 @@ public:
 private:
   /// Sets each vector of the target register to f(vector's number).
   template <class F> LOWP_INLINE void assign(const Instruction& step, F f) {
+    U* const target = registers_[step.target];
+    const int vectors = (count_ + kLanes - 1) / kLanes;
 #pragma nounroll
-    for (int v = 0; v < kVectors && v * kLanes < count_; ++v) {
-      registers_[step.target][v] = f(v);
+    for (int v = 0; v < vectors; ++v) {
+      target[v] = f(v);
     }
   }
   template <class F> LOWP_INLINE void on_codes(const Instruction& step, F f) {
@@ -117,21 +120,43 @@ private:
     const Rows<const T> x{pointer_to<T>(pick(a.data, b.data, c.data, d.data)),
                           pick(a.stride, b.stride, c.stride, d.stride)};
     const bool is_splat = ((launch.splats >> step.a) & 1U) != 0;
+    if (is_cpu<Shape> && !is_splat) {
+      prefetch(x.row(row_) + column_, 2 * kElements * sizeof(T), kElements * sizeof(T));
+    }
     assign(step, [&](int v) LOWP_LAMBDA {
       return is_splat ? U(*x.row(row_)) : at_span(v, [&](auto s) LOWP_LAMBDA { return x.load(s); });
     });
   }
 
-  template <class T> LOWP_INLINE void store(const Instruction& step, Rows<char> output) const {
-    const Rows<T> out{pointer_to<T>(output.data), output.stride};
+  template <class T> LOWP_INLINE void store(const Instruction& step, const Launch& launch) const {
+    const Rows<T> out{pointer_to<T>(launch.out.data), launch.out.stride};
+    if (is_cpu<Shape> && count_ == kElements && is_streamed(launch.extent, sizeof(T)) &&
+        is_aligned(out.row(row_) + column_, kLanes * sizeof(T))) {
+      for (u32 v = 0; v < kVectors; ++v) {
+        const Span<kLanes, Access::streamed> span{row_, column_ + v * kLanes, kLanes};
+        out.store(span, registers_[step.a][v]);
+      }
+      return;
+    }
 #pragma nounroll
     for (int v = 0; v < kVectors && v * kLanes < count_; ++v) {
       at_span(v, [&](auto span) LOWP_LAMBDA { out.store(span, registers_[step.a][v]); });
     }
   }
 
+  /// Calls f(element type) for the format `word`, which is not float32.
+  template <class F> LOWP_INLINE static void for_format(u32 word, F f) {
+    const Format format = Format::unpack(word);
+    if (format.width() <= 8) {
+      f(Byte(word));
+    } else if (format.exponent_bits == 8) {
+      f(BFloat16());
+    } else {
+      f(Float16());
+    }
+  }
+
   LOWP_INLINE void execute(const Instruction& step, const Launch& launch) {
-    const Format format = Format::unpack(step.p[0]);
     switch (step.opcode) {
 #define CASE(name, method, count)                                                                  \
   case static_cast<u32>(op::Code::name):                                                           \
@@ -147,12 +172,16 @@ private:
     case kConstant:
       return assign(step, [&](int) LOWP_LAMBDA { return U(step.p[0]); });
     case kDecode:
-      return on_codes(step, [&](U a) LOWP_LAMBDA { return as<u32>(widen(a, format)); });
-    case kEncode:
-      if (format.width() == 32) {
-        return on_codes(step, [&](U a) LOWP_LAMBDA { return encode(Float32(), as<float>(a)); });
-      }
-      return on_codes(step, [&](U a) LOWP_LAMBDA { return narrow(as<float>(a), format); });
+      return for_format(step.p[0], [&](auto element) LOWP_LAMBDA {
+        on_codes(step, [&](U a) LOWP_LAMBDA { return as<u32>(element.decode(a)); });
+      });
+    case kEncode: {
+      const auto encode_as = [&](auto element) LOWP_LAMBDA {
+        on_codes(step, [&](U a) LOWP_LAMBDA { return encode(element, as<float>(a)); });
+      };
+      const bool is_float32 = Format::unpack(step.p[0]).width() == 32;
+      return is_float32 ? encode_as(Float32()) : for_format(step.p[0], encode_as);
+    }
     case kConvert: {
       const Cast cast(step.p[0], step.p[1], step.b, u64{step.p[3]} << 32 | step.p[2]);
       return assign(step, [&](int v) LOWP_LAMBDA {
@@ -173,29 +202,29 @@ private:
   int count_;
 };
 
-template <class Shape> LOWP_INLINE void interpret(const Launch& launch) {
-  typename Tile<Shape>::Register registers[kRegisters];
+template <class Shape, class Float16> LOWP_INLINE void interpret(const Launch& launch) {
+  using Part = Tile<Shape, Float16>;
+  typename Part::Register registers[kRegisters];
   if constexpr (is_cpu<Shape>) {
     for_each_segment(launch.extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
-      for (; column < end; column += Tile<Shape>::kElements) {
-        Tile<Shape>(registers, row, column, lowp::min(end - column, Tile<Shape>::kElements))
-            .run(launch);
+      for (; column < end; column += Part::kElements) {
+        Part(registers, row, column, lowp::min(end - column, Part::kElements)).run(launch);
       }
     });
   } else {
-    for_each_span<Shape, u32>(launch.extent, launch.out, [&](auto span) LOWP_LAMBDA {
-      Tile<Shape>(registers, span.row, span.column, span.count).run(launch);
+    with_gpu_span<u32>(launch.extent, [&](auto span) LOWP_LAMBDA {
+      Part(registers, span.row, span.column, span.count).run(launch);
     });
   }
 }
 
 } // namespace
 
-#define FUSED(name, shape)                                                                         \
-  LOWP_KERNEL_##shape(name)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(a), LOWP_ROWS_IN(b),      \
-                            LOWP_ROWS_IN(c), LOWP_ROWS_IN(d), u32 splats, u64 first_index,         \
-                            LOWP_IN(program)) {                                                    \
-    interpret<shape>(                                                                              \
+#define FUSED(tag, Float16, shape)                                                                 \
+  LOWP_KERNEL_##shape(fused_##tag)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(a),                \
+                                   LOWP_ROWS_IN(b), LOWP_ROWS_IN(c), LOWP_ROWS_IN(d), u32 splats,  \
+                                   u64 first_index, LOWP_IN(program)) {                            \
+    interpret<shape, Float16>(                                                                     \
         {Extent(extent),                                                                           \
          LOWP_ROWS(char, out),                                                                     \
          {LOWP_ROWS(char, a), LOWP_ROWS(char, b), LOWP_ROWS(char, c), LOWP_ROWS(char, d)},         \
@@ -204,4 +233,5 @@ template <class Shape> LOWP_INLINE void interpret(const Launch& launch) {
          LOWP_AT(Instruction, program)});                                                          \
   }
 
-LOWP_FOR_SHAPES(FUSED, fused)
+LOWP_FOR_SHAPES(FUSED, f16, Half)
+LOWP_FOR_SHAPES(FUSED, soft16, SoftHalf)

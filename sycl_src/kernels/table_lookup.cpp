@@ -14,6 +14,8 @@ template <class In, class Out> struct Entries {
     return x.is_word_aligned(span);
   }
 
+  template <class S> LOWP_INLINE void look_ahead(S span) const { x.look_ahead(span); }
+
   template <class S> LOWP_INLINE Lanes<Out, S::lanes> load(S span) const {
     using Results = Lanes<Out, S::lanes>;
     if constexpr (S::is_whole) {

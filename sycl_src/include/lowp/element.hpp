@@ -2,7 +2,7 @@
 //
 //   Bits                       the unsigned type in memory
 //   T(word)                    takes Format::unpack's argument; only Byte reads it
-//   format()
+//   format(), nan_code()
 //   decode(codes)              lanes of u32 to lanes of float, exactly
 //   encode_number(x)           lanes of float to lanes of u32, to nearest even; no NaN in x
 //
@@ -17,6 +17,7 @@ struct Float32 {
   using Bits = u32;
   constexpr explicit Float32(u32 /*word*/ = 0) {}
   static constexpr Format format() { return formats::float32; }
+  static constexpr u32 nan_code() { return format().nan_code(); }
   template <class U> LOWP_INLINE static auto decode(U codes) { return as<float>(codes); }
   template <class F> LOWP_INLINE static auto encode_number(F x) { return as<u32>(x); }
 };
@@ -26,6 +27,7 @@ struct Half {
   using Bits = u16;
   constexpr explicit Half(u32 /*word*/ = 0) {}
   static constexpr Format format() { return formats::float16; }
+  static constexpr u32 nan_code() { return format().nan_code(); }
   // _Float16 is what sycl::half holds on a device, and unlike sycl::half it can form lanes.
   template <class U> LOWP_INLINE static auto decode(U codes) {
     return to<float>(as<_Float16>(to<u16>(codes)));
@@ -40,6 +42,7 @@ struct SoftHalf {
   using Bits = u16;
   constexpr explicit SoftHalf(u32 /*word*/ = 0) {}
   static constexpr Format format() { return formats::float16; }
+  static constexpr u32 nan_code() { return format().nan_code(); }
   template <class U> LOWP_INLINE static auto decode(U codes) { return widen(codes, format()); }
   template <class F> LOWP_INLINE static auto encode_number(F x) {
     return narrow_number(x, format());
@@ -51,6 +54,7 @@ struct BFloat16 {
   using Bits = u16;
   constexpr explicit BFloat16(u32 /*word*/ = 0) {}
   static constexpr Format format() { return formats::bfloat16; }
+  static constexpr u32 nan_code() { return format().nan_code(); }
   template <class U> LOWP_INLINE static auto decode(U codes) { return as<float>(codes << 16); }
   template <class F> LOWP_INLINE static auto encode_number(F x) {
     const auto bits = as<u32>(x);
@@ -62,18 +66,24 @@ struct BFloat16 {
 class Byte {
 public:
   using Bits = u8;
-  constexpr explicit Byte(u32 word) : format_(Format::unpack(word)) {}
+  LOWP_INLINE constexpr explicit Byte(u32 word)
+      : format_(Format::unpack(word)), converter_(format_), nan_code_(format_.nan_code()) {}
   constexpr Format format() const { return format_; }
-  template <class U> LOWP_INLINE auto decode(U codes) const { return widen(codes, format_); }
-  template <class F> LOWP_INLINE auto encode_number(F x) const { return narrow_number(x, format_); }
+  constexpr u32 nan_code() const { return nan_code_; }
+  template <class U> LOWP_INLINE auto decode(U codes) const { return converter_.widen(codes); }
+  template <class F> LOWP_INLINE auto encode_number(F x) const {
+    return converter_.narrow_number(x);
+  }
 
 private:
   Format format_;
+  Converter converter_;
+  u32 nan_code_;
 };
 
 /// The codes nearest to `x`. Every NaN becomes the format's positive NaN.
 template <class Element, class F> LOWP_INLINE Like<u32, F> encode(const Element& element, F x) {
-  return x != x ? Like<u32, F>(element.format().nan_code()) : element.encode_number(x);
+  return x != x ? Like<u32, F>(element.nan_code()) : element.encode_number(x);
 }
 
 } // namespace lowp

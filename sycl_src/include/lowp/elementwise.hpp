@@ -29,6 +29,11 @@ template <class Element> struct Input {
   template <class S> LOWP_INLINE bool is_word_aligned(S span) const {
     return is_splat || rows.is_word_aligned(span);
   }
+  template <class S> LOWP_INLINE void look_ahead(S span) const {
+    if (!is_splat) {
+      rows.look_ahead(span);
+    }
+  }
   template <class S> LOWP_INLINE Lanes<u32, S::lanes> load(S span) const {
     return is_splat ? Lanes<u32, S::lanes>(*rows.row(span.row)) : rows.load(span);
   }
@@ -40,10 +45,19 @@ template <class Element> struct Input {
 template <class Shape, class Out, class A, class B, class Op>
 LOWP_INLINE void binary(Extent extent, RowsOut<Out> out, Out element, Input<A> a, Input<B> b,
                         Op op) {
+  using Widest = typename Out::Bits;
+  // Two matrices are the hot case, and on a CPU worth a loop that asks nothing about its inputs.
+  if (is_cpu<Shape> && !a.is_splat && !b.is_splat) {
+    const auto compute = [&](auto a_codes, auto b_codes) LOWP_LAMBDA {
+      return encode(element, op(a.element.decode(a_codes), b.element.decode(b_codes)));
+    };
+    transform<Shape, Widest>(extent, out, compute, a.rows, b.rows);
+    return;
+  }
   const auto compute = [&](auto a_codes, auto b_codes) LOWP_LAMBDA {
     return encode(element, op(a.decode(a_codes), b.decode(b_codes)));
   };
-  transform<Shape, typename Out::Bits>(extent, out, compute, a, b);
+  transform<Shape, Widest>(extent, out, compute, a, b);
 }
 
 } // namespace lowp

@@ -82,14 +82,22 @@ inline constexpr u64 kStreamBytes = u64{1} << 24;
 /// A store that passes the CPU's caches by, which saves reading the line first. `p` is aligned to
 /// sizeof(V). Give it a loop of its own: the optimizer merges it with a plain store in an `else`.
 template <class V> LOWP_INLINE void stream(Lane<V>* p, V v) {
-  __builtin_nontemporal_store(v, reinterpret_cast<V*>(p));
+  if constexpr (sizeof(Lane<V>) == 1 && sizeof(V) == 16) {
+    // As a vector this becomes AVX-512's narrowing store, which does not pass the caches by.
+    const auto halves = __builtin_bit_cast(Lanes<u64, 2>, v);
+    stream(reinterpret_cast<u64*>(p), u64{halves[0]});
+    stream(reinterpret_cast<u64*>(p) + 1, u64{halves[1]});
+  } else {
+    __builtin_nontemporal_store(v, reinterpret_cast<V*>(p));
+  }
 }
 
-/// Asks for the cache line at `p`, which need not be valid.
-LOWP_INLINE void prefetch(const void* p) {
-  sycl::address_space_cast<sycl::access::address_space::global_space, sycl::access::decorated::yes>(
-      static_cast<const char*>(p))
-      .prefetch(1);
+/// Asks for `bytes` from `ahead` bytes past `p` on, which need not be valid. Intel's CPU driver
+/// makes this a real call, which saves every vector register, so ask seldom and for several lines.
+LOWP_INLINE void prefetch(const void* p, u32 ahead, u32 bytes) {
+  using sycl::access::address_space, sycl::access::decorated;
+  const char* first = static_cast<const char*>(p) + ahead;
+  sycl::address_space_cast<address_space::global_space, decorated::yes>(first).prefetch(bytes);
 }
 
 } // namespace lowp

@@ -1,7 +1,7 @@
 // float32 functions on lanes, from which the ops are made.
 //
-// They use only operations that are exact or rounded once, and no division, so every device gives
-// the same bits. Polynomials are minimax fits for relative error, with their bounds beside them.
+// They use only operations that are exact or rounded once, so every device gives the same bits.
+// Polynomials are minimax fits for relative error, with their bounds beside them.
 #pragma once
 
 #include <lowp/lane_math.hpp>
@@ -29,45 +29,53 @@ template <class F> LOWP_INLINE Pair<F> exact_product(F a, F b) {
   return {high, lowp::fma(a, b, -high)};
 }
 
-/// 1 / d to 2^-17, for a positive normal d below 2^126. Subtracting d's bits from a constant is
-/// within 5.1%, and each Newton step squares the error.
-template <class F> LOWP_INLINE F rough_reciprocal(F d) {
-  F r = as<float>(0x7EF311C7U - as<u32>(d));
-  r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
-  return lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+/// n / d, correctly rounded, for a finite n and d in [1, 2^120], where the quotient is above 2^-100
+/// or d is a small integer.
+template <class F> LOWP_INLINE F quotient(F n, F d) {
+  if constexpr (lane_count<F> > 1) {
+    return n / d;
+  } else {
+    // A GPU's exact division would cost more than the rest of an activation. Subtracting d's bits
+    // from a constant is 1 / d within 5.1%, each Newton step squares the error, and two corrections
+    // by the exact remainder then round correctly (Markstein).
+    F r = as<float>(0x7EF311C7U - as<u32>(d));
+    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+    // Where d's significand is all ones, Newton stops an ulp short.
+    r = (as<u32>(d) & 0x7FFFFFU) == 0x7FFFFFU ? as<float>(0x7F000000U - as<u32>(d)) : r;
+    F q = n * r;
+    q = lowp::fma(lowp::fma(-q, d, n), r, q);
+    return lowp::copysign(lowp::fma(lowp::fma(-q, d, n), r, q), n);
+  }
 }
 
-/// n / d for a finite n, within 0.51 ulp.
-template <class F> LOWP_INLINE F quotient(F n, Pair<F> d) {
-  const F r = rough_reciprocal(d.high);
-  const F q = n * r;
-  return lowp::fma(lowp::fma(-q, d.low, lowp::fma(-q, d.high, n)), r, q);
-}
-
-/// e^z = (1 + excess) * 2^exponent.
+/// e^z = (1 + excess) * 2^n.
 template <class F> struct Exponential {
+  /// Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  static constexpr float kShifter = 0x1.8p23F + 127.0F;
+
   F excess;    ///< e^r - 1, for the remainder |r| <= 0.3467 of z by ln 2
   F curvature; ///< e^r - 1 - r
-  Like<i32, F> exponent;
+  F shifted;   ///< kShifter + n
 
-  /// y * 2^exponent, in two steps so that the exponent may be in [-252, 254].
-  LOWP_INLINE F scaled(F y) const {
-    const auto half = exponent >> 1;
-    return y * pow2(half) * pow2(exponent - half);
+  /// 2^(n + offset), which must be a normal float.
+  LOWP_INLINE F power(int offset = 0) const {
+    return as<float>((as<u32>(shifted) + static_cast<u32>(offset)) << 23);
   }
-  /// 2^exponent, but no less than 2^-64: for a term beside 1.
-  LOWP_INLINE F power() const { return pow2(lowp::max(exponent, -64)); }
+  /// y * 2^n, in two steps so that n may be in [-252, 254].
+  LOWP_INLINE F scaled(F y) const {
+    const auto n = as<i32>(as<u32>(shifted) - as<u32>(kShifter));
+    return y * pow2(n >> 1) * pow2(n - (n >> 1));
+  }
 };
 
 inline constexpr float kLn2 = 0x1.62e43p-1F;
 inline constexpr float kLn2Low = -0x1.05c61p-29F;
-/// Below this, e^z is under 2^-251.
-inline constexpr float kLowestExponential = -174.0F;
 
 /// For z + low, where |z| <= 174 or z is NaN. Adding -0 to a number costs nothing.
 template <class F> LOWP_INLINE Exponential<F> exponential(F z, F low = F(-0.0F)) {
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  constexpr float kShifter = 0x1.8p23F;
+  constexpr float kShifter = Exponential<F>::kShifter;
   const F shifted = lowp::fma(z, 0x1.715476p0F, kShifter);
   const F n = shifted - kShifter;
   const F head = lowp::fma(n, -kLn2, z); // exact
@@ -77,8 +85,7 @@ template <class F> LOWP_INLINE Exponential<F> exponential(F z, F low = F(-0.0F))
   const F q = polynomial(r, 0x1.fffffep-2F, 0x1.5554b4p-3F, 0x1.5556f2p-5F, 0x1.122544p-7F,
                          0x1.6b9c54p-10F);
   const F square = r * r;
-  return {head + lowp::fma(square, q, tail), square * q,
-          as<i32>(as<u32>(shifted) - as<u32>(kShifter))};
+  return {head + lowp::fma(square, q, tail), square * q, shifted};
 }
 
 template <class F> LOWP_INLINE F exp(F x) {
@@ -90,7 +97,7 @@ template <class F> LOWP_INLINE F exp(F x) {
 template <class F> LOWP_INLINE F expm1(F x) {
   // Halved, since 2^128 is no float. Below -18 the result is -1.
   const auto e = exponential(lowp::clamp(x, -18.0F, 89.0F));
-  const F half_power = pow2(e.exponent - 1);
+  const F half_power = e.power(-1);
   const F y = 2.0F * lowp::fma(e.excess, half_power, half_power - 0.5F);
   return lowp::abs(x) < 0x1p-25F ? x : y;
 }
@@ -98,26 +105,25 @@ template <class F> LOWP_INLINE F expm1(F x) {
 template <class F> LOWP_INLINE F tanh(F x) {
   // With t = e^2|x| - 1, tanh |x| = t / (t + 2), which rounds to 1 from 9.02 on.
   const auto e = exponential(2.0F * lowp::min(lowp::abs(x), 10.0F));
-  const F power = pow2(e.exponent);
-  const F t = lowp::fma(e.excess, power, power - 1.0F);
-  const F sum = t + 2.0F;
-  return lowp::copysign(quotient(t, Pair<F>{sum, t - (sum - 2.0F)}), x);
+  const F t = lowp::fma(e.excess, e.power(), e.power() - 1.0F);
+  return lowp::copysign(quotient(t, t + 2.0F), x);
 }
 
-/// x / (1 + e^-z). The exponent of e^z is applied last, so a large x can lift it out of underflow.
-template <class F> LOWP_INLINE F times_sigmoid(F x, F z, F z_low = F(-0.0F)) {
-  const auto negative = z < 0.0F;
-  const auto far = lowp::abs(z) > -kLowestExponential;
-  const F down = far ? F(kLowestExponential) : -lowp::abs(z);
-  const auto e = exponential(down, far ? F(0.0F) : negative ? z_low : -z_low);
-  const F power = e.power();
-  const F small = lowp::fma(e.excess, power, power);
-  const F sum = small + 1.0F;
-  const F y =
-      quotient(negative ? lowp::fma(x, e.excess, x) : x, Pair<F>{sum, small - (sum - 1.0F)});
-  // The sign is copied for the sake of -0. Far out, x may be infinite.
-  const F near_result = negative ? e.scaled(y) : y;
-  return lowp::copysign(far ? (negative ? F(0.0F) : x) : near_result, x);
+/// x / (1 + e^-z), with z carried in two floats.
+template <class F> LOWP_INLINE F times_sigmoid(F x, F z, F z_low = F(0.0F)) {
+  // Past this, 1 + e^-|z| is 1 by far, and the quotient could underflow.
+  constexpr float kFar = 64.0F;
+  const auto e = exponential(-z, -z_low);
+  F y = quotient(x, lowp::fma(e.excess + 1.0F, e.power(), 1.0F));
+  const auto is_far = lowp::abs(z) > kFar;
+  if (any(is_far)) [[unlikely]] {
+    // x e^z, with the exponent applied last, so that a large x can lift it out of underflow. Below
+    // -174, e^z is under 2^-251, and x may be infinite.
+    const auto tiny = exponential(z, z_low);
+    const F tail = z < -174.0F ? F(0.0F) : tiny.scaled(lowp::fma(x, tiny.excess, x));
+    y = is_far ? (z > 0.0F ? x : lowp::copysign(tail, x)) : y;
+  }
+  return y;
 }
 
 /// x times the standard normal distribution function.
@@ -125,8 +131,7 @@ template <class F> LOWP_INLINE F times_normal_cdf(F x) {
   // With a = |x| and u = a / (a + 3), a * Phi(-a) = u * G(u) * e^(-a^2 / 2), where G falls smoothly
   // from 1.5 to 0.48. From 14.5 on, that product rounds to 0.
   const F a = lowp::min(lowp::abs(x), 14.5F);
-  const F sum = a + 3.0F;
-  const F u = quotient(a, Pair<F>{sum, lowp::min(a, 3.0F) - (sum - lowp::max(a, 3.0F))});
+  const F u = quotient(a, a + 3.0F);
   const F v = u - 0.5F;
   constexpr float kCentre = 0x1.754a76p-1F; // G(0.5)
   // Error 2^-28.8.
@@ -138,7 +143,8 @@ template <class F> LOWP_INLINE F times_normal_cdf(F x) {
                 -0x1.cb5216p-26F);
   const Pair<F> z = exact_product(-0.5F * a, a);
   const auto e = exponential(z.high, z.low);
-  const F tail = e.scaled(u * (kCentre + lowp::fma(kCentre + rest, e.excess, rest)));
+  const F product = u * (kCentre + lowp::fma(kCentre + rest, e.excess, rest));
+  const F tail = product * e.power(32) * 0x1p-32F;
   return lowp::copysign(x > 0.0F ? x - tail : tail, x);
 }
 

@@ -81,6 +81,7 @@ struct gelu {
   LOWP_UNARY {
     constexpr math::Pair<float> kLinear{0x1.988454p0F, -0x1.857936p-25F};
     constexpr math::Pair<float> kCubic{0x1.2444f2p-4F, 0x1.49b16ap-29F};
+    // Past 14 only the sign of z counts.
     const F t = lowp::clamp(x, -14.0F, 14.0F);
     const auto square = math::exact_product(t, t);
     const F slope = lowp::fma(square.high, kCubic.high, kLinear.high);
@@ -168,10 +169,9 @@ struct xielu {
     // are grouped so that they cancel only where the function crosses zero.
     const F m = eps != eps ? F(eps) : lowp::min(x, eps);
     const auto e = math::exponential(lowp::clamp(m, -18.0F, 0.0F));
-    const F power = pow2(e.exponent);
-    const F expm1 = lowp::fma(e.excess, power, power - 1.0F);
+    const F expm1 = lowp::fma(e.excess, e.power(), e.power() - 1.0F);
     const float alpha = beta + softplus_n;
-    const F bend = e.exponent == 0 ? e.curvature + (m - x) : expm1 - x;
+    const F bend = e.power() == 1.0F ? e.curvature + (m - x) : expm1 - x;
     const F near = lowp::fma(bend, alpha, beta * x);
     const F far = lowp::fma(expm1, alpha, -softplus_n * x);
     return x > 0.0F ? x * lowp::fma(x, softplus_p, beta) : x < -2.0F ? far : near;

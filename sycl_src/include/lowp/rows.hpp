@@ -1,7 +1,7 @@
 // The traversal that element-wise kernels share, in both launch shapes.
 //
 // Operands are matrices with dense rows and any distance between rows. A kernel gives
-// for_each_span a function of a Span, with which it loads and stores a few adjacent elements.
+// `transform` a function of lanes, which is applied to each Span of a few adjacent elements.
 // lowp_sycl/ops/rows.py is the other half of this contract.
 #pragma once
 
@@ -13,6 +13,9 @@
 #define LOWP_ROWS(T, name) lowp::rows_of(LOWP_AT(T, name), name##_stride)
 
 namespace lowp {
+
+/// A CPU kernel asks for its input this many elements at a time.
+inline constexpr u32 kChunk = 128;
 
 /// How a span reaches memory.
 enum class Access : u8 {
@@ -45,6 +48,10 @@ template <class T> struct Rows {
 
   template <class S> LOWP_INLINE bool is_word_aligned(S span) const {
     return sizeof(T) >= 4 || is_aligned(at(span), 4);
+  }
+
+  template <class S> LOWP_INLINE void look_ahead(S span) const {
+    prefetch(at(span), 4096, kChunk * sizeof(T));
   }
 
   /// The span's codes, zero-extended. Lanes past its end are zero.
@@ -128,82 +135,100 @@ template <class F> LOWP_INLINE void for_each_segment(Extent extent, F f) {
   }
 }
 
-/// Calls f(span) for this item's spans. `Widest` is the widest type that the kernel loads or
-/// stores: a GPU item takes 16 bytes of it, but at least 4 and at most 8 elements.
-template <class Shape, class Widest, class Out, class F>
-LOWP_INLINE void for_each_span(Extent extent, Rows<Out> out, F f) {
-  if constexpr (is_cpu<Shape>) {
-    constexpr u32 kLanes = 16;
-    const bool large = u64{extent.rows} * extent.columns * sizeof(Out) >= kStreamBytes;
-    const bool streaming = large && extent.columns >= 1024;
-    for_each_segment(extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
-      while (column < end) {
-        const auto address = reinterpret_cast<std::uintptr_t>(out.row(row) + column);
-        const u32 to_boundary = streaming ? static_cast<u32>(-(address / sizeof(Out))) % kLanes : 0;
-        const u32 left = end - column;
-        if (to_boundary != 0 || left < kLanes) {
-          const u32 count = to_boundary != 0 ? lowp::min(to_boundary, left) : left;
-          f(Span<kLanes, Access::partial>{row, column, static_cast<int>(count)});
-          column += count;
-        } else if (streaming) {
-#pragma nounroll
-          for (; column + kLanes <= end; column += kLanes) {
-            f(Span<kLanes, Access::streamed>{row, column, kLanes});
-          }
-        } else {
-#pragma nounroll
-          for (; column + kLanes <= end; column += kLanes) {
-            f(Span<kLanes, Access::whole>{row, column, kLanes});
-          }
+/// Whether a launch's output bypasses the CPU's caches.
+LOWP_INLINE bool is_streamed(Extent extent, u32 element_bytes) {
+  return u64{extent.rows} * extent.columns * element_bytes >= kStreamBytes &&
+         extent.columns >= 1024;
+}
+
+/// CPU: calls f(span) for this item's spans, and look_ahead(span) before each chunk of them.
+template <class Out, class LookAhead, class F>
+LOWP_INLINE void for_each_cpu_span(Extent extent, Rows<Out> out, LookAhead look_ahead, F f) {
+  constexpr u32 kLanes = 16;
+  const bool streaming = is_streamed(extent, sizeof(Out));
+  // Anything smaller is likely to be in the cache.
+  const bool is_large = extent.rows * extent.columns >= 1U << 19;
+  for_each_segment(extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
+    const auto address = reinterpret_cast<std::uintptr_t>(out.row(row) + column);
+    u32 to_boundary = streaming ? static_cast<u32>(-(address / sizeof(Out))) % kLanes : 0;
+    while (column < end) {
+      const u32 left = end - column;
+      if (to_boundary != 0 || left < kLanes) [[unlikely]] {
+        const u32 count = to_boundary != 0 ? lowp::min(to_boundary, left) : left;
+        f(Span<kLanes, Access::partial>{row, column, static_cast<int>(count)});
+        column += count;
+        to_boundary = 0;
+        continue;
+      }
+      const u32 stop = column + lowp::min(left / kLanes * kLanes, kChunk);
+      if (is_large) {
+        look_ahead(Span<kLanes, Access::whole>{row, column, kLanes});
+      }
+      if (streaming) {
+        for (; column < stop; column += kLanes) {
+          f(Span<kLanes, Access::streamed>{row, column, kLanes});
+        }
+      } else {
+        for (; column < stop; column += kLanes) {
+          f(Span<kLanes, Access::whole>{row, column, kLanes});
         }
       }
-    });
-  } else {
-    constexpr u32 kLanes = sizeof(Widest) >= 4 ? 4 : 8;
-    const auto id = static_cast<u32>(this_item().get_global_id(0));
-    const u32 spans_in_row = (extent.columns + kLanes - 1) / kLanes;
-    const u32 row = extent.rows == 1 ? 0 : id / spans_in_row;
-    const u32 column = (id - row * spans_in_row) * kLanes;
-    if (row < extent.rows && column < extent.columns) {
-      const auto count = static_cast<int>(lowp::min(extent.columns - column, kLanes));
-      f(Span<kLanes, Access::checked>{row, column, count});
     }
+  });
+}
+
+/// GPU: calls f(span) for this item's span, if it has one. `Widest` is the widest type that the
+/// kernel loads or stores: an item takes 16 bytes of it, but at least 4 and at most 8 elements.
+template <class Widest, class F> LOWP_INLINE void with_gpu_span(Extent extent, F f) {
+  constexpr u32 kLanes = sizeof(Widest) >= 4 ? 4 : 8;
+  const auto id = static_cast<u32>(this_item().get_global_id(0));
+  const u32 spans_in_row = (extent.columns + kLanes - 1) / kLanes;
+  const u32 row = extent.rows == 1 ? 0 : id / spans_in_row;
+  const u32 column = (id - row * spans_in_row) * kLanes;
+  if (row < extent.rows && column < extent.columns) {
+    const auto count = static_cast<int>(lowp::min(extent.columns - column, kLanes));
+    f(Span<kLanes, Access::checked>{row, column, count});
   }
 }
 
 template <class A, class B> using Wider = std::conditional_t<(sizeof(A) > sizeof(B)), A, B>;
 
 /// out = f(inputs...), for an `f` that is generic over lanes. An input is a Rows, or anything
-/// else with its `load` and `is_word_aligned`.
+/// else with its `load`, `look_ahead` and `is_word_aligned`.
 ///
 /// A GPU item moves words, but computes one lane at a time: its SIMD is across items, so nothing is
 /// lost, and Intel's GPU compiler crashes on some vectors of bool.
 template <class Shape, class Widest, class Out, class F, class... Inputs>
 LOWP_INLINE void transform(Extent extent, Rows<Out> out, F f, Inputs... inputs) {
-  for_each_span<Shape, Wider<Widest, Out>>(extent, out, [&](auto span) LOWP_LAMBDA {
-    constexpr int kLanes = decltype(span)::lanes;
-    if constexpr (is_cpu<Shape>) {
-      out.store(span, f(inputs.load(span)...));
-    } else if (span.count == kLanes &&
-               (out.is_word_aligned(span) && ... && inputs.is_word_aligned(span))) {
-      const Span<kLanes, Access::words> words{span.row, span.column, kLanes};
-      const auto each_lane = [&](auto... lanes) LOWP_LAMBDA {
-        return generate<Lanes<Out, kLanes>>([&](int k) LOWP_LAMBDA { return f(lanes[k]...); });
-      };
-      out.store(words, each_lane(inputs.load(words)...));
-    } else {
+  if constexpr (is_cpu<Shape>) {
+    for_each_cpu_span(
+        extent, out, [&](auto span) LOWP_LAMBDA { (inputs.look_ahead(span), ...); },
+        [&](auto span) LOWP_LAMBDA { out.store(span, f(inputs.load(span)...)); });
+  } else {
+    with_gpu_span<Wider<Widest, Out>>(extent, [&](auto span) LOWP_LAMBDA {
+      constexpr int kLanes = decltype(span)::lanes;
+      if (span.count == kLanes &&
+          (out.is_word_aligned(span) && ... && inputs.is_word_aligned(span))) {
+        const Span<kLanes, Access::words> words{span.row, span.column, kLanes};
+        const auto each_lane = [&](auto... lanes) LOWP_LAMBDA {
+          return generate<Lanes<Out, kLanes>>([&](int k) LOWP_LAMBDA { return f(lanes[k]...); });
+        };
+        out.store(words, each_lane(inputs.load(words)...));
+      } else {
 #pragma nounroll
-      for (int k = 0; k < span.count; ++k) {
-        const Span<1, Access::single> one{span.row, span.column + k, 1};
-        out.store(one, f(inputs.load(one)...));
+        for (int k = 0; k < span.count; ++k) {
+          const Span<1, Access::single> one{span.row, span.column + k, 1};
+          out.store(one, f(inputs.load(one)...));
+        }
       }
-    }
-  });
+    });
+  }
 }
 
 /// An input that gives each element's place in the launch, in C order.
 struct Places {
   Extent extent;
+  template <class S> LOWP_INLINE void look_ahead(S /*span*/) const {}
   template <class S> LOWP_INLINE bool is_word_aligned(S /*span*/) const { return true; }
   template <class S> LOWP_INLINE Lanes<u32, S::lanes> load(S span) const {
     const u32 first = span.row * extent.columns + span.column;

@@ -29,12 +29,6 @@ struct Report {
   }
 };
 
-/// Intel's CPU driver makes each prefetch a call, which spills every vector, so ask for many lines.
-LOWP_INLINE void prefetch_bytes(const u8* p, u32 bytes) {
-  using namespace sycl::access;
-  sycl::address_space_cast<address_space::global_space, decorated::yes>(p).prefetch(bytes);
-}
-
 /// Calls f(i, the i-th value of each lane's sub-block). A loop's body takes `Step` times 16 bytes.
 template <class Team, int Size, int Step, class Element, class F>
 LOWP_INLINE void for_each_value(const u8* source, Element element, F f) {
@@ -127,7 +121,7 @@ LOWP_INLINE void quantize(u32 blocks, u8* data, const u8* x, Element element, Re
       const u8* source = x + u64{first} * block_in_bytes;
       u8* const target = data + u64{first} * Codec::kBytes;
       Team team{target};
-      prefetch_bytes(source + 4096, Team::kBlocks * block_in_bytes);
+      prefetch(source, 4096, Team::kBlocks * block_in_bytes);
       if (partial) [[unlikely]] {
 #pragma nounroll
         for (u32 at = 0; at < sizeof(padded_x); at += sizeof(Quad)) {

@@ -47,14 +47,11 @@ template <int N, Access A> LOWP_INLINE Span<N, A> moved_to(Span<N, A> span, u32 
 
 LOWP_INLINE Span<1, Access::whole> one_at(u32 index) { return {0, index, 1}; }
 
-/// CPU: of the spans of a sweep, one in every 512 bytes asks for as many, `ahead` bytes on. Intel's
-/// driver makes a prefetch a real call, which saves every vector register, so it has to be rare.
+/// CPU: of the spans of a sweep, one in every 512 bytes asks for as many, `ahead` bytes on.
 template <class T, class S> LOWP_INLINE void look_ahead(const T* p, S span, u32 ahead) {
   constexpr u32 kBytes = 512;
   if (span.column % (kBytes / sizeof(T)) < S::lanes) {
-    using sycl::access::address_space, sycl::access::decorated;
-    const char* next = reinterpret_cast<const char*>(p + span.column) + ahead;
-    sycl::address_space_cast<address_space::global_space, decorated::yes>(next).prefetch(kBytes);
+    prefetch(p + span.column, ahead, kBytes);
   }
 }
 
@@ -74,12 +71,7 @@ LOWP_INLINE auto get(const T* p, Span<N, A> span) {
 }
 
 template <class V> LOWP_INLINE void stream_pieces(Lane<V>* p, V v) {
-  if constexpr (sizeof(Lane<V>) == 1) {
-    // As a vector this becomes AVX-512's narrowing store, which does not pass the caches by.
-    const auto halves = __builtin_bit_cast(Lanes<u64, 2>, v);
-    stream(reinterpret_cast<u64*>(p), u64{halves[0]});
-    stream(reinterpret_cast<u64*>(p) + 1, u64{halves[1]});
-  } else if constexpr (sizeof(V) <= 16) {
+  if constexpr (sizeof(V) <= 16) {
     stream(p, v);
   } else {
     using Half = Lanes<Lane<V>, lane_count<V> / 2>;
