@@ -27,12 +27,10 @@ def test_every_module_is_valid_and_as_its_manifest_says():
         assert (module.group == 1) == module.name.endswith("_cpu"), module.name
 
 
-def test_only_division_and_sqrt_ask_for_exact_division_among_the_elementwise_ops():
+def test_among_the_elementwise_ops_a_gpu_divides_exactly_only_in_div_and_sqrt():
     families = {"unary", "parametric", "gated", "arithmetic", "table_lookup", "cast"}
-    exact = [
-        m.name for m in manifest().values() if m.exact_division and m.path.parent.name in families
-    ]
-    assert {name.split("_")[0] for name in exact} == {"div", "sqrt"}
+    modules = [m for m in gpu_code.gpu_modules() if m.path.parent.name in families]
+    assert {m.name.split("_")[0] for m in modules if m.exact_division} == {"div", "sqrt"}
 
 
 @pytest.mark.parametrize(

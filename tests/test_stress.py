@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 from pathlib import Path
 
+import dpctl
 import dpnp
 import numpy as np
 import pytest
@@ -75,6 +76,39 @@ def test_chains_that_alternate_with_dpnp_and_drop_their_temporaries():
         x = lp.neg(lp.cast(lp.cast(-(x + 1)[::-1], "bfloat16"), "float32")[::-1])
         dpnp.full(x.shape, np.nan, dtype="f4")  # Would land on a temporary that was freed early.
     assert_same(lp.asnumpy(x), start + 150)
+
+
+@pytest.mark.parametrize("make", [np.array, dpnp.asarray])
+def test_a_large_block_is_reused_but_never_while_something_refers_to_it(make):
+    def address(y):
+        return y.ctypes.data if make is np.array else y.get_array()._pointer
+
+    x = make(np.ones(1 << 22, "f4"))
+    first = lp.neg(x)
+    where, view = address(first), first[::-1][5:9]
+    assert make is np.array or first.sycl_queue == x.sycl_queue
+    del first
+    lp.synchronize()
+    others = [lp.scale(x, k) for k in range(3)]
+    assert where not in map(address, others)
+    assert lp.asnumpy(view).tolist() == [-1] * 4
+    del view
+    lp.synchronize()
+    assert address(lp.abs(x)) == where
+
+
+def test_a_block_outlives_dpnps_work_on_another_queue():
+    x, queue = dpnp.ones(1 << 22, dtype="f4"), dpctl.SyclQueue(lp.capabilities().filter_string)
+    busy = dpnp.ones(1 << 23, dtype="f4", sycl_queue=queue)
+    for k in range(5):
+        moved = lp.scale(x, k)
+        lp.synchronize(x.device)
+        moved = dpnp.asarray(moved, sycl_queue=queue)
+        dpnp.sin(dpnp.sin(busy))
+        total = moved + 1
+        del moved
+        lp.scale(x, -1)
+        assert set(np.unique(dpnp.asnumpy(total))) == {k + 1}
 
 
 def test_host_input_is_the_callers_again_on_return():

@@ -89,6 +89,20 @@ def test_every_device_and_shape_gives_the_same_bits_even_in_nans(op, pocl):
             assert np.array_equal(bits(getattr(lp, op)(x)), default)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["tanh", "sigmoid", "silu", "gelu", "gelu_erf", "gelu_quick"])
+def test_a_gpus_refined_quotient_is_a_cpus_division_on_every_float32(op):
+    steps = np.arange(1 << 24, dtype="u4")
+    for start in range(0, 1 << 32, 1 << 24):
+        x = (steps + np.uint32(start)).view("f4")
+        with overridden(shape="gpu"):
+            refined = getattr(lp, op)(x)
+        with overridden(shape="cpu"):
+            divided = getattr(lp, op)(x)
+        differ = bits(refined) != bits(divided)
+        assert not differ.any(), x[differ][:5]
+
+
 @pytest.mark.parametrize(("op", "parameters"), WITH_PARAMETERS)
 def test_ops_with_parameters_narrow_the_float32_result(op, parameters, device):
     for dtype in NARROW:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import dpctl
@@ -14,6 +15,7 @@ from lowp_sycl.array.array import Array
 from lowp_sycl.dtypes.formats import BY_NUMPY, DType, resolve
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, upload
+from lowp_sycl.runtime import recycling
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
@@ -151,7 +153,7 @@ class Site:
     def _new(self, shape: Shape, dtype: DType) -> tuple[Operand, ArrayLike]:
         if self.kind == NUMPY:
             try:
-                host = np.empty(shape, dtype.numpy)
+                host = recycling.empty_host(shape, dtype.numpy, math.prod(shape) * dtype.itemsize)
             except (MemoryError, ValueError) as error:
                 raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}") from error
             return self._host_output(host, dtype), host

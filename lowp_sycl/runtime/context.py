@@ -15,7 +15,7 @@ from dpctl.utils import SequentialOrderManager
 
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import DeviceError, LowpMemoryError, UnsupportedError
-from lowp_sycl.runtime import modules, pending, process, settings
+from lowp_sycl.runtime import modules, pending, process, recycling, settings
 from lowp_sycl.runtime.devices import DeviceLike, probe, queue_for
 
 #: dpctl refuses a larger range.
@@ -78,6 +78,15 @@ class Context:
 
     def allocate(self, nbytes: int, usm_type: str = "device") -> Any:
         """New USM memory, aligned to 64 bytes."""
+        if nbytes in recycling.SIZES and self.caps.device_type == "cpu":
+            pending.release()
+            lease = recycling.Lease(
+                (self.queue, usm_type, nbytes), lambda: self._allocate(nbytes, usm_type)
+            )
+            return _MEMORY[usm_type](lease)
+        return self._allocate(nbytes, usm_type)
+
+    def _allocate(self, nbytes: int, usm_type: str) -> Any:
         limit = self.caps.max_allocation_bytes
         if nbytes > limit:
             raise LowpMemoryError(
@@ -91,6 +100,7 @@ class Context:
             with contextlib.suppress(dpctl.memory.USMAllocationError):
                 memory = _MEMORY[usm_type](max(nbytes, 1), alignment=64, queue=self.queue)
                 break
+            recycling.clear()
         else:
             raise LowpMemoryError(
                 f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
