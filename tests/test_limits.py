@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 FLOATS = [dtype.name for dtype in DTYPES.values() if dtype.is_float]
 NARROW = [name for name in FLOATS if DTYPES[name].itemsize < 4]
-VALUES = "max lowest min epsilon round_error denorm_min infinity quiet_nan signaling_nan".split()
+VALUES = ["max", "lowest", "min", "epsilon", "round_error", "denorm_min", "infinity"]
+VALUES += ["quiet_nan", "signaling_nan"]
 CPP = ROOT / "tests" / "cpp"
 
 

@@ -75,7 +75,7 @@ def calls():
         yield (
             name,
             {},
-            lambda x, d, f=getattr(lp, name), n=count, p=given: f(*[x] * n, *p, device=d),
+            lambda x, d, f=name, n=count, p=given: getattr(lp, f)(*[x] * n, *p, device=d),
         )
     for to in DTYPES:
         yield "cast", {"to": to}, lambda x, d, to=to: lp.cast(x, to, device=d)

@@ -7,7 +7,7 @@ from typing import Any
 
 import dpnp
 
-from lowp_sycl.dtypes.formats import DTYPES, FLOAT16, FLOAT64, DType
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT64, DType
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.runtime.devices import Capabilities
 
@@ -17,7 +17,6 @@ usm_ndarray: Any = importlib.import_module(
 ).usm_ndarray
 
 _ALWAYS_HELD = {"float32", "bool", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
-assert _ALWAYS_HELD <= set(DTYPES)
 
 
 def dpnp_holds(dtype: DType, caps: Capabilities) -> bool:

@@ -53,7 +53,7 @@ def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> 
 
 
 def convert(context: Context, out: Operand, x: Operand, options: CastOptions = NEAREST) -> None:
-    """Any cast, by the general kernel. It uses no hardware half, so the fp16 policy is not asked."""
+    """Any cast, by the general kernel. It uses no hardware half, and asks no fp16 policy."""
     stem = f"convert_{x.dtype.bits_tag}_{out.dtype.bits_tag}"
     words = x.dtype.word, out.dtype.word, options.word
     run_rows(context, stem, out, [x], FIRST_INDEX, *words, options.seed, widest_bytes=4)

@@ -48,7 +48,7 @@ class Capabilities:
 
 @functools.cache
 def probe(device: dpctl.SyclDevice) -> Capabilities:
-    root = device
+    root, platform = device, device.sycl_platform
     while root.parent_device is not None:
         root = root.parent_device
     return Capabilities(
@@ -57,7 +57,7 @@ def probe(device: dpctl.SyclDevice) -> Capabilities:
         backend=device.backend.name,
         device_type=device.device_type.name,
         vendor=device.vendor,
-        platform=f"{device.sycl_platform.name} ({' '.join(device.sycl_platform.version.split()[:4])})",
+        platform=f"{platform.name} ({' '.join(platform.version.split()[:4])})",
         driver=device.driver_version,
         fp16=device.has_aspect_fp16,
         fp64=device.has_aspect_fp64,

@@ -44,6 +44,7 @@ template <class V> struct LaneOf<V, std::void_t<decltype(std::declval<V>()[0])>>
 template <class T, int N> using Lanes = typename detail::LanesOf<T, N>::type;
 /// The type of one lane of V.
 template <class V> using Lane = typename detail::LaneOf<V>::type;
+// NOLINTNEXTLINE(bugprone-sizeof-expression): a scalar is its own one lane.
 template <class V> inline constexpr int lane_count = sizeof(V) / sizeof(Lane<V>);
 /// As many lanes as V has, of T.
 template <class T, class V> using Like = Lanes<T, lane_count<V>>;
