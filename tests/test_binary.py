@@ -149,3 +149,24 @@ def test_gated_ops_promote_and_take_parameters():
     assert_same(lp.swiglu(a, b), lp.swiglu(a.astype("f4"), b))
     y = lp.swiglu_oai(b, b[::-1], alpha=0.5, limit=2.0)
     assert ulp_errors(y, references.exact("swiglu_oai", b, b[::-1], 0.5, 2.0)).max() <= 4
+
+
+@pytest.mark.parametrize("dims", [(), (1,), (1, 1)])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float8_e4m3fn"])
+def test_a_number_beside_one_element(dims, dtype, shape):
+    x = np.full(dims, 6, dtype)
+    for op, right, left in (
+        (lp.add, 8, 8),
+        (lp.sub, 4, -4),
+        (lp.mul, 12, 12),
+        (lp.div, 3, 1 / 3),
+        (lp.reglu, 12, 12),
+    ):
+        assert_same(op(x, 2.0, out=np.zeros_like(x)), np.full(dims, right, dtype))
+        assert_same(op(2.0, x, out=np.zeros_like(x)), np.full(dims, left, dtype))
+
+
+def test_a_number_beside_a_last_part_of_one_element(monkeypatch, shape):
+    monkeypatch.setattr("lowp_sycl.ops.rows.STAGED_ELEMENTS", 32)
+    x = np.arange(66, dtype="f4")[::2]
+    assert_same(lp.add(x, 100.0), x + 100)

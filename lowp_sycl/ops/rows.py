@@ -39,7 +39,8 @@ def _layout(shape: Shape, strides: tuple[Shape, ...], splats: bool) -> Layout | 
         return None
     mask = 0
     for k, x in enumerate(merged):
-        if splats and k > 0 and x.strides[-1] == 0:
+        # A lone element loses its strides in merging, and a kernel finds a number only in a splat.
+        if splats and k > 0 and (x.strides[-1] == 0 or columns == 1):
             mask |= 1 << (k - 1)
         elif x.strides[-1] != 1:
             return None
