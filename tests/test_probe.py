@@ -16,7 +16,7 @@ from lowp_sycl.ops.table import OPS, PREDICATES
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.runtime import modules
 from lowp_sycl.runtime.context import Context, context_for, overridden
-from lowp_sycl.runtime.devices import preference
+from lowp_sycl.runtime.devices import _find, preference
 
 POLICY_SCRIPT = """if True:
     import json, numpy as np, lowp_sycl as lp
@@ -174,3 +174,46 @@ def test_float16_results_come_as_arrays_where_dpnp_cannot_hold_them(pocl):
     y = lp.cast(dpnp.arange(3, dtype="f4", device=pocl), "float16")
     assert isinstance(y, lp.Array)
     assert_same(lp.asnumpy(y.to_dpnp()), np.arange(3, dtype="f4"))
+
+
+def test_a_models_number_is_part_of_a_name(monkeypatch):
+    arc = SimpleNamespace(name="Intel(R) Arc(TM) A770 Graphics")
+    monkeypatch.setattr("lowp_sycl.runtime.devices._usable_devices", lambda: [arc])
+    monkeypatch.setattr("lowp_sycl.runtime.devices.probe", lambda device: device)
+    assert _find.__wrapped__("770") is arc
+
+
+def test_modules_with_32_bit_offsets_reach_4_gib():
+    arc = SimpleNamespace(device_type="gpu", vendor="Intel", max_allocation_bytes=(1 << 32) - 8192)
+    assert modules.reach_bytes(arc) == 1 << 32
+    arc.max_allocation_bytes = 1 << 36
+    assert modules.reach_bytes(arc) is modules.reach_bytes(lp.capabilities("cpu")) is None
+
+
+def test_a_view_beyond_the_reach_of_the_modules_is_refused(monkeypatch):
+    monkeypatch.setattr(modules, "reach_bytes", lambda caps: 4096)
+    monkeypatch.setattr("lowp_sycl.array.shortcut._FAR", 512)
+    with overridden():
+        fits, large = dpnp.ones(1024, dtype="f4"), dpnp.ones(2048, dtype="f4")
+        assert lp.asnumpy(lp.neg(fits[-4:])).tolist() == [-1] * 4
+        for x, out in (large[-4:], None), (fits[:4], large[-4:]):
+            with pytest.raises(lp.LowpMemoryError, match="8,192 bytes"):
+                lp.neg(x, out=out)
+
+
+def test_a_copy_that_the_driver_refuses_is_a_device_error():
+    def memcpy(*arguments):
+        raise RuntimeError("SyclQueue.memcpy operation encountered an error")
+
+    context = SimpleNamespace(queue=SimpleNamespace(memcpy=memcpy), caps=lp.capabilities())
+    with pytest.raises(lp.DeviceError, match="could not copy 64 bytes"):
+        Context.copy_bytes(context, None, None, 64)
+
+
+def test_several_gpus_in_one_opencl_context_get_a_warning(recwarn):
+    gpu = SimpleNamespace(name="Max", backend="opencl", device_type="gpu")
+    modules.warn_if_options_may_be_lost(gpu, 1)
+    modules.warn_if_options_may_be_lost(lp.capabilities("cpu"), 2)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="ONEAPI_DEVICE_SELECTOR"):
+        modules.warn_if_options_may_be_lost(gpu, 2)

@@ -22,8 +22,9 @@ from lowp_sycl.runtime.context import Context, Launch, context_of
 
 KINDS = (dpnp.ndarray, Array)
 _LARGEST = 1 << 18
+#: From this many elements into an allocation on, a GPU's 32-bit offsets may not reach.
+_FAR = 1 << 29
 _MOST_PREPARED = 1024
-_ZERO = c_int64(0)
 _wrap = dpnp.ndarray._create_from_usm_ndarray
 
 
@@ -74,6 +75,9 @@ def unary(op: Op, x: Any, out: Any) -> Any:
     for place, array in ((1, target), (4, source)):
         offset = array._element_offset
         values[place] = array.usm_data
-        values[place + 1] = c_int64(offset * dtype.itemsize) if offset else _ZERO
+        if offset:
+            if offset >= _FAR:
+                return None
+            values[place + 1] = c_int64(offset * dtype.itemsize)
     context.submit((kernel, values, items, group), values)
     return out

@@ -99,7 +99,7 @@ def upload(context: Context, host: npt.NDArray[Any]) -> Operand:
     """A dense copy of `host` in device memory, complete on return."""
     operand = new_operand(context, host.shape, BY_NUMPY[host.dtype])
     if host.size:
-        context.queue.memcpy(operand.memory, _bytes_of(np.ascontiguousarray(host)), host.nbytes)
+        context.copy_bytes(operand.memory, _bytes_of(np.ascontiguousarray(host)), host.nbytes)
     return operand
 
 
@@ -111,7 +111,7 @@ def download(context: Context, operand: Operand, host: npt.NDArray[Any] | None =
     if not host.flags.c_contiguous:
         host.view(operand.dtype.bits)[...] = download(context, operand).view(operand.dtype.bits)
     elif host.size:
-        context.queue.memcpy(_bytes_of(host), operand.memory, host.nbytes)
+        context.copy_bytes(_bytes_of(host), operand.memory, host.nbytes)
     return host
 
 

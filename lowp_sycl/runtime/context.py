@@ -56,6 +56,7 @@ class Context:
         #: Host memory is passed to a kernel as an offset from this allocation.
         self.anchor = self.allocate(64)
         self.anchor_address: int = self.anchor._pointer
+        self._reach_bytes = modules.reach_bytes(caps)
         self._kernels: dict[str, modules.Kernel] = {}
 
     def half_refusal(self) -> str:
@@ -131,9 +132,20 @@ class Context:
                 values += argument.memory, ctypes.c_int64(argument.offset)
             else:
                 values.append(convert(argument))
+        if self._reach_bytes:
+            self._check_reach(values, self._reach_bytes)
         if group is None:
             group = 1 if kernel.max_group == 1 else self.group_for(name)
         return kernel, values, [-(-items // group) * group], [group]
+
+    def _check_reach(self, values: list[Any], limit: int) -> None:
+        """Level Zero can grant dpnp more than the device's limit, where offsets would wrap."""
+        for value in values:
+            if getattr(value, "nbytes", 0) > limit:
+                raise LowpMemoryError(
+                    f"an array is part of an allocation of {value.nbytes:,} bytes, but kernels on "
+                    f"{self.caps.name} address at most {limit:,}; work on copies of its parts"
+                )
 
     def submit(self, launch: Launch, keep: object) -> None:
         """Run after all earlier work on the queue, dpnp's included. `keep` lives until then."""
@@ -154,6 +166,17 @@ class Context:
     def launch(self, name: str, items: int, *arguments: Any, group: int | None = None) -> None:
         """Prepare and submit, keeping the arguments alive while they are in use."""
         self.submit(self.prepare(name, items, *arguments, group=group), arguments)
+
+    def copy_bytes(self, target: Any, source: Any, nbytes: int) -> None:
+        """Copy between USM and a host buffer, complete on return. It waits for no earlier work."""
+        try:
+            self.queue.memcpy(target, source, nbytes)
+        except RuntimeError as error:
+            # A GPU's driver may find that it has no room only when memory is first used.
+            raise DeviceError(
+                f"{self.caps.name} could not copy {nbytes:,} bytes, and may be out of memory; free "
+                "some arrays, or set DPCTL_VERBOSITY=error to see the driver's reason"
+            ) from error
 
     def wait(self) -> None:
         """Return when everything on the queue has finished."""

@@ -95,7 +95,9 @@ def _find(wanted: str | None) -> dpctl.SyclDevice:
     if wanted is None:
         return usable[0]
     parts = wanted.lower().split(":")
-    if parts[0] in ("opencl", "level_zero", "cpu", "gpu", "accelerator") or parts[0].isdigit():
+    # A longer number is a model's, such as the 770 of "Arc A770".
+    is_index = parts[0].isdigit() and len(parts[0]) < 3
+    if is_index or parts[0] in ("opencl", "level_zero", "cpu", "gpu", "accelerator"):
         try:
             return dpctl.SyclDevice(wanted.lower())
         except dpctl.SyclDeviceCreationError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,13 +53,37 @@ def manifest() -> dict[str, Module]:
     }
 
 
+def _is_intel_gpu(caps: Capabilities) -> bool:
+    return caps.device_type == "gpu" and "Intel" in caps.vendor
+
+
+def reach_bytes(caps: Capabilities) -> int | None:
+    """The largest allocation that this device's modules can address, if there is such a limit.
+
+    Unless asked, Intel's GPU compiler addresses a buffer with 32-bit offsets, in less code.
+    """
+    return 1 << 32 if _is_intel_gpu(caps) and caps.max_allocation_bytes <= 1 << 32 else None
+
+
 def build_options(module: Module, caps: Capabilities) -> str:
     exact_division, wide_addresses = BUILD_OPTIONS[caps.backend]
     options = [exact_division] if module.exact_division else []
-    # Intel's GPU compiler otherwise addresses a buffer with 32-bit offsets.
-    if caps.device_type == "gpu" and "Intel" in caps.vendor and caps.max_allocation_bytes > 1 << 32:
+    if _is_intel_gpu(caps) and reach_bytes(caps) is None:
         options.append(wide_addresses)
     return " ".join(options)
+
+
+def warn_if_options_may_be_lost(caps: Capabilities, devices_in_context: int) -> None:
+    """dpctl builds for one device. SYCL then finds the context's others without a binary, and on
+    OpenCL builds again for all of them, with no options."""
+    if caps.backend == "opencl" and caps.device_type == "gpu" and devices_in_context > 1:
+        warnings.warn(
+            f"{caps.name} shares its OpenCL context with other devices, so division may be "
+            "inexact and arrays past 4 GiB misread; use Level Zero, or show the process one GPU "
+            "with ONEAPI_DEVICE_SELECTOR",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 class Kernel:
@@ -70,14 +95,17 @@ class Kernel:
             raise UnsupportedError(f"{module.name} uses hardware half, which {caps.name} lacks")
         if caps.backend not in BUILD_OPTIONS:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
+        options = build_options(module, caps)
+        if options:
+            warn_if_options_may_be_lost(caps, queue.sycl_context.device_count)
         try:
             self.program = dpctl.program.create_program_from_spirv(
-                queue, module.path.read_bytes(), build_options(module, caps)
+                queue, module.path.read_bytes(), options
             )
         except dpctl.program.SyclProgramCompilationError as error:
             raise DeviceError(
                 f"the driver of {caps.name} ({caps.driver}) could not build {module.name}; "
-                "try a newer driver, or set DPCTL_VERBOSITY=error to see its log"
+                "try a newer driver, or set DPCTL_VERBOSITY=error to see its error code"
             ) from error
         self.name = module.name
         self.sycl = self.program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
