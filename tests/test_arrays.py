@@ -204,3 +204,59 @@ def test_creation(device):
         lp.empty((-1,), BF16, device=device)
     with pytest.raises(ValueError, match="no zero"):
         lp.zeros(1, "float8_e8m0fnu", device=device)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int4", "float16", "float8_e8m0fnu", "float64"])
+def test_every_type_of_array_can_be_copied(dtype):
+    x = lp.full((2, 3), 1, dtype)
+    copied = x.T.copy()
+    x.bits[...] = 0
+    assert_same(copied, np.ones((3, 2), dtype))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_integers_are_rounded_once(sign):
+    def stored(value, dtype):
+        x = lp.empty(1, dtype)
+        x[0] = sign * value
+        assert_same(x, lp.full(1, sign * value, dtype))
+        return sign * x.item()
+
+    assert stored(2**70 + 2**62 + 1, "bfloat16") == 2**70 + 2**63
+    assert stored(2**70 + 2**62, "bfloat16") == 2**70
+    assert stored(2**70 + 1, "float64") == 2**70
+    assert stored(10**400, "float16") == stored(10**400, "float64") == np.inf
+    above_a_tie = sign * (2**60 + 2**36 + 1)
+    for y in lp.add(np.float32(0), above_a_tie), lp.scale(np.float32(1), above_a_tie):
+        assert y.item() == sign * (2**60 + 2**37)
+
+
+def test_a_mask_takes_numbers_and_one_element_takes_a_format():
+    mask = lp.zeros(3, "bool")
+    mask[1] = 1
+    assert lp.asnumpy(mask).tolist() == [False, True, False]
+    assert f"{lp.full(2, 1.5, 'bfloat16')[0]:.2f}" == "1.50"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: x.__setitem__(0, [1, 2]), ValueError, r"value: shape \(2,\)"),
+        (lambda x: x.__setitem__(0, None), TypeError, "value must"),
+        (lambda x: x.reshape(2.0, 3), TypeError, "shape must"),
+        (lambda x: bool(x), ValueError, "not one number"),
+        (lambda x: x < 1, TypeError, "no comparisons"),
+        (lambda x: len(x[0, 0]), TypeError, "0-d"),
+        (lambda x: lp.full(2, "a", "bool"), TypeError, "value"),
+        (lambda x: lp.full(2, [1, [2]], "float16"), TypeError, "value"),
+        (lambda x: lp.empty((0, 2**70), "float16"), MemoryError, "shape"),
+        (lambda x: lp.scale(x, np.complex64(1 + 2j)), TypeError, "scale must be a real"),
+        (lambda x: lp.scale(x, np.array("1")), TypeError, "scale must be a real"),
+        (lambda x: lp.neg(x, out=np.ma.zeros((2, 3), "f4")), TypeError, "out is a masked"),
+        (lambda x: x.astype(BF16, rounding="stochastic", seed=np.ones(2)), TypeError, "seed"),
+    ],
+)
+def test_unusual_arguments_get_our_own_errors(call, error, message):
+    with pytest.raises(error, match=message) as caught:
+        call(lp.zeros((2, 3), "float32"))
+    assert isinstance(caught.value, lp.LowpError)

@@ -179,3 +179,13 @@ def test_too_many_arrays_or_a_number():
         lp.fuse(lambda *xs: xs[0])(*[x] * 5)
     with pytest.raises(TypeError, match="argument 1 is a plain number"):
         lp.fuse(lp.add)(x, 2.0)
+
+
+def test_one_element_with_two_inputs(shape):
+    fused = lp.fuse(lambda x, y: x * y + 1.0)
+    assert fused(np.float32(2), np.full(1, 3, "f4")).tolist() == [7]
+
+
+def test_a_traced_value_has_no_shape():
+    with pytest.raises(lp.LowpTypeError, match="no contents or shape"):
+        lp.fuse(lambda x: x / x.shape[-1])(np.ones(2, "f4"))

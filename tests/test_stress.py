@@ -221,3 +221,18 @@ def test_arrays_and_quantized_results_pass_through_spawned_processes():
             assert_same(
                 pool.apply(lp.dequantize, (quantized,)), lp.dequantize(lp.quantize(x, name))
             )
+
+
+def test_an_array_sent_to_a_forked_pool_is_an_error_and_no_hang():
+    script = """if True:
+        import multiprocessing, lowp_sycl as lp
+        x = lp.zeros(4, "bfloat16")
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            for use in lp.neg, lp.asnumpy, repr:
+                try:
+                    pool.apply_async(use, (x,)).get(20)
+                except lp.DeviceError as error:
+                    print(error)
+    """
+    done = run_python("-c", script, timeout=120)
+    assert done.stdout.count("spawn") == 3, done.stderr

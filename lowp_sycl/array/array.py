@@ -13,6 +13,7 @@ import numpy.typing as npt
 from lowp_sycl.array import usm
 from lowp_sycl.dtypes.formats import FLOAT32, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.runtime import process
 from lowp_sycl.runtime.devices import probe
 
 
@@ -117,14 +118,17 @@ class Array(Operators):
         return Array(self._bits.T, self._type)
 
     def reshape(self, *shape: Any) -> Array:
+        process.enter()
         try:
             return Array(self._bits.reshape(*shape), self._type)
-        except ValueError as error:
+        except TypeError as error:
+            raise LowpTypeError(f"shape must be integers or a tuple of them: {error}") from error
+        except (ValueError, OverflowError) as error:
             raise LowpValueError(f"shape: {self.shape} cannot become {shape}: {error}") from error
 
     def copy(self) -> Array:
-        result: Array = self.astype(self._type)
-        return result
+        # As bits, since nothing casts to bool.
+        return Array(Array(self._bits, self._type.bits).astype(self._type.bits).bits, self._type)
 
     def to_dpnp(self, dtype: DTypeLike = None) -> Any:
         """The values as a dpnp array: a view if dpnp holds this type, and by default otherwise a
@@ -142,13 +146,27 @@ class Array(Operators):
         return usm.to_dpnp(usm.to_operand(bits, target), target.numpy, bits.flags.writable)
 
     def __getitem__(self, key: Any) -> Array:
+        process.enter()
         return Array(self._bits[_index(key)], self._type)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._bits[_index(key)] = _lp().asarray(value, self._type, device=self.device).bits
+        # creation.py makes Arrays, so it is imported late.
+        from lowp_sycl.array.creation import stored_value
+
+        if not self._bits.flags.writable:
+            raise LowpValueError("the array is read-only; assign to a .copy() of it")
+        codes = stored_value(value, self._type, self.device).bits
+        try:
+            self._bits[_index(key)] = codes
+        except ValueError as error:
+            raise LowpValueError(
+                f"value: shape {codes.shape}, or the index, does not fit {self.shape}: {error}"
+            ) from error
 
     def __len__(self) -> int:
-        return len(self._bits)
+        if not self.shape:
+            raise LowpTypeError("a 0-d array has no length and cannot be iterated; use .item()")
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[Array]:
         return (self[k] for k in range(len(self)))
@@ -160,7 +178,14 @@ class Array(Operators):
 
     def item(self) -> Any:
         """The one element, as a Python number."""
+        if self.size != 1:
+            raise LowpValueError(
+                f"an array of shape {self.shape} is not one number; index it, or use lp.asnumpy"
+            )
         return self.__array__().item()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -174,6 +199,8 @@ class Array(Operators):
     def __eq__(self, other: object) -> bool:
         # The default, identity, would quietly answer False for equal values.
         raise LowpTypeError("lp.Array has no comparisons; compare .to_dpnp() or lp.asnumpy()")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__
 
     def __iadd__(self, other: Any) -> Any:
         return _lp().add(self, other, out=self)
@@ -203,6 +230,7 @@ class Array(Operators):
 
     def _corners(self) -> npt.NDArray[Any]:
         """The elements that a summary shows, with one between them for the dots to replace."""
+        process.enter()
         bits = self._bits
         for axis, size in enumerate(self.shape):
             if size > 7:
@@ -212,7 +240,20 @@ class Array(Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         where = probe(self._bits.sycl_device).filter_string
-        return _unpickle, (dpnp.asnumpy(self._bits), self._type.name, where)
+        return _unpickle, (self.__array__().view(self._type.bits), self._type.name, where)
+
+
+class _Stranded(Array):
+    """An Array that was unpickled in a forked process. Any use of it raises DeviceError.
+
+    An error during unpickling would kill a multiprocessing worker, and its Pool would wait forever.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        process.enter()
 
 
 def _index(key: Any) -> Any:
@@ -224,5 +265,7 @@ def _index(key: Any) -> Any:
 
 def _unpickle(bits: npt.NDArray[Any], dtype: str, where: str) -> Any:
     """Stored pickles name this function. An array goes to the default device if its own is gone."""
+    if process.forked:
+        return _Stranded()
     present = any(caps.filter_string == where for caps in _lp().devices())
     return _lp().asarray(bits.view(resolve(dtype).numpy), device=where if present else None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import sys
 from typing import Any
 
 import dpnp
@@ -12,9 +14,9 @@ import numpy.typing as npt
 from lowp_sycl.array import usm
 from lowp_sycl.array.array import Array
 from lowp_sycl.array.site import ArrayLike, device_array, dtype_of, host_array
-from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType, DTypeLike, resolve
+from lowp_sycl.dtypes.formats import BOOL, FLOAT16, FLOAT64, DType, DTypeLike, resolve
 from lowp_sycl.dtypes.limits import limits_of
-from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.errors import LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import cast, rows, rules
 from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, upload
 from lowp_sycl.runtime.context import Context, context_for, context_of
@@ -69,6 +71,15 @@ def asarray(x: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None)
     return _wrap(_converted(context, source, target))
 
 
+def stored_value(value: Any, dtype: DType, device: DeviceLike) -> Array:
+    """The argument `value`, a number or an array, rounded once to `dtype` on `device`."""
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        value = rules.number(value, "value", last_rounding=dtype is FLOAT64)
+    if dtype_of(value, "value") is not BOOL and dtype is BOOL and np.ndim(value) == 0:
+        value = bool(value)
+    return asarray(value, dtype, device=device)
+
+
 def _checked_shape(shape: Any) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
@@ -79,10 +90,18 @@ def _checked_shape(shape: Any) -> Shape:
     return sizes
 
 
+def _new(context: Context, shape: Any, dtype: DType) -> Operand:
+    sizes = _checked_shape(shape)
+    # An empty array needs no memory, but its strides must fit too.
+    if math.prod(filter(None, sizes)) * dtype.itemsize > sys.maxsize:
+        raise LowpMemoryError("shape spans 2**63 bytes or more; work on the array in parts")
+    return new_operand(context, sizes, dtype)
+
+
 def empty(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     """An uninitialized Array. LOWP_SYCL_DETERMINISTIC=1 fills it with NaN, or else the maximum."""
     context = context_for(device)
-    result = new_operand(context, _checked_shape(shape), resolve(dtype))
+    result = _new(context, shape, resolve(dtype))
     if context.settings.deterministic:
         codes = limits_of(result.dtype).bits
         rows.fill(context, result, codes.get("quiet_nan", codes["max"]))
@@ -92,13 +111,11 @@ def empty(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
 def full(shape: Any, value: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     """An Array of `value`, rounded once to `dtype`."""
     context, target = context_for(device), resolve(dtype)
-    if np.ndim(value) != 0:
-        raise LowpValueError(f"value must be one number, not an array of shape {np.shape(value)}")
-    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
-        value = float(value)
-    code = asnumpy(asarray(bool(value) if target is BOOL else value, target, device=context.queue))
-    result = new_operand(context, _checked_shape(shape), target)
-    rows.fill(context, result, int(code.view(target.bits)))
+    code = stored_value(value, target, context.queue)
+    if code.ndim != 0:
+        raise LowpValueError(f"value must be one number, not an array of shape {code.shape}")
+    result = _new(context, shape, target)
+    rows.fill(context, result, int(asnumpy(code).view(target.bits)))
     return _wrap(result)
 
 
@@ -107,7 +124,7 @@ def zeros(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     context, target = context_for(device), resolve(dtype)
     if refusal := rules.zero_refusal(target):
         raise LowpValueError(f"dtype: {refusal}")
-    result = new_operand(context, _checked_shape(shape), target)
+    result = _new(context, shape, target)
     rows.fill(context, result, 0)
     return _wrap(result)
 

@@ -130,6 +130,8 @@ class Site:
             raise LowpTypeError(
                 f"{name} must be a NumPy, dpnp or lp.Array array, not {type(out).__name__}"
             )
+        if array is None and isinstance(out, np.ma.MaskedArray):
+            raise LowpTypeError(f"{name} is a masked array, whose mask would be stale; pass .data")
         if out.dtype != dtype.numpy:
             raise LowpTypeError(f"{name} has dtype {out.dtype}, but the result is {dtype}")
         if out.shape != shape:

@@ -41,10 +41,11 @@ class Traced(Operators):
 
     def _unknown(self, *_: Any, **__: Any) -> NoReturn:
         raise LowpTypeError(
-            "a traced value has no contents yet, so a fused function cannot branch on it, compare "
-            "it, index it or hand it to NumPy; use only lowp_sycl's element-wise ops, such as "
-            "step, relu and clip"
+            "a traced value has no contents or shape yet, so a fused function cannot branch on it, "
+            "compare it, index it or hand it to NumPy; use only lowp_sycl's element-wise ops, such "
+            "as step, relu and clip"
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = __len__ = __getitem__ = _unknown
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _unknown
+    shape = ndim = size = T = reshape = property(_unknown)

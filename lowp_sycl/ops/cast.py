@@ -35,7 +35,7 @@ NEAREST = CastOptions()
 def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> CastOptions:
     if target is BOOL:
         raise LowpTypeError(f"dtype: {NO_BOOL}")
-    if rounding not in ROUNDINGS:
+    if not isinstance(rounding, str) or rounding not in ROUNDINGS:
         raise LowpValueError(f"rounding: {rounding!r} is not one of {', '.join(ROUNDINGS)}")
     if rounding != "stochastic":
         if seed is not None:
@@ -45,11 +45,13 @@ def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> 
         raise LowpValueError(f'rounding: a cast to {target} truncates and cannot be "stochastic"')
     if seed is None:
         raise LowpValueError('rounding="stochastic" needs a seed, an integer in [0, 2**64)')
-    if not hasattr(seed, "__index__"):
-        raise LowpTypeError(f"seed must be an integer, not {type(seed).__name__}")
-    if not 0 <= operator.index(seed) < 1 << 64:
-        raise LowpValueError(f"seed must be in [0, 2**64), not {seed}")
-    return CastOptions(bool(saturate), rounding, operator.index(seed))
+    try:
+        seed = operator.index(seed)
+    except TypeError:
+        raise LowpTypeError(f"seed must be an integer, not {type(seed).__name__}") from None
+    if not 0 <= seed < 1 << 64:
+        raise LowpValueError("seed must be in [0, 2**64); pass seed % 2**64")
+    return CastOptions(bool(saturate), rounding, seed)
 
 
 def convert(context: Context, out: Operand, x: Operand, options: CastOptions = NEAREST) -> None:

@@ -21,7 +21,7 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        listed = " and ".join(map(str, shapes))
+        listed = " and ".join(map(str, dict.fromkeys(shapes)))
         raise LowpValueError(f"the shapes {listed} do not broadcast to one") from None
 
 

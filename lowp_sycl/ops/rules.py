@@ -46,14 +46,28 @@ def is_scalar(x: Any) -> bool:
     return isinstance(x, (float, numbers.Integral))
 
 
-def number(value: Any, argument: str) -> float:
-    """A parameter as a Python float. The launch rounds it to float32."""
-    if not isinstance(value, (str, bytes, complex)) and getattr(value, "ndim", 0) == 0:
+def _rounded_to_odd(value: int) -> int:
+    """`value` cut to float64's 53 bits, so that rounding it again is like rounding it once."""
+    dropped = max(value.bit_length() - 53, 0)
+    kept = value >> dropped
+    return (kept | (kept << dropped != value)) << dropped
+
+
+def number(value: Any, argument: str, last_rounding: bool = False) -> float:
+    """A parameter as a Python float. The launch rounds it to float32, unless `last_rounding`."""
+    if type(value) is float:
+        return value
+    # float() would parse text, and drop the imaginary part of NumPy's complex numbers.
+    kind = getattr(getattr(value, "dtype", None), "kind", "f")
+    is_real = kind not in "SUc" and not isinstance(value, (str, bytes, bytearray, memoryview))
+    if is_real and getattr(value, "ndim", 0) == 0:
+        if isinstance(value, numbers.Integral) and not last_rounding:
+            value = _rounded_to_odd(int(value))
         try:
             return float(value)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
-        except TypeError:
+        except (TypeError, ValueError):
             pass
     raise LowpTypeError(f"{argument} must be a real number, not {type(value).__name__}")
 
