@@ -5,6 +5,8 @@ import html.parser
 import io
 import json
 import shlex
+import signal
+import subprocess
 import sys
 
 import ml_dtypes
@@ -145,7 +147,7 @@ def test_an_error_in_one_case_does_not_stop_the_run(run_json, tamper):
         (["-o", "GELU,GLEU"], "called GLEU"),
         (["-o", ""], "no case matches"),
         (["-p", "type=f17"], "no case matches"),
-        (["-p", "ne=[1"], "no regular expression"),
+        (["-p", "ne=[1"], "bad regular expression"),
         (["-b", "no such device"], "nothing matches"),
         (["--against", "no such device"], "nothing matches"),
         (["--seed", "-1"], "is not from 0"),
@@ -409,3 +411,51 @@ def test_limits(cli):
     assert rows["signaling_nan"] == ["none"] and rows["min_exponent"] == ["-13"]
     assert {"float16", "float4_e2m1fn", "0x7BFF"} <= set(cli("limits")[1].split())
     assert cli("limits", "float7")[0] == 2
+
+
+@pytest.mark.parametrize("pattern", ["(", "a{99999999999999999999}", "blk.[[:digit:]]"])
+def test_a_pattern_that_python_cannot_read_is_refused(cli, pattern):
+    quantize = "quantize", "in.gguf", "out.gguf", "q8_0", "--tensor-type", f"{pattern}=q4_0"
+    for command in quantize, ("test", "-p", pattern):
+        status, _, err = cli(*command)
+        assert status == 2 and "bad regular expression" in err
+
+
+def test_an_empty_list_of_ops_is_named(cli):
+    status, _, err = cli("test", "-o", "")
+    assert status == 2 and "-o is empty" in err
+
+
+def test_a_damaged_npy_header_is_one_line(cli, tmp_path):
+    path = tmp_path / "x.npy"
+    np.save(path, np.ones(4, "f4"))
+    path.write_bytes(path.read_bytes().replace(b")", b" "))
+    status, _, err = cli("test", "--input", path)
+    assert status == 2 and "no array of numbers" in err
+
+
+def test_tiny_blocks_of_an_input_are_no_failure(run_json, tmp_path):
+    np.save(tmp_path / "x.npy", np.outer([1e-39, 2.0**-125, 1], np.linspace(-1, 1, 32)))
+    run = run_json("test", "--input", tmp_path / "x.npy", "-o", "QUANTIZE", "-p", "ggml_mxfp4")
+    assert run["summary"]["passed"] == 1
+
+
+def test_a_report_that_is_killed_leaves_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "lowp_sycl.cli.commands.report._run_all", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    status, _, err = cli("report", tmp_path / "report.html", "-o", NEG)
+    assert status == 130 and "was not written" in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_quantize_starts_without_the_runner():
+    script = (
+        "import sys; from lowp_sycl.cli.main import main; "
+        "main(['quantize', 'absent.gguf', 'out.gguf', 'q8_0']); "
+        "print({'lowp_sycl.check', 'mpmath', 'matplotlib'} & sys.modules.keys())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "absent.gguf" in done.stderr and done.stdout == "set()\n"

@@ -11,7 +11,9 @@ from matplotlib.image import imread
 from model_files import Type, llama, lowp, read_tensors, refusal, tiny_llama, weights, write_gguf
 from safetensors.numpy import save_file
 
+from lowp_sycl.check import quant_references
 from lowp_sycl.models import values
+from lowp_sycl.quant.formats import FORMATS
 
 
 def snr_db(pairs):
@@ -185,3 +187,32 @@ def test_unusable_models(saved, capsys):
     x[2, 3] = np.nan
     line = refusal(capsys, "compare", saved({"a.weight": x}), "--formats", "mxfp4")
     assert "tensor 'a.weight' holds NaN at [2, 3]" in line
+
+
+def test_nvfp4_has_one_tensor_scale_however_it_is_cut(saved, compare, monkeypatch, device):
+    monkeypatch.setattr(values, "CHUNK_ELEMENTS", 256)
+    x = weights(16, 64, dtype="float32")
+    x[:4], x[9, 5] = 0, -7001
+    (row,) = compare(saved({"a.weight": x}), "nvfp4", *(["-b", device] if device else []))[
+        "formats"
+    ]
+    fmt = FORMATS["nvfp4"]
+    whole = quant_references.dequantize(quant_references.quantize(x, fmt), fmt)
+    assert row["snr_db"] == pytest.approx(snr_db([(x, whole)]), abs=1e-3)
+
+
+def test_a_value_that_decodes_to_infinity_is_not_left_out(saved, capsys):
+    path = saved({"a.weight": np.full((2, 32), np.finfo("f4").max)})
+    line = refusal(capsys, "compare", path, "--formats", "int8")
+    assert "'a.weight' is too large for int8" in line
+
+
+def test_weights_in_integer_codes_get_a_notice(saved, capsys):
+    path = saved({"a.qweight": np.ones((4, 4), "i4"), "b.weight": weights(2, 32)})
+    assert lowp("compare", path, "--formats", "q8_0", "--output", "csv") == 0
+    assert "integer codes (a.qweight)" in capsys.readouterr().err
+
+
+def test_a_long_block_size_is_read_whole(saved, compare):
+    (row,) = compare(saved({"a.weight": weights(2, 32)}), "int8:1000000000000032")["formats"]
+    assert row["format"] == "int8:1000000000000032"

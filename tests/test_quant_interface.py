@@ -360,3 +360,37 @@ def test_past_32_bit_indices(name):
     expected = lp.quantize(row, name)
     assert_same(q.data[-1], expected.data)
     assert_same(q.scale.reshape(-1)[-1:], expected.scale.reshape(-1))
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "value"),
+    [
+        ("int8", "symmetric", None),
+        ("int8", "symmetric", "False"),
+        ("int8", "axis", np.array([0, 1])),
+        ("int8", "block_size", np.array(0.5)),
+        ("mxfp4", "scale_mode", np.array([0, 1])),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(format, name, value):
+    with pytest.raises(lp.LowpError, match=f"^{name}"):
+        lp.quantize(np.ones((2, 32), "f4"), format, **{name: value})
+
+
+def test_dequantize_does_not_ignore_a_quantized_out():
+    q = lp.quantize(np.ones(4, "f4"), "int8")
+    with pytest.raises(lp.LowpTypeError, match=r"out must be .* not Quantized"):
+        lp.dequantize(q, out=q)
+
+
+def test_from_bytes_refuses_a_shape_in_ggmls_order():
+    data = lp.quantize(np.ones((64, 96), "f4"), "q4_0").data
+    with pytest.raises(lp.LowpValueError, match=r"of shape \(64, 96\), not \(96, 64\)"):
+        lp.Quantized.from_bytes(data, "q4_0", np.array([96, 64], np.uint64))
+    for same in data, data.ravel(), data.reshape(-1, 18):
+        assert np.array_equal(lp.Quantized.from_bytes(same, "q4_0", (64, 96)).data, data)
+
+
+def test_figures_add_up_with_sum():
+    total = sum(lp.error(np.float32([2]), np.float32([x])) for x in (1, 5))
+    assert (total.signal, total.noise, total.max_abs_error) == (8, 10, 3)

@@ -7,6 +7,7 @@ import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ def _tensors(path: Path) -> Iterator[tuple[str, Tensor | None]]:
     if start.startswith(b"\x93NUMPY"):
         try:
             yield path.stem, np.asarray(np.load(path, mmap_mode="r"))
-        except (ValueError, EOFError) as error:
+        # NumPy reads the header with Python's own parser, and lets its errors through.
+        except (ValueError, EOFError, TypeError, OverflowError, SyntaxError, TokenError) as error:
             raise LowpValueError(f"--input: {path} is no array of numbers ({error})") from error
     elif path.is_dir() or path.suffix == ".json" or start[8:9] == b"{":
         for name, stored in open_safetensors(path).tensors.items():

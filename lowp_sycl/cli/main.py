@@ -18,27 +18,32 @@ from lowp_sycl.errors import LowpError
 UNUSABLE = 2
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lowp-sycl", description=lowp_sycl.__doc__)
     parser.add_argument("--version", action="version", version=lowp_sycl.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    # A command with a module of its own name does not wait for the others' imports.
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in sorted(names, key=lambda name: name != command):
+        importlib.import_module(f"{commands.__name__}.{name}").register(subparsers)
+        if command in subparsers.choices:
+            break
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0 is success, 1 a failed comparison, 2 a wrong call or unusable input."""
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
     try:
+        arguments = _parser(next(iter(words), None)).parse_args(words)
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would flush, and fail again, at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (LowpError, OSError) as error:
-        print(f"lowp-sycl: {for_terminal(error)}", file=sys.stderr)
+    except (LowpError, OSError, MemoryError) as error:
+        print(f"lowp-sycl: {for_terminal(error) or 'out of memory'}", file=sys.stderr)
         return UNUSABLE
     except KeyboardInterrupt as interrupt:
         print(f"lowp-sycl: {for_terminal(interrupt) or 'interrupted'}", file=sys.stderr)

@@ -6,12 +6,16 @@ import argparse
 import re
 from collections.abc import Callable
 
+from lowp_sycl.cli.long_job import add_device
+from lowp_sycl.cli.text import as_pattern
+from lowp_sycl.errors import LowpValueError
+
 
 def _pattern(text: str) -> re.Pattern[str]:
     try:
-        return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
+        return as_pattern(text, repr(text))
+    except LowpValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _integer_in(low: int, high: int) -> Callable[[str], int]:
@@ -31,9 +35,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         metavar="OPS",
         help="op names or whole case names, separated by commas",
     )
-    parser.add_argument(
-        "-b", "--device", metavar="DEVICE", help="a filter string, or part of a device's name"
-    )
+    add_device(parser)
     parser.add_argument(
         "-p",
         "--params",

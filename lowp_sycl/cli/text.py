@@ -1,6 +1,11 @@
-"""Text from users and their files, made safe to show."""
+"""Text from users and their files: made safe to show, or read as a pattern."""
 
 from __future__ import annotations
+
+import re
+import warnings
+
+from lowp_sycl.errors import LowpValueError
 
 
 def for_terminal(text: object) -> str:
@@ -12,3 +17,16 @@ def for_csv(text: object) -> str:
     """`text` as a cell that a spreadsheet does not run as a formula."""
     cell = for_terminal(text)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def as_pattern(text: str, option: str, flags: int = 0) -> re.Pattern[str]:
+    """`option` is what the error calls it."""
+    with warnings.catch_warnings():
+        # Python only warns of [[:digit:]], which ggml's tools know, and then reads it otherwise.
+        warnings.simplefilter("error", FutureWarning)
+        try:
+            return re.compile(text, flags)
+        except (re.error, FutureWarning, OverflowError, RecursionError) as error:
+            raise LowpValueError(
+                f"{option} has a bad regular expression: {error}; the syntax is Python's"
+            ) from error

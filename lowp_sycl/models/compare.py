@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lowp_sycl.array.creation import asarray
 from lowp_sycl.array.site import ArrayLike
@@ -17,8 +21,9 @@ from lowp_sycl.models.gguf_file import MAGIC, open_gguf
 from lowp_sycl.models.plan import Step, plan
 from lowp_sycl.models.roles import Roles
 from lowp_sycl.models.safetensors_file import open_safetensors
-from lowp_sycl.models.stored import Chunk, Model, leading_bytes
+from lowp_sycl.models.stored import Chunk, Model, Stored, leading_bytes
 from lowp_sycl.quant import ErrorStats, error, quantize
+from lowp_sycl.quant.api import nvfp4_part
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.layout import checked_layout
 from lowp_sycl.runtime.devices import DeviceLike, capabilities
@@ -45,12 +50,12 @@ class Candidate:
     def parse(cls, text: str) -> Candidate:
         name, colon, block = text.strip().lower().partition(":")
         family = FORMATS[name].family if name in FORMATS else "ggml"
-        if colon and not (family == "scaled" and block.isdecimal() and int(block[:12]) > 0):
+        if colon and not (family == "scaled" and re.fullmatch("[1-9][0-9]{0,17}", block)):
             raise LowpValueError(
                 f"--formats: {text} is not a scaled format with a block size, such as int4:32"
             )
         if family != "ggml":
-            return cls(name, False, int(block[:12]) if colon else None)
+            return cls(name, False, int(block) if colon else None)
         others = [f.name for f in FORMATS.values() if f.family != "ggml"]
         return cls(gguf_types.parse(name, "--formats", others), True)
 
@@ -74,11 +79,16 @@ class Candidate:
         arrays = checked_layout(FORMATS[self.type], shape, **self._scaling()).arrays(False)
         return sum(math.prod(sizes) * dtype.itemsize for sizes, dtype in arrays.values())
 
-    def apply(self, step: Step, chunk: Chunk, x: ArrayLike, device: DeviceLike) -> Any:
+    def apply(
+        self, step: Step, chunk: Chunk, x: ArrayLike, peak: Callable[[], float], device: DeviceLike
+    ) -> Any:
+        """`x` holds the values of `chunk`. `peak` gives the largest magnitude of its tensor."""
         if not self.changes(step):
             return x
         if self.in_gguf:
             return values.convert(chunk, x, step.type, device)
+        if self.type == "nvfp4" and chunk.size < chunk.tensor.size:
+            return nvfp4_part(x, peak(), device)
         return quantize(x, self.type, device=device, **self._scaling())
 
 
@@ -106,10 +116,21 @@ class Cost:
         return [(self.steps[name], stats) for name, stats in ranked]
 
 
+def _largest_magnitude(tensor: Stored, device: DeviceLike) -> float:
+    """Of the finite values. It is their largest error against zero."""
+    largest = 0.0
+    for chunk in values.chunks(tensor, device):
+        zeros = np.broadcast_to(np.float32(0), chunk.shape)
+        stats = error(zeros, values.read(chunk, device), device=device)
+        largest = max(largest, stats.max_abs_error)
+    return largest
+
+
 def measure(
     roles: Roles, candidates: Sequence[Candidate], device: DeviceLike, progress: Progress
 ) -> list[Cost]:
-    """Reads the model once: each chunk goes through every format while it is on the device."""
+    """Each chunk goes through every format while it is on the device. So the model is read once,
+    but for the tensors of several chunks, whose scale in nvfp4 takes a pass of its own."""
     costs = [
         Cost(c, {step.tensor.name: step for step in plan(roles.matrices, roles.kept, c.type)})
         for c in candidates
@@ -122,6 +143,7 @@ def measure(
             progress(chunk)
     in_place = capabilities(device).shares_host_memory
     for tensor in roles.matrices:
+        peak = functools.cache(functools.partial(_largest_magnitude, tensor, device))
         for chunk in values.chunks(tensor, device):
             x = values.read(chunk, device)
             if not (in_place and x.flags.aligned):
@@ -133,8 +155,14 @@ def measure(
                 candidate, step = cost.candidate, cost.steps[tensor.name]
                 key = step.type if candidate.changes(step) else "", candidate.block_size
                 if key not in measured:
-                    result = candidate.apply(step, chunk, x, device)
+                    result = candidate.apply(step, chunk, x, peak, device)
                     measured[key] = error(x, result, device=device)
+                    # The figures leave such values out, so they would flatter the format.
+                    if measured[key].non_finite:
+                        raise tensor.error(
+                            f"is too large for {candidate}, in which it decodes to infinity; "
+                            "leave that format out"
+                        )
                 cost.errors[tensor.name] = cost.errors.get(tensor.name, NO_ERROR) + measured[key]
             progress(chunk)
     return costs

@@ -35,6 +35,8 @@ _SAFETENSORS_KEPT = re.compile(
 )
 _SAFETENSORS_WEIGHT = re.compile(r"(weight|kernel|weight_[ih]h\w*|experts\.\w+_proj)\Z")
 _SAFETENSORS_BUFFER = re.compile(r"(mask|masked_bias|inv_freq|_cached)\Z")
+#: Integer tensors of these names hold the codes of GPTQ, AWQ, bitsandbytes and their like.
+_SAFETENSORS_CODES = re.compile(r"(weight|weight_packed|_blocks)\Z")
 
 
 class Roles(NamedTuple):
@@ -42,6 +44,11 @@ class Roles(NamedTuple):
     kept: list[Stored]
     #: Masks, indices and caches, which a conversion to GGUF drops.
     left_out: list[Stored]
+
+    @property
+    def coded(self) -> list[Stored]:
+        """Those left out that are weights after all, in another program's integer codes."""
+        return [tensor for tensor in self.left_out if _SAFETENSORS_CODES.search(tensor.name)]
 
 
 def _is_matrix(tensor: Stored) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from lowp_sycl.array.site import ArrayLike, Site, dtype_of
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DTypeLike, Kind, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -21,13 +23,15 @@ _VALUE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 def _check_options(
-    fmt: Format, symmetric: bool, scale: Any, zero_point: Any, scale_mode: Any
+    fmt: Format, symmetric: Any, scale: Any, zero_point: Any, scale_mode: Any
 ) -> None:
     if not fmt.writable:
         raise LowpValueError(f"format: {fmt.name} can be dequantized but not written")
+    if not isinstance(symmetric, int | np.bool_):
+        raise LowpTypeError(f"symmetric must be True or False, not {symmetric!r}")
     if scale_mode is not None and fmt.family != "mx":
         raise LowpValueError(f"scale_mode is for the MX formats, not {fmt.name}; leave it out")
-    if scale_mode is not None and scale_mode not in SCALE_MODES:
+    if scale_mode is not None and str(scale_mode) not in SCALE_MODES:
         raise LowpValueError(f"scale_mode: {scale_mode!r} is not one of {', '.join(SCALE_MODES)}")
     if fmt.family != "scaled":
         for name, value in ("scale", scale), ("zero_point", zero_point):
@@ -109,9 +113,23 @@ def quantize(
         centred = not symmetric or layout.element.kind == Kind.unsigned_int
         stored, result = allocate(site, layout, centred, out)
         scheme = scheme_of(layout, stored, bool(symmetric), scale_mode or "floor")
+        coding.choose_tensor_scale(context, scheme, source)
         coding.quantize(context, layout, scheme, stored["data"], source)
         if check and fmt.family != "mx":
             _check_finite(context, scheme, source)
+    site.finish()
+    return result
+
+
+def nvfp4_part(x: ArrayLike, peak: float, device: DeviceLike) -> Quantized:
+    """The finite `x` in nvfp4, as part of a tensor whose largest magnitude is `peak`."""
+    site = Site(device, x=x, peak=np.array([peak], np.float32))
+    source = site.read("x")
+    layout = checked_layout(lookup("nvfp4"), source.shape)
+    stored, result = allocate(site, layout, False)
+    scheme = scheme_of(layout, stored)
+    coding.choose_tensor_scale(site.context, scheme, site.read("peak"))
+    coding.quantize(site.context, layout, scheme, stored["data"], source)
     site.finish()
     return result
 
@@ -140,6 +158,8 @@ def dequantize(
         raise LowpTypeError(
             f"dtype must be float32, float16 or bfloat16, not {target}; lp.cast goes on from there"
         )
+    if isinstance(out, Quantized):
+        raise LowpTypeError("out must be a NumPy, dpnp or lp.Array array, not Quantized")
     site = site_with(device, q=q, out=out)
     site.context.element(target)
     stored = read(site, "q", q)

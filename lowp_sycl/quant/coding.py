@@ -134,11 +134,15 @@ def encode(context: Context, layout: Layout, scheme: Scheme, data: Operand, x: O
         packing.pack(context, data, codes, width)
 
 
-def quantize(context: Context, layout: Layout, scheme: Scheme, data: Operand, x: Operand) -> None:
-    """Write the scales of `x`, and its codes."""
+def choose_tensor_scale(context: Context, scheme: Scheme, x: Operand) -> None:
+    """Write nvfp4's second scale, from the largest magnitude in `x`."""
     if scheme.tensor_scale is not None:
         whole = Scheme("nvfp4_tensor", scheme.element, scheme.tensor_scale)
         _choose_scales(context, grid_of(x.shape, None), whole, x)
+
+
+def quantize(context: Context, layout: Layout, scheme: Scheme, data: Operand, x: Operand) -> None:
+    """Write the scales of `x`, and its codes, under the tensor scale that `scheme` may hold."""
     grid = _grid(layout) if layout.size else grid_of(x.shape, None)
     if layout.size and _can_fuse(layout, grid, x):
         _fuse(context, grid, scheme, data, x)

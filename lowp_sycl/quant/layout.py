@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from dataclasses import dataclass
@@ -74,9 +75,10 @@ class Layout:
 
 
 def _integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise LowpTypeError(f"{name} must be an integer or None, not {value!r}")
-    return operator.index(value)
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise LowpTypeError(f"{name} must be an integer or None, not {value!r}")
 
 
 def checked_axis(axis: Any, shape: Shape) -> int | None:

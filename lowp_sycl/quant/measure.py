@@ -76,6 +76,10 @@ class ErrorStats:
             self.non_finite + other.non_finite,
         )
 
+    def __radd__(self, other: int) -> ErrorStats:
+        """`sum` starts from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
     def __repr__(self) -> str:
         names = "snr_db", "nmse", "max_abs_error", "non_finite"
         return f"ErrorStats({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

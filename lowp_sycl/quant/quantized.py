@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -180,6 +181,11 @@ class Quantized:
                 f"data has {data.size} bytes, but {fmt.name} of shape {layout.shape} takes "
                 f"{needed} ({layout.data_shape[-1]} for each row)"
             )
+        if data.shape != layout.data_shape and data.shape == _reversed_data_shape(layout):
+            raise LowpValueError(
+                f"data of shape {data.shape} holds {fmt.name} of shape {layout.shape[::-1]}, not "
+                f"{layout.shape}; reverse a shape that is in ggml's order, or pass the data flat"
+            )
         site = Site(device, data=data)
         if site.kind == NUMPY:
             data = np.ascontiguousarray(data)
@@ -211,6 +217,11 @@ def assemble(layout: Layout, arrays: dict[str, ArrayLike], queue: Any) -> Quanti
     q = object.__new__(Quantized)
     q._layout, q._arrays, q._queue = layout, arrays, queue
     return q
+
+
+def _reversed_data_shape(layout: Layout) -> Shape:
+    """The gguf package gives a tensor's data in NumPy's order, but its shape in ggml's."""
+    return dataclasses.replace(layout, shape=layout.shape[::-1]).data_shape
 
 
 def _kind(x: ArrayLike) -> int:

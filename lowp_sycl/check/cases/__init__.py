@@ -58,6 +58,8 @@ def select(
     """The cases that a word of `filters` names and whose variables match `pattern`."""
     if filters is not None:
         words = set(_words(filters))
+        if not words:
+            raise LowpValueError("-o is empty; --list-ops shows the ops")
         named = {case.name: case for case in by_name_only if case.name in words}
         named.update((case.name, case) for case in cases if {case.op, case.name} & words)
         cases = list(named.values())

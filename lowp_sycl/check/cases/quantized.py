@@ -53,6 +53,15 @@ def _by_gguf(direction: str, x: Tensor, fmt: Format) -> Tensor | None:
     return None
 
 
+def _where_ggml_is_defined(x: Tensor, fmt: Format) -> Tensor:
+    """`x` in float32, with zeros for the blocks whose exponent would wrap in ggml_mxfp4."""
+    values = x.astype(np.float32, order="C")
+    if fmt.name == "ggml_mxfp4":
+        blocks = values.reshape(-1, fmt.block_size or 1)
+        blocks[np.abs(blocks).max(axis=1) < 2.0**-125] = 0
+    return values
+
+
 def _round_trip(x: Tensor, back: Tensor, fmt: Format, reference: str) -> Verdict:
     """Each block's RMS error is within 0.6 of an even step between its extremes. Rounding to such
     steps errs by 0.5 at most, and by 0.29 on average."""
@@ -120,7 +129,7 @@ class Quantize(_Coding):
             codes = quant_references.unpack(data, x.shape, fmt.element.numpy)
             expected = quant_references.quantize(x, fmt, **self.options)
             return judge_parts({**outputs, "codes": codes}, expected, inputs)
-        if (theirs := _by_gguf("quantize", x.astype(np.float32), fmt)) is not None:
+        if (theirs := _by_gguf("quantize", _where_ggml_is_defined(x, fmt), fmt)) is not None:
             return judge_parts(outputs, {"data": theirs}, reference="gguf")
         if (back := _by_gguf("dequantize", data, fmt)) is not None:
             return _round_trip(x, back, fmt, "round trip through gguf")
@@ -130,7 +139,9 @@ class Quantize(_Coding):
     def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
         type_id = self._type_id(ggml)
         return lambda inputs, outputs: judge_parts(
-            outputs, {"data": ggml.quantize(inputs[0], type_id)}, reference="ggml"
+            outputs,
+            {"data": ggml.quantize(_where_ggml_is_defined(inputs[0], self.fmt), type_id)},
+            reference="ggml",
         )
 
 

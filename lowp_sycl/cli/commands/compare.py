@@ -58,7 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
     if narrow:
         long_job.notice(
             f"the model already holds {', '.join(sorted(narrow))}; errors are measured against "
-            "those values, and come on top of their own"
+            "those values, without any scales kept in other tensors, and come on top of their own"
+        )
+    if found.coded:
+        long_job.notice(
+            f"no figure counts the weights that are stored as integer codes "
+            f"({long_job.some_names(found.coded)}); compare the model that this one was made from"
         )
     if Candidate("mxfp4", in_gguf=False) in candidates:
         long_job.notice("mxfp4 is OCP's here; quantize's MXFP4 is ggml_mxfp4, of the same size")

@@ -10,7 +10,7 @@ from typing import Any
 
 from lowp_sycl.cli import long_job
 from lowp_sycl.cli.long_job import count, mebibytes, notice
-from lowp_sycl.cli.text import for_terminal
+from lowp_sycl.cli.text import as_pattern, for_terminal
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import gguf_types
 from lowp_sycl.models.convert import Conversion, check_sources
@@ -59,11 +59,8 @@ def _overrides(arguments: argparse.Namespace) -> list[Override]:
         regex, _, name = text.rpartition("=")
         if not (regex and name):
             raise LowpValueError(f"{option} is not REGEX=FORMAT, such as attn_v=q8_0")
-        try:
-            # llama-quantize puts the pattern in lower case.
-            pattern = re.compile(regex, re.IGNORECASE)
-        except re.error as error:
-            raise LowpValueError(f"{option} has a bad regular expression: {error}") from error
+        # llama-quantize puts the pattern in lower case.
+        pattern = as_pattern(regex, option, re.IGNORECASE)
         overrides.append(Override(pattern, gguf_types.parse(name, "--tensor-type"), option))
     return overrides
 

@@ -11,6 +11,7 @@ from lowp_sycl.check import cases, page, results, timing
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.runner import Runner
 from lowp_sycl.cli import runner_options
+from lowp_sycl.cli.long_job import stoppable
 from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.models.output import check_output, whole_file
 from lowp_sycl.runtime.context import context_for
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     context = context_for(arguments.device)
     size = [f"--log2-elements={arguments.log2_elements}"]
     # Opened first, so that a folder which cannot be written is known before the long part.
-    with whole_file(path, [], replace) as file:
+    with stoppable(), whole_file(path, [], replace) as file:
         tests = _run_all(Runner("test", context, seed), [c for c in standard if c.name in chosen])
         bandwidth = timing.copy_bandwidth(context, elements)
         timer = Runner("perf", context, seed, arguments=size)
