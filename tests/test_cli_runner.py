@@ -59,6 +59,8 @@ def tamper(monkeypatch):
             change(lambda n, *a: real(context, n, *a, **options), name, *arguments)
 
         monkeypatch.setattr(Context, "launch", launch)
+        # Small dense calls would repeat a prepared launch, which does not pass through here.
+        monkeypatch.setattr("lowp_sycl.array.shortcut.KINDS", ())
 
     return install
 
@@ -145,7 +147,7 @@ def test_an_error_in_one_case_does_not_stop_the_run(run_json, tamper):
     ("arguments", "message"),
     [
         (["-o", "GELU,GLEU"], "called GLEU"),
-        (["-o", ""], "no case matches"),
+        (["-o", ""], "-o is empty"),
         (["-p", "type=f17"], "no case matches"),
         (["-p", "ne=[1"], "bad regular expression"),
         (["-b", "no such device"], "nothing matches"),
@@ -419,11 +421,6 @@ def test_a_pattern_that_python_cannot_read_is_refused(cli, pattern):
     for command in quantize, ("test", "-p", pattern):
         status, _, err = cli(*command)
         assert status == 2 and "bad regular expression" in err
-
-
-def test_an_empty_list_of_ops_is_named(cli):
-    status, _, err = cli("test", "-o", "")
-    assert status == 2 and "-o is empty" in err
 
 
 def test_a_damaged_npy_header_is_one_line(cli, tmp_path):
