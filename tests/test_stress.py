@@ -228,11 +228,12 @@ def test_an_array_sent_to_a_forked_pool_is_an_error_and_no_hang():
         import multiprocessing, lowp_sycl as lp
         x = lp.zeros(4, "bfloat16")
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            for use in lp.neg, lp.asnumpy, repr:
+            q = lp.quantize(x, "int8")
+            for use, sent in (lp.neg, x), (lp.asnumpy, x), (repr, x), (lp.dequantize, q):
                 try:
-                    pool.apply_async(use, (x,)).get(20)
+                    pool.apply_async(use, (sent,)).get(20)
                 except lp.DeviceError as error:
                     print(error)
     """
     done = run_python("-c", script, timeout=120)
-    assert done.stdout.count("spawn") == 3, done.stderr
+    assert done.stdout.count("spawn") == 4, done.stderr

@@ -183,3 +183,9 @@ def test_leaky_relu_with_no_slope_has_a_limit():
 
 def test_every_row_of_the_table_is_exported():
     assert [getattr(lp, name).__name__ for name in OPS] == list(OPS)
+
+
+def test_extreme_parameters_keep_the_limits_at_infinity(device):
+    x = half(-np.inf, np.inf)
+    assert_same(lp.xielu(x, -200, -200, 0.5, -1e-6, device=device), half(np.inf, np.inf))
+    assert_same(lp.swiglu_oai(x, half(1, 1), alpha=0, device=device), half(-np.inf, 7))

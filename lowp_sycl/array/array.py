@@ -243,17 +243,8 @@ class Array(Operators):
         return _unpickle, (self.__array__().view(self._type.bits), self._type.name, where)
 
 
-class _Stranded(Array):
-    """An Array that was unpickled in a forked process. Any use of it raises DeviceError.
-
-    An error during unpickling would kill a multiprocessing worker, and its Pool would wait forever.
-    """
-
-    def __init__(self) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        process.enter()
+class _Stranded(process.Stranded, Array):
+    pass
 
 
 def _index(key: Any) -> Any:

@@ -81,6 +81,8 @@ class Runner:
         if self.against is None:
             return functools.partial(case.judge, self.context)
         case.path(self.against)
+        if not case.is_reproducible:
+            return functools.partial(case.judge, self.context)
         return functools.partial(_beside_device, case, self.against)
 
     def _test(self, case: Case, result: Result) -> None:

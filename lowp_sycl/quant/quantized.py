@@ -21,6 +21,7 @@ from lowp_sycl.quant import given, packing
 from lowp_sycl.quant.formats import lookup
 from lowp_sycl.quant.layout import Layout, checked_layout
 from lowp_sycl.quant.scheme import Stored
+from lowp_sycl.runtime import process
 from lowp_sycl.runtime.devices import DeviceLike, capabilities, devices, queue_for
 
 
@@ -210,6 +211,10 @@ class Quantized:
         return _unpickle, (*layout, arrays, kind, capabilities(self._queue).filter_string)
 
 
+class _Stranded(process.Stranded, Quantized):
+    pass
+
+
 _KIND_NAMES = {NUMPY: "numpy", DPNP: "dpnp", ARRAY: "lowp_sycl"}
 
 
@@ -252,6 +257,8 @@ def _unpickle(
     where: str,
 ) -> Quantized:
     """Stored pickles name this function. A tensor goes to the default device if its own is gone."""
+    if process.forked:
+        return _Stranded()
     layout = Layout(lookup(format), shape, axis, block_size)
     arrays = {name: codes.view(resolve(dtype).numpy) for name, (codes, dtype) in bits.items()}
     device = where if any(caps.filter_string == where for caps in devices()) else None

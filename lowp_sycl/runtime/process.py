@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import dpctl
 
@@ -44,6 +45,19 @@ def enter() -> None:
             'survive; start workers with multiprocessing.get_context("spawn")'
         )
     _started = True
+
+
+class Stranded:
+    """Mixed into what is unpickled in a forked process, so that any use of it raises DeviceError.
+
+    An error during unpickling would kill a multiprocessing worker, and its Pool would wait forever.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        enter()
 
 
 def _note_fork() -> None:

@@ -69,6 +69,8 @@ class Case(abc.ABC):
 
     #: The range of inputs in ggml's own test, if the case draws from it.
     within: Range | None = None
+    #: Whether every sound device gives the same bits.
+    is_reproducible = True
 
     def __init__(self, op: str, variables: Variables, sources: Sequence[Source]) -> None:
         """A variable whose value is None is printed as a bare word."""

@@ -42,6 +42,8 @@ class RawHalf(Case):
         sources = [first] if probe.endswith("float") else [first, second]
         super().__init__("HALF", {"op": probe, "values": values}, sources)
         self.probe = probe
+        # OpenCL allows a half division 1 ulp, and nothing else any error.
+        self.is_reproducible = probe != "div"
         self.result = FLOAT32 if probe == "to_float" else FLOAT16
 
     def path(self, context: Context) -> str:
@@ -64,8 +66,7 @@ class RawHalf(Case):
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         exact = widen(inputs[0]) if len(inputs) == 1 else references.exact(self.probe, *inputs)
-        # OpenCL allows a half division 1 ulp, and nothing else any error.
-        ulps = 1 if self.probe == "div" else 0
+        ulps = 0 if self.is_reproducible else 1
         wanted = Expectation(round_once(exact, self.result.numpy), exact, ulps)
         return judge(outputs["output"], wanted, inputs, self.ordinary(inputs))
 

@@ -36,12 +36,14 @@ template <class F> LOWP_INLINE F quotient(F n, F d) {
     return n / d;
   } else {
     // A GPU's exact division would cost more than the rest of an activation. Subtracting d's bits
-    // from a constant is 1 / d within 5.1%, each Newton step squares the error, and two corrections
-    // by the exact remainder then round correctly (Markstein).
+    // from a constant is 1 / d within 5.1%. Three Newton steps bring that within an ulp, and a
+    // fourth rounds it correctly; two corrections by the exact remainder then do so for the
+    // quotient (Markstein).
     F r = as<float>(0x7EF311C7U - as<u32>(d));
-    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
-    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
-    r = lowp::fma(lowp::fma(-d, r, 1.0F), r, r);
+    const auto improved = [&](F guess) LOWP_LAMBDA {
+      return lowp::fma(lowp::fma(-d, guess, 1.0F), guess, guess);
+    };
+    r = improved(improved(improved(improved(r))));
     // Where d's significand is all ones, Newton stops an ulp short.
     r = (as<u32>(d) & 0x7FFFFFU) == 0x7FFFFFU ? as<float>(0x7F000000U - as<u32>(d)) : r;
     F q = n * r;

@@ -174,7 +174,10 @@ struct xielu {
     const F bend = e.power() == 1.0F ? e.curvature + (m - x) : expm1 - x;
     const F near = lowp::fma(bend, alpha, beta * x);
     const F far = lowp::fma(expm1, alpha, -softplus_n * x);
-    return x > 0.0F ? x * lowp::fma(x, softplus_p, beta) : x < -2.0F ? far : near;
+    const F y = x > 0.0F ? x * lowp::fma(x, softplus_p, beta) : x < -2.0F ? far : near;
+    // Both limits are +inf, even where a softplus has underflowed to 0.
+    const bool has_underflowed = softplus_n * softplus_p == 0.0F;
+    return lowp::abs(x) == (has_underflowed ? kInfinity : kQuietNan) ? F(kInfinity) : y;
   }
 };
 
@@ -207,7 +210,8 @@ struct swiglu_oai {
   LOWP_BINARY {
     const F gate = lowp::min(a, limit);
     const auto z = math::exact_product(gate, F(alpha));
-    const F y = math::times_sigmoid(gate, z.high, z.low);
+    // With an alpha of 0, an infinite gate has a limit, though z is NaN.
+    const F y = alpha == 0.0F ? 0.5F * gate : math::times_sigmoid(gate, z.high, z.low);
     return y * (clip{-limit, limit}(b) + 1.0F);
   }
 };
