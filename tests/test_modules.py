@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import gpu_code
 import pytest
@@ -15,11 +16,15 @@ from lowp_sycl.runtime.modules import build_options, manifest
 
 def test_every_module_is_valid_and_as_its_manifest_says():
     tools = conda_prefix("spirv") / "bin"
-    for module in manifest().values():
+
+    def disassembled(module):
         subprocess.run([tools / "spirv-val", module.path], check=True)
-        text = subprocess.run(
-            [tools / "spirv-dis", module.path], check=True, capture_output=True
-        ).stdout
+        return subprocess.check_output([tools / "spirv-dis", "--raw-id", module.path])
+
+    modules = list(manifest().values())
+    with ThreadPoolExecutor(2) as pool:
+        texts = list(pool.map(disassembled, modules))
+    for module, text in zip(modules, texts, strict=True):
         assert b"Float64" not in text, module.name
         assert b"SubgroupSize " not in text, module.name
         assert module.half == (b"OpTypeFloat 16" in text), module.name

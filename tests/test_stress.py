@@ -119,10 +119,12 @@ def test_host_input_is_the_callers_again_on_return():
     assert set(np.unique(dpnp.asnumpy(total))) == {55}
 
 
-def test_eight_threads_from_a_cold_start():
+@pytest.mark.parametrize("switch_seconds", [1e-6, 1e-4, 5e-3])
+def test_eight_threads_from_a_cold_start(switch_seconds):
     script = """if True:
-        import threading, numpy as np, lowp_sycl as lp
+        import sys, threading, numpy as np, lowp_sycl as lp
         from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(float(sys.argv[1]))
         barrier = threading.Barrier(8)
         def work(k):
             x = np.linspace(-k, k, 5000).astype("f2")
@@ -133,7 +135,7 @@ def test_eight_threads_from_a_cold_start():
             return k
         print(sum(ThreadPoolExecutor(8).map(work, range(8))))
     """
-    done = run_python("-c", script)
+    done = run_python("-c", script, switch_seconds, timeout=90)
     assert (done.returncode, done.stdout) == (0, "28\n"), done.stderr
 
 

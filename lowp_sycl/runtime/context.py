@@ -11,6 +11,7 @@ from typing import Any
 
 import dpctl
 import dpctl.memory
+import dpnp
 from dpctl.utils import SequentialOrderManager
 
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -35,6 +36,9 @@ Launch = tuple[modules.Kernel, list[Any], list[int], list[int]]
 
 class Context:
     def __init__(self, queue: dpctl.SyclQueue, chosen: settings.Settings) -> None:
+        # dpnp's and dpctl's extensions set themselves up on first use, and deadlock with the GIL if
+        # two threads get there at once. This is that first use, under `process.first_use`.
+        dpnp.zeros(1, dtype="u1", sycl_queue=queue)
         self.queue = queue
         self.settings = chosen
         self.caps = caps = probe(queue.sycl_device)
