@@ -185,7 +185,7 @@ def test_dpnp_never_takes_the_bits_for_integers():
             misuse(x)
     with pytest.raises(TypeError, match="cannot hold bfloat16"):
         x.to_dpnp("bfloat16")
-    assert dpnp.asarray(lp.full(3, 1.5, "float16")).tolist() == [1.5] * 3
+    assert dpnp.asnumpy(dpnp.asarray(lp.full(3, 1.5, "float16"))).tolist() == [1.5] * 3
 
 
 def test_repr():
