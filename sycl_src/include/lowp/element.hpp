@@ -43,7 +43,16 @@ struct SoftHalf {
   constexpr explicit SoftHalf(u32 /*word*/ = 0) {}
   static constexpr Format format() { return formats::float16; }
   static constexpr u32 nan_code() { return format().nan_code(); }
-  template <class U> LOWP_INLINE static auto decode(U codes) { return widen(codes, format()); }
+  template <class U> LOWP_INLINE static auto decode(U codes) {
+    if constexpr (lane_count<U> > 1) {
+      return widen(codes, format());
+    } else {
+      // A GPU multiplies subnormals at full speed, and this needs fewer of its registers.
+      const u32 shifted = (codes & 0x7FFFU) << 13;
+      const u32 special = as<u32>(as<i32>(0x0F7FFFFFU - shifted) >> 31) & kInfinityBits;
+      return as<float>(as<u32>(as<float>(shifted) * 0x1p112F) | special | (codes >> 15 << 31));
+    }
+  }
   template <class F> LOWP_INLINE static auto encode_number(F x) {
     return narrow_number(x, format());
   }
