@@ -1,5 +1,6 @@
 // Fills an op's table: for each code of a narrow format, the code of its correctly rounded result.
 #include <lowp/convert.hpp>
+#include <lowp/estimate.hpp>
 #include <lowp/kernel.hpp>
 #include <lowp/ops.hpp>
 
@@ -16,7 +17,9 @@ template <class Op> LOWP_INLINE void fill_entry(char* table, Format f) {
   const float x = widen(code, f);
   const float rough = Op{}(x);
   const bool is_ordinary = x != 0.0F && lowp::abs(x) < kInfinity && rough == rough;
-  const u64 result = is_ordinary ? pack<u64>(Op::exact(unpack(u64{code}, f)), f) : narrow(rough, f);
+  const Estimate estimate(rough, [&](float v) LOWP_LAMBDA { return narrow_number(v, f); });
+  const bool is_open = is_ordinary && !estimate.is_settled;
+  const u64 result = is_open ? pack<u64>(Op::exact(unpack(u64{code}, f)), f) : narrow(rough, f);
   if (is_byte) {
     pointer_to<u8>(table)[code] = static_cast<u8>(result);
   } else {

@@ -1,5 +1,6 @@
 // Ops on narrow types by way of a table that is indexed by the input's code.
 #include <lowp/elementwise.hpp>
+#include <lowp/estimate.hpp>
 
 using namespace lowp;
 
@@ -41,18 +42,15 @@ LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Ou
       extent, out, [](auto entries) { return entries; }, Entries<In, Out>{x, table});
 }
 
-/// For GPUs, where a scattered load of each result would cost more than computing it. The float32
-/// result is within 4 ulp, so if the points 8 to 16 ulp either side of it round alike, that is the
-/// answer. About one float16 result in 400 is too close to call, and comes from the table.
+/// For GPUs, where a scattered load of each result would cost more than computing it. Only a result
+/// that is too close to call comes from the table.
 template <class Element, class Op>
 LOWP_INLINE void compute_or_lookup(Extent extent, Rows<u16> out, Rows<const u16> x,
                                    const u16* table) {
   const auto each = [&](u32 code) LOWP_LAMBDA {
-    const float y = Op{}(Element::decode(code));
-    const float margin = lowp::fma(lowp::abs(y), 0x1p-20F, 0x1p-145F);
-    const u32 below = Element::encode_number(y - margin);
-    const bool is_settled = below == Element::encode_number(y + margin) && margin < kInfinity;
-    return is_settled ? below : table[code];
+    const Estimate y(Op{}(Element::decode(code)),
+                     [](float v) { return Element::encode_number(v); });
+    return y.is_settled ? y.code : table[code];
   };
   transform<gpu, u16>(extent, out, each, x);
 }

@@ -146,8 +146,7 @@ template <class F> LOWP_INLINE F times_normal_cdf(F x) {
   const Pair<F> z = exact_product(-0.5F * a, a);
   const auto e = exponential(z.high, z.low);
   const F product = u * (kCentre + lowp::fma(kCentre + rest, e.excess, rest));
-  const F tail = product * e.power(32) * 0x1p-32F;
-  return lowp::copysign(x > 0.0F ? x - tail : tail, x);
+  return lowp::copysign(lowp::fma(product * e.power(32), -0x1p-32F, lowp::max(x, 0.0F)), x);
 }
 
 template <class F> LOWP_INLINE F softplus(F x) {

@@ -1,7 +1,7 @@
 // One functor for each row of ops.def.
 //
-// operator() works on float32 lanes. A tabled op also has `exact`, for finite x other than zero
-// within the function's domain; the rest of its table comes from operator().
+// operator() works on float32 lanes, to within 4 ulp. A tabled op also has `exact`, for finite x
+// other than zero within the function's domain, which decides where that is too close to call.
 #pragma once
 
 #include <lowp/math.hpp>
