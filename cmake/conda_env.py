@@ -8,6 +8,7 @@ prints the prefix of the named environment, installing it first if it is absent.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -44,6 +45,14 @@ async def _install(spec: str, prefix: Path) -> None:
     await rattler.install(records, prefix, show_progress=False)
 
 
+def _announce(notice: str) -> None:
+    print(notice, file=sys.stderr)
+    if not sys.stderr.isatty():
+        # pip hides a build's output, and a licence is something that the user should see.
+        with contextlib.suppress(OSError):
+            Path("/dev/tty").write_text(f"\n{notice}\n")
+
+
 def ensure(name: str) -> Path:
     spec, what = ENVIRONMENTS[name]
     prefix = prefix_of(name)
@@ -52,7 +61,7 @@ def ensure(name: str) -> Path:
     with open(prefix / ".lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not done.exists():
-            print(f"lowp_sycl: fetching {spec} into {prefix} ({what})", file=sys.stderr)
+            _announce(f"lowp_sycl: fetching {spec} into {prefix} ({what})")
             asyncio.run(_install(spec, prefix))
             done.touch()
     return prefix
