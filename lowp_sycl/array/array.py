@@ -115,7 +115,7 @@ class Array(Operators):
 
     @property
     def T(self) -> Array:
-        return Array(self._bits.T, self._type)
+        return Array(self._bits.transpose(), self._type)
 
     def reshape(self, *shape: Any) -> Array:
         process.enter()
