@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowp_sycl.dtypes.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, DTypeLike, resolve
+from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.cast import NO_BOOL
@@ -45,7 +45,7 @@ def _refusal(op: str, dtype: DType, target: DType | None, format_name: str | Non
         return rules.dtype_refusal(dtype)
     if format_name is not None and not formats.lookup(format_name).writable and op == "quantize":
         return f"{format_name} can be read, but not written"
-    if dtype not in (FLOAT32, FLOAT16, BFLOAT16):
+    if dtype not in formats.VALUE_TYPES:
         return f"{op} works with float32, float16 and bfloat16, not {dtype}"
     return None
 

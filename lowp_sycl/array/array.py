@@ -14,7 +14,7 @@ from lowp_sycl.array import usm
 from lowp_sycl.dtypes.formats import FLOAT32, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.runtime import process
-from lowp_sycl.runtime.devices import probe
+from lowp_sycl.runtime.devices import if_present, probe
 
 
 def _lp() -> ModuleType:
@@ -258,5 +258,4 @@ def _unpickle(bits: npt.NDArray[Any], dtype: str, where: str) -> Any:
     """Stored pickles name this function. An array goes to the default device if its own is gone."""
     if process.forked:
         return _Stranded()
-    present = any(caps.filter_string == where for caps in _lp().devices())
-    return _lp().asarray(bits.view(resolve(dtype).numpy), device=where if present else None)
+    return _lp().asarray(bits.view(resolve(dtype).numpy), device=if_present(where))

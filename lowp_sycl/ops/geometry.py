@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowp_sycl.runtime.context import Context
 
-#: The most elements in one launch; indices within a launch then fit 32 bits.
+#: The most elements in one launch; indices within it then fit 32 bits, and its range dpctl's 2^31.
 LAUNCH_ELEMENTS = 1 << 30
 #: The least and the most elements for an item in the CPU shape. A long share lets the prefetcher
 #: get going, and a short one balances the cores.

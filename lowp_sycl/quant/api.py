@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl.array.site import ArrayLike, Site, dtype_of
-from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DTypeLike, Kind, resolve
+from lowp_sycl.dtypes.formats import DTypeLike, Kind, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rows
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.quant import coding, ggml, given, search
-from lowp_sycl.quant.formats import Format, lookup
+from lowp_sycl.quant.formats import VALUE_TYPES, Format, lookup
 from lowp_sycl.quant.layout import Layout, checked_layout
 from lowp_sycl.quant.quantized import Quantized, allocate, read, site_with
 from lowp_sycl.quant.scheme import SCALE_MODES, Scheme, Stored, scheme_of
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
-
-_VALUE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 
 def _check_options(
@@ -87,7 +85,7 @@ def quantize(
         raise LowpTypeError(f"x is already {x.format}; pass lp.dequantize(x)")
     site = site_with(device, x=x, scale=scale, zero_point=zero_point, out=out)
     source = site.read("x")
-    if source.dtype not in _VALUE_TYPES:
+    if source.dtype not in VALUE_TYPES:
         raise LowpTypeError(
             f"x must be float32, float16 or bfloat16, not {source.dtype}; convert it with lp.cast"
         )
@@ -154,7 +152,7 @@ def dequantize(
             "Quantized.from_codes or Quantized.from_bytes"
         )
     target = resolve(dtype)
-    if target not in _VALUE_TYPES:
+    if target not in VALUE_TYPES:
         raise LowpTypeError(
             f"dtype must be float32, float16 or bfloat16, not {target}; lp.cast goes on from there"
         )

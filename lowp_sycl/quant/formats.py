@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, DType
+from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.quant import ggml
 
@@ -22,6 +22,9 @@ class Format:
     #: Whether lp.quantize writes it. Every format is read.
     writable: bool = True
 
+
+#: What quantize takes and dequantize gives.
+VALUE_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 _SCALED = (
     *("int8", "uint8", "int16", "uint16", "int4", "uint4"),

@@ -22,7 +22,7 @@ from lowp_sycl.quant.formats import lookup
 from lowp_sycl.quant.layout import Layout, checked_layout
 from lowp_sycl.quant.scheme import Stored
 from lowp_sycl.runtime import process
-from lowp_sycl.runtime.devices import DeviceLike, capabilities, devices, queue_for
+from lowp_sycl.runtime.devices import DeviceLike, capabilities, if_present, queue_for
 
 
 class Quantized:
@@ -261,7 +261,7 @@ def _unpickle(
         return _Stranded()
     layout = Layout(lookup(format), shape, axis, block_size)
     arrays = {name: codes.view(resolve(dtype).numpy) for name, (codes, dtype) in bits.items()}
-    device = where if any(caps.filter_string == where for caps in devices()) else None
+    device = if_present(where)
     if kind == "numpy":
         return assemble(layout, arrays, queue_for(device))
     return _on_device(layout, arrays, device, as_dpnp=kind == "dpnp")

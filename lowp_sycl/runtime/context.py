@@ -19,8 +19,6 @@ from lowp_sycl.errors import DeviceError, LowpMemoryError, UnsupportedError
 from lowp_sycl.runtime import modules, pending, process, recycling, settings
 from lowp_sycl.runtime.devices import DeviceLike, probe, queue_for
 
-#: dpctl refuses a larger range.
-MAX_ITEMS = (1 << 31) - 1
 _HUGE_PAGE_BYTES = 1 << 21
 _MEMORY = {
     "device": dpctl.memory.MemoryUSMDevice,

@@ -142,6 +142,11 @@ def devices() -> list[Capabilities]:
         return [probe(device) for device in _usable_devices()]
 
 
+def if_present(filter_string: str) -> str | None:
+    """`filter_string` if a device here has it, else None, which stands for the default device."""
+    return filter_string if any(caps.filter_string == filter_string for caps in devices()) else None
+
+
 def capabilities(device: DeviceLike = None) -> Capabilities:
     """What `device`, or the default device, can do."""
     return probe(queue_for(device).sycl_device)
