@@ -7,17 +7,23 @@ CPP_SOURCES := $(shell find sycl_src tests -name '*.cpp' -o -name '*.hpp')
 # An editable install that keeps its build folder, so that only changed kernels are compiled.
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/kernels --editable
 
-.PHONY: run test test-slow test-packages lint tidy gpu-code bench clean
+.PHONY: run test test-slow test-driver test-packages lint tidy gpu-code ggml-hashes bench clean
 
-run: $(VENV)/installed
+# With the gguf package, which holds the codebooks of iq1 to iq3.
+run: $(VENV)/installed-models
 	$(BIN)/lowp-sycl devices
-	$(BIN)/lowp-sycl test
+	$(BIN)/lowp-sycl test --output ops
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow
+
+# Through Intel's GPU driver, with no GPU. It needs Debian's intel-opencl-icd.
+test-driver: $(VENV)/installed-test
+	$(BIN)/python tools/gpu_driver.py
+	$(BIN)/python -m pytest -m driver tests/driver
 
 # Installs the wheel, the sdist and the git repository into fresh environments.
 test-packages: $(VENV)/installed
@@ -32,8 +38,13 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 tidy: $(VENV)/tools
 	tools/tidy.sh "$$($(BIN)/python cmake/conda_env.py icpx)" $(filter %.cpp,$(CPP_SOURCES))
 
+# Each module for six GPUs. GPU_CODE takes the tool's arguments, such as --in-turn or a pattern.
 gpu-code: $(VENV)/installed
-	$(BIN)/python tools/gpu_code.py
+	$(BIN)/python tools/gpu_code.py $(GPU_CODE)
+
+# After a change to the runner's cases for ggml's formats.
+ggml-hashes: $(VENV)/installed
+	$(BIN)/python tools/record_ggml_hashes.py "$$($(BIN)/python cmake/conda_env.py llama)"
 
 bench: $(VENV)/installed-test $(VENV)/installed-bench
 	set -e; for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \

@@ -1,7 +1,12 @@
-"""Element-wise ops, casts and fusion beside PyTorch, dpnp and memcpy, on Gaussian data."""
+"""Element-wise ops, casts and fusion beside PyTorch, ggml, dpnp and memcpy, on Gaussian data.
+
+ggml must be compiled for this processor, as `pip install ggml-python` does. LOWP_SYCL_GGML may name
+another build's folder.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import subprocess
 import sys
@@ -15,6 +20,7 @@ import torch
 from harness import CORES, memcpy, options, ours, race, show, verdict
 
 import lowp_sycl as lp
+from lowp_sycl.check.libggml import Ggml
 
 OPTIONS = options(__doc__)
 N = OPTIONS.elements
@@ -59,12 +65,19 @@ def unary() -> None:
         (x, tx), (y, ty) = pair(dtype), pair(dtype)
         copy, over_torch = memcpy(x.nbytes), []
         for op, theirs in ACTIVATIONS.items():
-            over_torch += against(
-                f"{op} {dtype}",
-                ours(getattr(lp, op), x, out=y),
-                PyTorch=(partial(theirs, tx, out=ty), 1),
-                memcpy=(copy, 0.5 if dtype in HALVES else None),
-            )[:1]
+            if not OPTIONS.wants(f"{op} {dtype}"):
+                continue
+            with contextlib.ExitStack() as stack:
+                peers = {
+                    "PyTorch": (partial(theirs, tx, out=ty), 1),
+                    "memcpy": (copy, 0.5 if dtype in HALVES else None),
+                }
+                # ggml has no such ops in bfloat16, and shares out whole rows among its threads.
+                if dtype != "bfloat16":
+                    rows = VALUES.astype(dtype).reshape(-1, 1024)
+                    graph = Ggml().graph(op, [rows], np.empty_like(rows), threads=CORES)
+                    peers["ggml"] = stack.enter_context(graph), None
+                over_torch += against(f"{op} {dtype}", ours(getattr(lp, op), x, out=y), **peers)[:1]
         if over_torch and dtype in HALVES:
             mean = verdict(statistics.geometric_mean(over_torch), "PyTorch", 3)
             print(f"{'geometric mean, ' + dtype:49} {mean}")
@@ -84,15 +97,13 @@ def allocation() -> None:
 
 def casts() -> None:
     wide, twide = pair("float32")
-    for dtype, target in {
-        "float16": 1,
-        "bfloat16": 1,
-        "float8_e4m3fn": 2,
-        "float8_e5m2": 2,
-    }.items():
-        (x, tx), (y, ty) = pair(dtype), pair("float32")
-        job = ours(lp.cast, wide, dtype, out=x)
-        against(f"cast to {dtype}", job, PyTorch=(partial(tx.copy_, twide), target))
+    to_half = ours(lp.cast, wide, "float16", out=lp.empty(N, "float16"))
+    for dtype in *HALVES, "float8_e4m3fn", "float8_e5m2":
+        (x, tx), (y, ty), target = pair(dtype), pair("float32"), 1 if dtype in HALVES else 2
+        peers = {"PyTorch": (partial(tx.copy_, twide), 1)}
+        if dtype not in HALVES:
+            peers["our cast to float16"] = to_half, 0.85
+        against(f"cast to {dtype}", ours(lp.cast, wide, dtype, out=x), **peers)
         job = ours(lp.cast, x, "float32", out=y)
         against(f"cast from {dtype}", job, PyTorch=(partial(ty.copy_, tx), target))
 
@@ -133,9 +144,36 @@ def small_calls() -> None:
             print(f"{name:36} {mine * 1e6:7.1f} us   {verdict(theirs / mine, 'dpnp.tanh', 1)}")
 
 
+def queued_calls() -> None:
+    """300 calls back to back with no `out`, and then one wait."""
+    x = dpnp.asarray(VALUES[:512], dtype="f2")
+    q = lp.quantize(x, "q8_0")
+    calls = {
+        "silu": lambda: lp.silu(x),
+        "add": lambda: lp.add(x, x),
+        "swiglu": lambda: lp.swiglu(x, x),
+        "cast": lambda: lp.cast(x, "float32"),
+        "dequantize": lambda: lp.dequantize(q),
+    }
+
+    def queued(call: Callable[[], object]) -> Callable[[], None]:
+        def job() -> None:
+            for _ in range(300):
+                call()
+            x.sycl_queue.wait()
+
+        return job
+
+    for op, call in calls.items():
+        if OPTIONS.wants(name := f"512 elements queued, {op}"):
+            jobs = {"ours": queued(call), "dpnp": queued(lambda: dpnp.add(x, x))}
+            mine, theirs = race(jobs, 5 * OPTIONS.rounds).values()
+            print(f"{name:36} {mine / 300 * 1e6:7.1f} us   {verdict(theirs / mine, 'dpnp.add', 2)}")
+
+
 def first_calls() -> None:
     script = """if True:
-        import sys, time, numpy, lowp_sycl as lp
+        import sys, time, ml_dtypes, numpy, lowp_sycl as lp
         x = numpy.ones(256, sys.argv[2])
         start = time.perf_counter()
         getattr(lp, sys.argv[1])(x)
@@ -149,5 +187,5 @@ def first_calls() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(CORES)
-    for part in (unary, allocation, casts, combined, small_calls, first_calls):
+    for part in (unary, allocation, casts, combined, small_calls, queued_calls, first_calls):
         part()

@@ -1,4 +1,8 @@
-"""ggml's formats from and to float32, beside libggml on all cores. Both reuse their output."""
+"""ggml's formats from and to float32, beside libggml on all cores. Both reuse their output.
+
+A row "quantize NAME, importance" has a log-normal weight for each column. Dequantizing takes three
+times the rounds.
+"""
 
 from __future__ import annotations
 
@@ -13,47 +17,56 @@ from harness import CORES, POOL, Job, options, ours, race, show, verdict
 
 import lowp_sycl as lp
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 import libggml
 
 ROW = 4096
 QUANTIZE_TARGETS = {
     **dict.fromkeys(["q4_k", "q5_k"], 6.0),
-    **dict.fromkeys(["q2_k", "q3_k", "q6_k", "iq4_nl", "iq4_xs"], 3.0),
-    **dict.fromkeys(["q4_0", "q8_0"], 2.5),
+    **dict.fromkeys(["q2_k", "iq4_nl", "iq4_xs"], 3.0),
+    **{"q3_k": 6.0, "q6_k": 8.0, "q4_0": 4.0, "q8_0": 2.5},
 }
-#: libggml's searches take seconds for the whole array, so both sides get this part of it.
-SEARCHED_PART = 8
+IMPORTANCE_TARGETS = {
+    **dict.fromkeys(["q4_k", "q5_k"], 6.0),
+    **dict.fromkeys(["q2_k", "q3_k", "q6_k", "iq4_nl", "iq4_xs"], 4.0),
+    **dict.fromkeys(libggml.GRIDDED, 3.0),
+}
+#: libggml's searches take many seconds for the whole array, so both sides get this part of it.
+SEARCHED_PART, GRIDDED_PART = 4, 16
+#: libggml has no q2_0 in this build.
+NAMES = [name for name in libggml.NAMES if name != "q2_0"]
 
 
-def threaded(function: Callable[..., Any], source: Any, name: str, out: Any) -> Job:
+def threaded(function: Callable[..., Any], source: Any, name: str, out: Any, **more: Any) -> Job:
     """A function of libggml, with the rows shared among all cores. ctypes releases the GIL."""
     parts = list(zip(np.array_split(source, CORES), np.array_split(out, CORES), strict=True))
-    return lambda: list(POOL.map(lambda part: function(part[0], name, part[1]), parts))
+    return lambda: list(POOL.map(lambda part: function(part[0], name, part[1], **more), parts))
 
 
-def time_quantize(name: str, host: Any, rounds: int) -> None:
-    if name.endswith("_k") or name.startswith("iq4"):
-        host = host[: max(len(host) // SEARCHED_PART, CORES)]
+def time_quantize(row: str, name: str, host: Any, importance: Any, rounds: int) -> None:
+    """The warm-up round keeps both sides' tables of neighbours out of the times."""
+    searches = importance is not None or name.endswith("_k") or name.startswith("iq")
+    if searches:
+        part = GRIDDED_PART if name in libggml.GRIDDED else SEARCHED_PART
+        host = host[: max(len(host) // part, CORES)]
     x = dpnp.asarray(host)
-    q = lp.quantize(x, name)
+    q = lp.quantize(x, name, importance=importance)
     data = np.empty(q.data.shape, np.uint8)
-    jobs = {
-        "": ours(lp.quantize, x, name, out=q),
-        ", check=False": ours(lp.quantize, x, name, out=q, check=False),
-        "libggml": threaded(libggml.quantize, host, name, data),
-    }
+    jobs = {"": ours(lp.quantize, x, name, importance=importance, out=q)}
+    if not searches:
+        jobs[", check=False"] = ours(lp.quantize, x, name, out=q, check=False)
+    jobs["libggml"] = threaded(libggml.quantize, host, name, data, importance=importance)
     seconds = race(jobs, rounds)
     if not np.array_equal(lp.asnumpy(q.data), data):
         sys.exit(f"{name}: the bytes differ from libggml's")
     peer = seconds.pop("libggml")
+    targets = QUANTIZE_TARGETS if importance is None else IMPORTANCE_TARGETS
     for variant, own in seconds.items():
-        judged = verdict(peer / own, "libggml", QUANTIZE_TARGETS.get(name))
-        show(f"quantize {name}{variant}", host.size, own, judged)
+        show(row + variant, host.size, own, verdict(peer / own, "libggml", targets.get(name)))
 
 
 def blocks_of(name: str, host: Any) -> Any:
-    if name in libggml.WRITABLE:
+    if name in libggml.GRIDLESS:
         return lp.quantize(host, name).data
     size, nbytes = libggml.sizes(name)
     return np.random.default_rng(0).integers(0, 256, (len(host), ROW // size * nbytes), np.uint8)
@@ -75,15 +88,20 @@ def time_dequantize(name: str, host: Any, rounds: int) -> None:
 
 
 def main() -> None:
-    chosen = options(__doc__)
+    chosen = options(__doc__, log2_elements=24, rounds=3)
     rows = max(chosen.elements // ROW, CORES)
     host = 0.05 * np.random.default_rng(0).standard_normal((rows, ROW), np.float32)
-    for name in libggml.WRITABLE:
-        if chosen.wants(f"quantize {name}"):
-            time_quantize(name, host, chosen.rounds)
-    for name in libggml.WRITABLE + libggml.READ_ONLY:
+    importance = np.exp(np.random.default_rng(1).standard_normal(ROW, np.float32))
+    runs = [
+        (f"quantize {name}", name, None) for name in NAMES if name not in libggml.NEEDS_IMPORTANCE
+    ]
+    runs += [(f"quantize {name}, importance", name, importance) for name in libggml.USES_IMPORTANCE]
+    for row, name, weights in runs:
+        if chosen.wants(row):
+            time_quantize(row, name, host, weights, chosen.rounds)
+    for name in NAMES:
         if chosen.wants(f"dequantize {name}"):
-            time_dequantize(name, host, chosen.rounds)
+            time_dequantize(name, host, 3 * chosen.rounds)
 
 
 if __name__ == "__main__":

@@ -24,11 +24,13 @@ SETTLE_SECONDS = 0.02
 Job = Callable[[], object]
 
 
-def options(description: str | None, log2_elements: int = 25) -> argparse.Namespace:
+def options(
+    description: str | None, log2_elements: int = 25, rounds: int = 9
+) -> argparse.Namespace:
     """The common flags. The result has `elements`, `rounds` and `wants(name)`."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--log2-elements", type=int, default=log2_elements)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--only", default="", help="a regular expression on the rows' names")
     parsed = parser.parse_args()
     parsed.elements = 1 << parsed.log2_elements

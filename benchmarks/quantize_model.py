@@ -1,25 +1,35 @@
-"""The whole `lowp-sycl quantize` command, start-up included, beside `llama-quantize --pure`.
+"""The whole `lowp-sycl quantize` command, start-up included, beside llama-quantize.
 
-The model is a synthetic float16 llama with rows of 2048 and 5632, at its size and at twice that.
-2^28 weights are 537 MB. Files go to the temporary folder, which TMPDIR chooses.
+The model is a synthetic float16 llama with rows of 2048 and 5632; 2^29 weights are 1.07 GB.
+--log2-elements sets its size, and --only chooses among the rows. llama-quantize takes minutes for
+IQ2_XS, so that row is run once. Files go to the temporary folder, which TMPDIR chooses.
 """
 
 from __future__ import annotations
 
+import compileall
 import filecmp
-import functools
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import gguf
 import harness
 import numpy as np
 
+import lowp_sycl as lp
+
 ROOT = Path(__file__).resolve().parent.parent
-#: The least ratio to llama-quantize, where there is one.
-TARGETS = {"Q4_K": 3.0, "Q8_0": None}
+#: A row's FORMAT, whether it is a mixture with importance, and its least ratio to llama-quantize.
+ROWS = {
+    "Q4_K": ("Q4_K", False, 3.0),
+    "Q8_0": ("Q8_0", False, 1.0),
+    "Q4_K_M with importance": ("Q4_K_M", True, 5.0),
+    "IQ2_XS with importance": ("IQ2_XS", True, 3.0),
+}
 WIDTH, HIDDEN = 2048, 5632
 VOCABULARY = 49152
 LAYER = {
@@ -55,52 +65,75 @@ def write_model(path: Path, elements: int) -> None:
     # Reading a vocabulary is part of the job.
     writer.add_token_list([f"token{k}" for k in range(VOCABULARY)])
     writer.add_token_merges([f"token {k}" for k in range(VOCABULARY)])
+    save(writer)
+
+
+def write_imatrix(path: Path, model: Path) -> None:
+    writer, rng = gguf.GGUFWriter(path, "imatrix"), np.random.default_rng(1)
+    writer.add_array("imatrix.datasets", ["synthetic"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 512)
+    for name in lp.load_gguf(model):
+        if shape := LAYER.get(name.split(".")[2]):
+            sums = rng.lognormal(0, 1, (1, shape[1])).astype(np.float32)
+            writer.add_tensor(f"{name}.in_sum2", sums)
+            writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    save(writer)
+
+
+def save(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def convert(program: list[str | Path], source: Path, output: Path, *rest: str) -> None:
+def seconds(program: list[str | Path], source: Path, output: Path, *rest: str) -> float:
     output.unlink(missing_ok=True)
+    start = time.perf_counter()
     subprocess.run([*program, source, output, *rest], cwd=ROOT, check=True, capture_output=True)
+    return time.perf_counter() - start
 
 
 def main() -> None:
-    options = harness.options(__doc__, log2_elements=28)
+    options = harness.options(__doc__, log2_elements=29)
+    # As pip does when it installs.
+    compileall.compile_dir(ROOT / "lowp_sycl", quiet=1)
     finder = [sys.executable, ROOT / "cmake" / "conda_env.py", "llama"]
     prefix = Path(subprocess.check_output(finder, text=True).strip())
-    peer = [prefix / "bin" / "llama-quantize", "--pure"]
-    command = [sys.executable, "-m", "lowp_sycl", "quantize"]
-    # A run takes seconds, so a few rounds settle it.
-    rounds = min(options.rounds, 3)
-    seconds: dict[str, list[float]] = {name: [] for name in TARGETS if options.wants(name)}
     with tempfile.TemporaryDirectory() as folder:
-        source, ours, theirs = (Path(folder, f"{name}.gguf") for name in ("in", "ours", "theirs"))
-        for elements in options.elements, 2 * options.elements:
-            write_model(source, elements)
-            for name in seconds:
-                threads = str(harness.CORES)
-                jobs = {
-                    "ours": functools.partial(convert, command, source, ours, name),
-                    "peer": functools.partial(convert, peer, source, theirs, name, threads),
-                }
-                times = harness.race(jobs, rounds)
-                if not filecmp.cmp(ours, theirs, shallow=False):
-                    sys.exit(f"{name}: the two programs wrote different files")
-                seconds[name].append(times["ours"])
-                harness.show(
-                    f"{name} {source.stat().st_size / 1e6:,.0f} MB in {times['ours']:.2f} s",
-                    elements,
-                    times["ours"],
-                    harness.verdict(times["peer"] / times["ours"], "llama-quantize", TARGETS[name]),
-                )
-    for name, (once, twice) in seconds.items():
-        print(
-            f"{name}: twice the size takes {twice / once:.2f} times as long, which is "
-            f"{2 * once - twice:.2f} s to start and {twice - once:.2f} s for each "
-            f"{2 * options.elements / 1e6:,.0f} MB"
+        source, small, matrix, ours, theirs = (
+            Path(folder, f"{name}.gguf") for name in ("in", "small", "imatrix", "ours", "theirs")
         )
+        write_model(source, options.elements)
+        write_model(small, 1 << 16)
+        write_imatrix(matrix, source)
+        for row in filter(options.wants, ROWS):
+            name, weighted, target = ROWS[row]
+            flags = ["--imatrix", matrix] if weighted else ["--pure"]
+            command = [sys.executable, "-m", "lowp_sycl", "quantize", *flags, *["--mix"] * weighted]
+            peer = [prefix / "bin" / "llama-quantize", *flags]
+            # The first of these brings the libraries into the page cache.
+            start_up = min(seconds(command, small, ours, name) for _ in range(2))
+            times = [
+                (
+                    seconds(command, source, ours, name),
+                    seconds(peer, source, theirs, name, str(harness.CORES)),
+                )
+                for _ in range(
+                    1 if name == "IQ2_XS" else min(options.rounds, 7 if name == "Q8_0" else 3)
+                )
+            ]
+            if not filecmp.cmp(ours, theirs, shallow=False):
+                sys.exit(f"{row}: the two programs wrote different files")
+            own, other = map(statistics.median, zip(*times, strict=True))
+            harness.show(
+                row,
+                options.elements,
+                own,
+                harness.verdict(other / own, "llama-quantize", target),
+                f"{source.stat().st_size / 1e6:,.0f} MB in {own:.2f} s; {start_up:.2f} s if tiny",
+            )
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def build(icpx: Path, source: Path, output: Path) -> None:
     manifest_path = output / "manifest.json"
     manifest = {}
     with tempfile.TemporaryDirectory() as scratch:
-        bitcode, table = Path(scratch, "family.bc"), Path(scratch, "family.table")
+        bitcode, table = Path(scratch, "kernels.bc"), Path(scratch, "kernels.table")
         depfile = ["-MD", "-MF", f"{output}.d", "-MT", manifest_path]
         run(icpx, *FLAGS, f"-I{INCLUDE_DIR}", *depfile, source, "-o", bitcode)
         split = ["-split=kernel", "-symbols", "-emit-only-kernels-as-entry-points"]

@@ -23,6 +23,7 @@ ENVIRONMENTS = {
     "pocl": ("pocl-cpu=7.1", "PoCL, an OpenCL device without fp16"),
     "spirv": ("spirv-tools", "the SPIR-V validator"),
     "llama": ("llama.cpp ==9222 cpu*", "llama.cpp and ggml"),
+    "level-zero": ("level-zero", "the Level Zero loader and its validation layer"),
 }
 
 

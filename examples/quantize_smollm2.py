@@ -1,6 +1,6 @@
 """Make an F16 GGUF from SmolLM2-135M-Instruct, and quantize it.
 
-    python examples/quantize_smollm2.py [FOLDER] [--format Q4_K]
+    python examples/quantize_smollm2.py [FOLDER] [--format Q4_K_M]
 
 The weights (270 MB) come from huggingface.co. This conversion knows only this model; for others,
 use convert_hf_to_gguf.py from llama.cpp.
@@ -88,7 +88,7 @@ def make_f16(path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("build/smollm2"))
-    parser.add_argument("--format", default="Q4_K")
+    parser.add_argument("--format", default="Q4_K_M")
     parser.add_argument("--force", action="store_true", help="replace the quantized file")
     arguments = parser.parse_args()
 

@@ -1,83 +1,39 @@
 """Exact and fast low-precision maths for Intel GPUs, in SYCL kernels."""
 
-from lowp_sycl._files import get_include
-from lowp_sycl._support import Support, supports
-from lowp_sycl.array.array import Array
-from lowp_sycl.array.casts import bitcast, cast
-from lowp_sycl.array.creation import asarray, asnumpy, empty, full, zeros
-from lowp_sycl.array.functions import (
-    abs,
-    add,
-    ceil,
-    clip,
-    cos,
-    div,
-    elu,
-    exp,
-    expm1,
-    floor,
-    geglu,
-    geglu_erf,
-    geglu_quick,
-    gelu,
-    gelu_erf,
-    gelu_quick,
-    hardsigmoid,
-    hardswish,
-    isfinite,
-    isinf,
-    isnan,
-    leaky_relu,
-    log,
-    mul,
-    neg,
-    reglu,
-    relu,
-    rint,
-    round,
-    scale,
-    sgn,
-    sigmoid,
-    silu,
-    sin,
-    softplus,
-    sqr,
-    sqrt,
-    step,
-    sub,
-    swiglu,
-    swiglu_oai,
-    tanh,
-    trunc,
-    xielu,
-)
-from lowp_sycl.array.fuse import fuse
-from lowp_sycl.dtypes.limits import Limits, limits
-from lowp_sycl.errors import (
-    DeviceError,
-    LowpError,
-    LowpMemoryError,
-    LowpTypeError,
-    LowpValueError,
-    UnsupportedError,
-)
-from lowp_sycl.models import Tensors, load_gguf, load_safetensors
-from lowp_sycl.quant import ErrorStats, Quantized, dequantize, error, quantize
-from lowp_sycl.runtime.context import synchronize
-from lowp_sycl.runtime.devices import Capabilities, capabilities, devices
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lowp_sycl._extras import imported
+
+# This finds the CPU driver, and watches for forks and the exit. That cannot wait for a first use.
+from lowp_sycl.runtime import process as _process  # noqa: F401
+
+if TYPE_CHECKING:
+    from lowp_sycl._api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-# fmt: off
-__all__ = [
-    "Array", "Capabilities", "DeviceError", "ErrorStats", "Limits", "LowpError", "LowpMemoryError",
-    "LowpTypeError", "LowpValueError", "Quantized", "Support", "Tensors", "UnsupportedError", "abs",
-    "add", "asarray", "asnumpy", "bitcast", "capabilities", "cast", "ceil", "clip", "cos",
-    "dequantize", "devices", "div", "elu", "empty", "error", "exp", "expm1", "floor", "full",
-    "fuse", "geglu", "geglu_erf", "geglu_quick", "gelu", "gelu_erf", "gelu_quick", "get_include",
-    "hardsigmoid", "hardswish", "isfinite", "isinf", "isnan", "leaky_relu", "limits", "load_gguf",
-    "load_safetensors", "log", "mul", "neg", "quantize", "reglu", "relu", "rint", "round", "scale",
-    "sgn", "sigmoid", "silu", "sin", "softplus", "sqr", "sqrt", "step", "sub", "supports", "swiglu",
-    "swiglu_oai", "synchronize", "tanh", "trunc", "xielu", "zeros",
-]
-# fmt: on
+
+class _Unloaded(ModuleType):
+    """The package until a public name is first used. So `lowp-sycl --help` imports no dpnp."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        api = imported("lowp_sycl._api")
+        for key in *api.__all__, "__all__":
+            vars(self).setdefault(key, getattr(api, key))
+        self.__class__ = ModuleType  # type: ignore[assignment]
+        return getattr(self, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*self.__all__, *vars(self)})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the package `linear` would put it in the place of the function.
+        if not (name == "linear" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Unloaded

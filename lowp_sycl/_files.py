@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from importlib import metadata
 from pathlib import Path
+
+from lowp_sycl._extras import imported
 
 
 @functools.cache
@@ -14,7 +15,7 @@ def built_dir() -> Path:
     if beside.is_dir():
         return beside
     # Imported from a checkout: the built files are with the installed distribution.
-    for distribution in metadata.distributions(name="lowp_sycl"):
+    for distribution in imported("importlib.metadata").distributions(name="lowp_sycl"):
         installed = Path(str(distribution.locate_file("lowp_sycl/_built")))
         if installed.is_dir():
             return installed

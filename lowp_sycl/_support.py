@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType, DTypeLike, resolve
+from lowp_sycl.dtypes.formats import BOOL, DTYPES, FLOAT16, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops import rules
+from lowp_sycl.ops import row_ops, rules
 from lowp_sycl.ops.cast import NO_BOOL
 from lowp_sycl.ops.table import OPS, PREDICATES
-from lowp_sycl.quant import formats
-from lowp_sycl.runtime.context import context_for
-from lowp_sycl.runtime.devices import DeviceLike
+from lowp_sycl.quant import measure
+from lowp_sycl.quant.formats import FORMATS, parse
+from lowp_sycl.runtime.context import Context, context_of, refusal_of
+from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 _WITH_TARGET = ("cast", "bitcast")
-_WITH_FORMAT = ("quantize", "dequantize")
+_WITH_FORMAT = ("quantize", "dequantize", "linear", "get_rows")
 _NEVER_REFUSED = ("bitcast", "asarray", "asnumpy", "empty", "full")
-_NAMES = (*OPS, *PREDICATES, "cast", "fuse", *_WITH_FORMAT, "error", "zeros", *_NEVER_REFUSED)
+_NAMES = (
+    *OPS,
+    *PREDICATES,
+    *row_ops.NAMES,
+    "cast",
+    "fuse",
+    "matmul",
+    *_WITH_FORMAT,
+    "error",
+    "zeros",
+    *_NEVER_REFUSED,
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,12 @@ class Support:
         return self.path is not None
 
 
+def _float_weights(op: str, format_name: str | None) -> DType | None:
+    """The type of an array of weights, where `format=` names one and no quantized format."""
+    dtype = DTYPES.get(str(format_name).lower()) if op in ("linear", "get_rows") else None
+    return dtype if dtype and dtype.computes and dtype.name not in FORMATS else None
+
+
 def _refusal(op: str, dtype: DType, target: DType | None, format_name: str | None) -> str | None:
     """Why no device runs this."""
     if op == "bitcast" and target is not None:
@@ -41,11 +59,17 @@ def _refusal(op: str, dtype: DType, target: DType | None, format_name: str | Non
         return rules.zero_refusal(dtype)
     if op == "fuse":
         return "a fused function works on 32 bits or fewer" if dtype.itemsize > 4 else None
-    if op not in _WITH_FORMAT:
+    if op in row_ops.NAMES:
+        return row_ops.dtype_refusal(dtype)
+    if op == "error":
+        return (reason := measure.refusal(dtype)) and f"an array {reason}"
+    if op not in (*_WITH_FORMAT, "matmul"):
         return rules.dtype_refusal(dtype)
-    if format_name is not None and not formats.lookup(format_name).writable and op == "quantize":
-        return f"{format_name} can be read, but not written"
-    if dtype not in formats.VALUE_TYPES:
+    if format_name is not None and _float_weights(op, format_name) is None:
+        fmt, _ = parse(format_name)
+        if reason := fmt.refusal():
+            return reason
+    if dtype not in VALUE_TYPES:
         return f"{op} works with float32, float16 and bfloat16, not {dtype}"
     return None
 
@@ -61,26 +85,35 @@ def supports(
     """Whether the function named `op` runs on `dtype` on this device, and by which path.
 
     `to` is the target of cast and bitcast, and `format` that of quantize and dequantize, whose
-    `dtype` is the type of the values. Nothing is built or launched.
+    `dtype` is the type of the values. For linear and get_rows, `format` is the format or the float
+    type of the weights. Nothing is built or launched but the device's self-check.
     """
     if op not in _NAMES:
         raise LowpValueError(f"op: {op!r} is not one of {', '.join(_NAMES)}")
     if to is not None and op not in _WITH_TARGET:
         raise LowpValueError(f"to= is for cast and bitcast, not for {op}")
     if format is not None and op not in _WITH_FORMAT:
-        raise LowpValueError(f"format= is for quantize and dequantize, not for {op}")
+        raise LowpValueError(f"format= is for {', '.join(_WITH_FORMAT)}, not for {op}")
     source, target = resolve(dtype), None if to is None else resolve(to, "to")
-    context = context_for(device)
-    if refusal := _refusal(op, source, target, format):
+    queue = queue_for(device)
+    if refusal := _refusal(op, source, target, format) or refusal_of(queue):
         return Support(None, refusal)
+    path, reason = _path(context_of(queue), op, source, target or _float_weights(op, format))
+    if path and op == "quantize" and format is not None and parse(format)[0].needs_importance:
+        reason += f"; {format} needs importance="
+    return Support(path, reason)
+
+
+def _path(context: Context, op: str, source: DType, target: DType | None) -> tuple[str | None, str]:
+    """The fields of Support, for an op that takes these types."""
     if FLOAT16 not in (source, target):
-        return Support("native", f"{source} needs no optional feature of the device")
-    is_copy = op in (*_NEVER_REFUSED, "zeros") or source is target
+        return "native", f"{source} needs no optional feature of the device"
+    is_copy = op in (*_NEVER_REFUSED, "zeros") or (op == "cast" and source is target)
     if is_copy:
-        return Support(context.half_path or "emulated", "creating and copying are never refused")
+        return context.half_path or "emulated", "creating and copying are never refused"
     if context.half_path is None:
-        return Support(None, context.half_refusal())
+        return None, context.half_refusal()
     if context.half_path == "native":
-        return Support("native", "the device has the fp16 aspect")
-    cause = "LOWP_SYCL_FP16=emulated" if context.caps.fp16 else "the device has no fp16 aspect"
-    return Support("emulated", f"{cause}, so float16 runs in integer code, with the same bits")
+        return "native", "the device has the fp16 aspect"
+    cause = "LOWP_SYCL_FP16=emulated" if context.has_half else context.lack_of_half()
+    return "emulated", f"{cause}, so float16 runs in integer code, with the same bits"

@@ -1,5 +1,6 @@
 """Fixtures. PoCL is registered here, before anything looks a device up."""
 
+import gc
 import os
 
 import pytest
@@ -9,9 +10,12 @@ _pocl_driver = (conda_prefix("pocl") / "etc/OpenCL/vendors/pocl.icd").read_text(
 os.environ["OCL_ICD_FILENAMES"] = ":".join(
     filter(None, [os.environ.get("OCL_ICD_FILENAMES"), _pocl_driver])
 )
+# Most of the suite's time would go to Intel's CPU driver vectorizing the GPU shape's modules across
+# items, which no user asks of it. The CPU shape's modules never pass through that step.
+os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
 
 import lowp_sycl as lp  # noqa: E402
-from lowp_sycl.runtime.context import overridden  # noqa: E402
+from lowp_sycl.runtime.context import Shared, overridden  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +29,7 @@ def pocl():
 @pytest.fixture(params=["cpu", "gpu"])
 def shape(request):
     """Runs the test in each launch shape."""
-    with overridden(shape=request.param):
+    with overridden(launch_shape=request.param):
         yield request.param
 
 
@@ -35,12 +39,29 @@ def device(request, pocl):
     if request.param == "pocl":
         yield pocl
     else:
-        with overridden(shape=request.param):
+        with overridden(launch_shape=request.param):
             yield None
 
 
 @pytest.fixture(params=[64, 256, 512])
 def gpu_group(request):
     """Runs the test in the GPU shape under each work-group limit."""
-    with overridden(shape="gpu", max_work_group=request.param):
+    with overridden(launch_shape="gpu", max_work_group=request.param):
         yield request.param
+
+
+@pytest.fixture
+def replan(monkeypatch):
+    """monkeypatch.setattr for something that plans are made from: no call uses an older plan."""
+
+    def forget_plans():
+        for shared in gc.get_referrers(Shared):
+            if isinstance(shared, Shared):
+                shared.plans.clear()
+
+    def patch(*arguments):
+        monkeypatch.setattr(*arguments)
+        forget_plans()
+
+    yield patch
+    forget_plans()

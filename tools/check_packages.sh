@@ -23,7 +23,7 @@ try() {
     venv/bin/python -m pip install --quiet "$@"
     env -i venv/bin/python -c 'import dpctl, dpnp; print(dpctl.__version__, dpnp.__version__)'
     env -i venv/bin/lowp-sycl devices
-    env -i venv/bin/python "$checkout/tests/installed_smoke.py"
+    env -i venv/bin/python "$checkout/tests/support/installed_smoke.py"
     env -i venv/bin/lowp-sycl test -p "$filter" >log || { grep -v OK log; exit 1; }
     tail -n 3 log
   )

@@ -1,1 +1,1 @@
-"""Array, the adapter between users' arrays and Operands, and the functions that users call."""
+"""The kinds of array that users have, Array, and the element-wise functions that they call."""

@@ -2,77 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import dpnp
 import numpy as np
 import numpy.typing as npt
 
-from lowp_sycl.array import usm
-from lowp_sycl.dtypes.formats import FLOAT32, DTypeLike, resolve
-from lowp_sycl.errors import LowpTypeError, LowpValueError
+import lowp_sycl
+
+# Importing `tensors` adds its adapters, which an unpickled Array may be the first to need.
+from lowp_sycl.array import by_dpnp, tensors, transfer  # noqa: F401
+from lowp_sycl.array.casts import cast
+from lowp_sycl.array.kinds import (
+    DPNP,
+    NUMPY,
+    Adapter,
+    ArrayLike,
+    DpnpAdapter,
+    Located,
+    adapter_of,
+    dpnp_maker,
+    storage_of,
+)
+from lowp_sycl.array.operators import Operators
+from lowp_sycl.array.storage import OnDevice, OnHost, moved
+from lowp_sycl.dtypes.formats import DType, DTypeLike, resolve
+from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError
+from lowp_sycl.ops.operand import Shape
 from lowp_sycl.runtime import process
-from lowp_sycl.runtime.devices import if_present, probe
+from lowp_sycl.runtime.context import context_for
+from lowp_sycl.runtime.devices import if_present
+from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.probe import probe
 
 
-def _lp() -> ModuleType:
-    """The functions that methods stand for. They make Arrays, so they are imported late."""
-    import lowp_sycl
+def _comparison(relation: str) -> Callable[[Array, Any], Any]:
+    def method(self: Array, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return self._mask(by_dpnp.compare(relation, self._storage(), other), other)
 
-    return lowp_sycl
+    return method
 
 
-class Operators:
-    """The arithmetic operators, as calls of lp.add and its kin."""
+def _logic(operation: str) -> Callable[[Array, Any], Array]:
+    return lambda self, other: self._mask(by_dpnp.combine(operation, self._storage(), other), other)
 
-    # NumPy then leaves `ndarray + self` to __radd__.
-    __array_ufunc__ = None
 
-    def astype(self, dtype: DTypeLike, **options: Any) -> Any:
-        """The values as `dtype`; the options are those of lp.cast."""
-        return _lp().cast(self, dtype, **options)
+def _reduction(name: str, doc: str) -> Callable[..., Any]:
+    def method(
+        self: Array,
+        axis: Any = None,
+        *,
+        keepdims: bool = False,
+        dtype: DTypeLike = None,
+        out: ArrayLike = None,
+    ) -> Any:
+        result = array_of(by_dpnp.reduce(name, self._storage(), axis, keepdims))
+        if dtype is None and out is None:
+            return result
+        return cast(result, result.dtype if dtype is None else dtype, out=out)
 
-    def __neg__(self) -> Any:
-        return _lp().neg(self)
-
-    def __pos__(self) -> Any:
-        return self
-
-    def __abs__(self) -> Any:
-        return _lp().abs(self)
-
-    def __add__(self, other: Any) -> Any:
-        return _lp().add(self, other)
-
-    def __radd__(self, other: Any) -> Any:
-        return _lp().add(other, self)
-
-    def __sub__(self, other: Any) -> Any:
-        return _lp().sub(self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return _lp().sub(other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return _lp().mul(self, other)
-
-    def __rmul__(self, other: Any) -> Any:
-        return _lp().mul(other, self)
-
-    def __truediv__(self, other: Any) -> Any:
-        return _lp().div(self, other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return _lp().div(other, self)
+    method.__name__, method.__qualname__, method.__doc__ = name, f"Array.{name}", doc
+    return method
 
 
 class Array(Operators):
     """A dpnp array of unsigned bit patterns, and the type that they are. Make one with lp.asarray.
 
-    It has no __sycl_usm_array_interface__ and no DLPack export, so dpnp cannot take the bits for
-    integers.
+    It has no __sycl_usm_array_interface__, and DLPack gets only types that dpnp holds, so that no
+    library can take the bits for values.
     """
 
     def __init__(self, bits: Any, dtype: DTypeLike) -> None:
@@ -126,42 +125,58 @@ class Array(Operators):
         except (ValueError, OverflowError) as error:
             raise LowpValueError(f"shape: {self.shape} cannot become {shape}: {error}") from error
 
+    def _storage(self) -> OnDevice:
+        return OnDevice.of(self._bits.get_array(), self._type)
+
     def copy(self) -> Array:
-        # As bits, since nothing casts to bool.
-        return Array(Array(self._bits, self._type.bits).astype(self._type.bits).bits, self._type)
+        return array_of(self._storage().dense())
+
+    __pos__ = copy
 
     def to_dpnp(self, dtype: DTypeLike = None) -> Any:
         """The values as a dpnp array: a view if dpnp holds this type, and by default otherwise a
         copy in float32 (in the byte of the same sign, for 4-bit integers)."""
-        caps = probe(self._bits.sycl_device)
+        queue = self._bits.sycl_queue
         if dtype is not None:
             target = resolve(dtype)
-        elif usm.dpnp_holds(self._type, caps):
+        elif DpnpAdapter.holds(self._type, queue):
             target = self._type
         else:
-            target = FLOAT32 if self._type.is_float else resolve(self._type.name[:-1] + "8")
-        if not usm.dpnp_holds(target, caps):
-            raise LowpTypeError(f"dtype: dpnp cannot hold {target} on {caps.name}; use astype")
-        bits = (self if target is self._type else self.astype(target)).bits.get_array()
-        return usm.to_dpnp(usm.to_operand(bits, target), target.numpy, bits.flags.writable)
+            target = resolve("float32") if self._type.is_float else by_dpnp.widened(self._type)
+        if not DpnpAdapter.holds(target, queue):
+            where = probe(queue.sycl_device).name
+            raise LowpTypeError(f"dtype: dpnp cannot hold {target} on {where}; use astype")
+        held: Array = self if target is self._type else self.astype(target)
+        return held._storage().to_dpnp(target.numpy)
 
     def __getitem__(self, key: Any) -> Array:
         process.enter()
-        return Array(self._bits[_index(key)], self._type)
+        return Array(self._bits[self._index(key)], self._type)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        # creation.py makes Arrays, so it is imported late.
-        from lowp_sycl.array.creation import stored_value
-
         if not self._bits.flags.writable:
             raise LowpValueError("the array is read-only; assign to a .copy() of it")
-        codes = stored_value(value, self._type, self.device).bits
+        context = context_for(self.device)
+        codes = array_of(transfer.assigned(value, self._type, context)).bits
         try:
-            self._bits[_index(key)] = codes
+            self._bits[self._index(key)] = codes
         except ValueError as error:
             raise LowpValueError(
                 f"value: shape {codes.shape}, or the index, does not fit {self.shape}: {error}"
             ) from error
+        transfer.hand_back(value, context)
+
+    def _index(self, key: Any) -> Any:
+        """`key`, with its masks and arrays of indices made into what dpnp takes."""
+        if isinstance(key, tuple):
+            return tuple(self._index(part) for part in key)
+        if isinstance(key, Array):
+            return key.to_dpnp()
+        if adapter_of(key) is NUMPY or isinstance(key, dpnp.ndarray):
+            return key
+        # A copy, so that its owner may change it at once.
+        indices = storage_of(key, "key").to_numpy()
+        return dpnp.asarray(indices, sycl_queue=self._bits.sycl_queue)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -174,7 +189,7 @@ class Array(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         if copy is False:
             raise LowpValueError("an lp.Array is on a device, so NumPy needs a copy of it")
-        return np.asarray(_lp().asnumpy(self), dtype)
+        return np.asarray(self._storage().to_numpy(), dtype)
 
     def item(self) -> Any:
         """The one element, as a Python number."""
@@ -183,6 +198,23 @@ class Array(Operators):
                 f"an array of shape {self.shape} is not one number; index it, or use lp.asnumpy"
             )
         return self.__array__().item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self.__array__().tolist()
+
+    def __dlpack_device__(self) -> Any:
+        return self._bits.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """dpnp's export of the same memory, once the device has finished with it."""
+        if not DpnpAdapter.holds(self._type, self._bits.sycl_queue):
+            raise LowpBufferError(
+                f"dpnp cannot export {self._type} from this device through DLPack; use "
+                "lp.to_torch, lp.asnumpy or .to_dpnp() for the values, or .bits for the bits"
+            )
+        context_for(self.device).wait()
+        return self.to_dpnp().__dlpack__(**options)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -196,23 +228,36 @@ class Array(Operators):
     def __bool__(self) -> bool:
         return bool(self.item())
 
-    def __eq__(self, other: object) -> bool:
-        # The default, identity, would quietly answer False for equal values.
-        raise LowpTypeError("lp.Array has no comparisons; compare .to_dpnp() or lp.asnumpy()")
+    def _mask(self, result: OnDevice, other: Any) -> Array:
+        transfer.hand_back(other, context_for(self.device))
+        return array_of(result)
 
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
+    __and__ = __rand__ = _logic("and_")
+    __or__ = __ror__ = _logic("or_")
+    __xor__ = __rxor__ = _logic("xor")
 
-    def __iadd__(self, other: Any) -> Any:
-        return _lp().add(self, other, out=self)
+    # Products are in a later package than this one, so they are reached by their public name.
+    def __matmul__(self, other: Any) -> Any:
+        return lowp_sycl.matmul(self, other)
 
-    def __isub__(self, other: Any) -> Any:
-        return _lp().sub(self, other, out=self)
+    def __rmatmul__(self, other: Any) -> Any:
+        return lowp_sycl.matmul(other, self)
 
-    def __imul__(self, other: Any) -> Any:
-        return _lp().mul(self, other, out=self)
+    def __invert__(self) -> Array:
+        return self ^ True
 
-    def __itruediv__(self, other: Any) -> Any:
-        return _lp().div(self, other, out=self)
+    def __contains__(self, value: Any) -> bool:
+        mask: Any = self == value
+        return mask is not False and bool(mask.any())
+
+    sum = _reduction("sum", "The sum. Narrow floats are added in float32, and give float32.")
+    mean = _reduction("mean", "The mean. Narrow floats are added in float32, and give float32.")
+    max = _reduction("max", "The largest value, in the array's type. NaN if there is one.")
+    min = _reduction("min", "The smallest value, in the array's type. NaN if there is one.")
+    all = _reduction("all", "Whether every value is other than zero.")
+    any = _reduction("any", "Whether some value is other than zero.")
 
     def __repr__(self) -> str:
         values = self.__array__() if self.size <= 1000 else self._corners()
@@ -243,19 +288,44 @@ class Array(Operators):
         return _unpickle, (self.__array__().view(self._type.bits), self._type.name, where)
 
 
+def array_of(storage: OnDevice) -> Array:
+    return Array(storage.to_dpnp(storage.dtype.bits), storage.dtype)
+
+
+class ArrayAdapter(Adapter):
+    name, rank = "lowp_sycl", 4
+
+    def recognises(self, array_type: type) -> bool:
+        return issubclass(array_type, Array)
+
+    def read(self, x: Array, name: str) -> OnDevice:
+        return x._storage()
+
+    def make(self, storage: OnDevice) -> ArrayLike:
+        return array_of(storage)
+
+    def locate(self, x: Array, is_output: bool) -> Located | None:
+        bits = DPNP.locate(x._bits, is_output)
+        return bits and (*bits[:3], (x._type, bits[3]))
+
+    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
+        make_bits = dpnp_maker(shape, dtype.bits)
+
+        def make(memory: Any) -> Array:
+            x = object.__new__(Array)
+            x._type, x._bits = dtype, make_bits(memory)
+            return x
+
+        return make
+
+
 class _Stranded(process.Stranded, Array):
     pass
-
-
-def _index(key: Any) -> Any:
-    """`key` with the masks that isnan and its kin return made into dpnp's."""
-    if isinstance(key, tuple):
-        return tuple(_index(part) for part in key)
-    return key.to_dpnp() if isinstance(key, Array) else key
 
 
 def _unpickle(bits: npt.NDArray[Any], dtype: str, where: str) -> Any:
     """Stored pickles name this function. An array goes to the default device if its own is gone."""
     if process.forked:
         return _Stranded()
-    return _lp().asarray(bits.view(resolve(dtype).numpy), device=if_present(where))
+    values = OnHost(bits, resolve(bits.dtype)).viewed_as(resolve(dtype))
+    return array_of(moved(values, context_for(if_present(where))))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from lowp_sycl.array.creation import reinterpret
-from lowp_sycl.array.site import ArrayLike, Site, dtype_of
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.kinds import ArrayLike, adapter_of, storage_of
+from lowp_sycl.array.repeat import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import cast as casting
 from lowp_sycl.ops import rules
+from lowp_sycl.ops.graph import Value
 from lowp_sycl.runtime.devices import DeviceLike
 
 
+@uncompiled
 def cast(
     x: ArrayLike,
     dtype: DTypeLike,
@@ -31,21 +34,18 @@ def cast(
     target = resolve(dtype)
     options = casting.checked_options(target, saturate, rounding, seed)
     if isinstance(x, Traced):
-        return Traced(x.graph, x.step(out, device).cast(x.value, target, options))
-    site = Site(device, x=x, out=out)
-    source = site.read("x")
-    operand, result = site.output(source.shape, target, "out")
-    casting.cast(site.context, operand, source, options)
-    site.finish()
-    return result
+        return x.derived(x.graph_for(out, device).cast(x.value, target, options))
+    chosen = target, options.saturate, options.rounding
+    return result_of(device, {"x": x}, out, casting.plan_cast, chosen, (options.seed,))
 
 
+@uncompiled
 def bitcast(x: ArrayLike, dtype: DTypeLike) -> ArrayLike:
     """A view of the bits of `x` as `dtype`, which has the same width. Nothing is copied."""
     target = resolve(dtype)
-    source = x.value.dtype if isinstance(x, Traced) else dtype_of(x, "x")
-    if refusal := rules.bitcast_refusal(source, target):
+    source = x.value if isinstance(x, Traced) else storage_of(x, "x")
+    if refusal := rules.bitcast_refusal(source.dtype, target):
         raise LowpTypeError(f"dtype: {refusal}")
-    if isinstance(x, Traced):
-        return Traced(x.graph, x.graph.bitcast(x.value, target))
-    return reinterpret(x, target)
+    if isinstance(source, Value):
+        return x.derived(x.graph.bitcast(source, target), is_view=True)
+    return adapter_of(x).bitcast(x, source, target)

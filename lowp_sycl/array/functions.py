@@ -1,15 +1,15 @@
 """The element-wise functions that users call.
 
-Each takes NumPy, dpnp or lp.Array arrays of any strides and returns that kind. `out` may be an
-input itself, and `device` says where host input is worked on.
+Each takes NumPy, PyTorch, dpnp or lp.Array arrays of any strides and returns that kind. `out` may
+be an input itself, and `device` says where host input is worked on.
 """
 
 from __future__ import annotations
 
 from typing import Protocol, TypeVar
 
-from lowp_sycl.array import calls
-from lowp_sycl.array.site import ArrayLike
+from lowp_sycl.array import dispatch
+from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.ops.rules import number
 from lowp_sycl.ops.table import OPS
 from lowp_sycl.runtime.devices import DeviceLike
@@ -51,28 +51,32 @@ def _unary(name: str, doc: str) -> _Unary:
     op = OPS[name]
 
     def function(x: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None) -> ArrayLike:
-        return calls.unary(op, x, out, device)
+        return dispatch.unary(op, x, out, device)
 
     return _named(function, name, doc)
 
 
 def _predicate(name: str, doc: str) -> _Unary:
     def function(x: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None) -> ArrayLike:
-        return calls.classify(name, x, out, device)
+        return dispatch.predicate(name, x, out, device)
 
     return _named(function, name, doc)
 
 
 def _binary(name: str, formula: str) -> _Binary:
+    op = OPS[name]
+
     def function(
         a: ArrayLike, b: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None
     ) -> ArrayLike:
-        return calls.binary(OPS[name], a, b, out, device)
+        return dispatch.binary(op, a, b, out, device)
 
     return _named(function, name, f"{formula}, with broadcasting. One side may be a number.")
 
 
 def _gated(name: str, activation: str) -> _Gated:
+    op = OPS[name]
+
     def function(
         a: ArrayLike,
         b: ArrayLike = None,
@@ -81,7 +85,9 @@ def _gated(name: str, activation: str) -> _Gated:
         out: ArrayLike = None,
         device: DeviceLike = None,
     ) -> ArrayLike:
-        return calls.gated(OPS[name], a, b, swapped, out, device)
+        if b is None:
+            return dispatch.halves(op, a, swapped, out, device)
+        return dispatch.binary(op, a, b, out, device)
 
     halves = "Without b, they are the halves of a's last axis, in the other order if `swapped`."
     return _named(function, name, f"{activation}(a) * b, rounded once. {halves}")
@@ -135,7 +141,9 @@ def leaky_relu(
     x: ArrayLike, negative_slope: float = 0.01, *, out: ArrayLike = None, device: DeviceLike = None
 ) -> ArrayLike:
     """x where x > 0, else x * negative_slope."""
-    return calls.unary(OPS["leaky_relu"], x, out, device, number(negative_slope, "negative_slope"))
+    return dispatch.unary(
+        OPS["leaky_relu"], x, out, device, number(negative_slope, "negative_slope")
+    )
 
 
 def scale(
@@ -147,7 +155,9 @@ def scale(
     device: DeviceLike = None,
 ) -> ArrayLike:
     """x * scale + bias, as one fused multiply-add in float32."""
-    return calls.unary(OPS["scale"], x, out, device, number(scale, "scale"), number(bias, "bias"))
+    return dispatch.unary(
+        OPS["scale"], x, out, device, number(scale, "scale"), number(bias, "bias")
+    )
 
 
 def clip(
@@ -161,7 +171,7 @@ def clip(
     """x raised to `min`, then lowered to `max`. An omitted bound is the type's finite limit."""
     low = None if min is None else number(min, "min")
     high = None if max is None else number(max, "max")
-    return calls.unary(OPS["clip"], x, out, device, low, high)
+    return dispatch.unary(OPS["clip"], x, out, device, low, high)
 
 
 def xielu(
@@ -177,7 +187,7 @@ def xielu(
     """softplus(alpha_p) x^2 + beta x where x > 0, and elsewhere
     (beta + softplus(alpha_n)) (expm1(min(x, eps)) - x) + beta x."""
     given = {"alpha_n": alpha_n, "alpha_p": alpha_p, "beta": beta, "eps": eps}
-    return calls.unary(OPS["xielu"], x, out, device, *(number(v, k) for k, v in given.items()))
+    return dispatch.unary(OPS["xielu"], x, out, device, *(number(v, k) for k, v in given.items()))
 
 
 def swiglu_oai(
@@ -192,4 +202,6 @@ def swiglu_oai(
 ) -> ArrayLike:
     """g * sigmoid(alpha g) * (clip(b, -limit, limit) + 1), with g = min(a, limit)."""
     parameters = number(alpha, "alpha"), number(limit, "limit")
-    return calls.gated(OPS["swiglu_oai"], a, b, swapped, out, device, *parameters)
+    if b is None:
+        return dispatch.halves(OPS["swiglu_oai"], a, swapped, out, device, *parameters)
+    return dispatch.binary(OPS["swiglu_oai"], a, b, out, device, *parameters)

@@ -4,74 +4,109 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowp_sycl.array.site import ArrayLike, Site
+import numpy as np
+
+from lowp_sycl import _torch
+from lowp_sycl.array.call import Call
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import rules
-from lowp_sycl.ops.fusion import LoadedProgram, select_inputs
+from lowp_sycl.ops.fusion import plan_fused
 from lowp_sycl.ops.graph import Graph
 from lowp_sycl.ops.program import INPUTS, Program, compile_program
-from lowp_sycl.runtime import process
-from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
 
+#: The most traces that one fused function remembers.
+MAX_TRACES = 128
 
-def _trace(fn: Callable[..., Any], dtypes: tuple[DType, ...]) -> tuple[Program, set[DType]]:
-    graph = Graph()
-    result = fn(*(Traced(graph, graph.argument(k, dtype)) for k, dtype in enumerate(dtypes)))
+
+class StandIn(Traced, Operators):
+    """A traced value with an array's operators."""
+
+    def __pos__(self) -> Any:
+        return self.derived(self.value)
+
+    def _update(self, function: Callable[..., Any], other: Any) -> Any:
+        self.assign(function(self, other).value)
+        return self
+
+
+class _Constant(NamedTuple):
+    """An argument that is no array."""
+
+    value: Any
+    #: It tells 1 from 1.0, and 0.0 from -0.0, which are equal.
+    text: str
+
+
+#: A place or a keyword, with the array's type or the constant.
+_Signature = tuple[tuple[int | str, DType | _Constant], ...]
+
+
+def _is_constant(x: Any) -> bool:
+    is_dtype = isinstance(x, (str, type, np.dtype)) or _torch.dtype_name(x) is not None
+    return x is None or is_dtype or rules.is_scalar(x)
+
+
+def _called(fn: Callable[..., Any], arguments: dict[int | str, Any]) -> Any:
+    keywords = {key: x for key, x in arguments.items() if isinstance(key, str)}
+    return fn(*(x for key, x in arguments.items() if key not in keywords), **keywords)
+
+
+def _trace(fn: Callable[..., Any], signature: _Signature) -> Program:
+    graph, arguments, arrays = Graph(), {}, 0
+    for key, given in signature:
+        if isinstance(given, _Constant):
+            arguments[key] = given.value
+        else:
+            arguments[key] = StandIn(graph, graph.argument(arrays, given))
+            arrays += 1
+    result = _called(fn, arguments)
     if not isinstance(result, Traced) or result.graph is not graph:
         raise LowpTypeError(
             "a fused function must return one value that it computed from its arguments, not a "
             f"{type(result).__name__}"
         )
-    return compile_program(result.value), graph.dtypes
+    return compile_program(graph, result.value)
 
 
 def fuse(fn: Callable[..., Any]) -> Callable[..., ArrayLike]:
     """`fn` as one pass over memory. It takes one to four arrays, and `out=` and `device=`.
 
     `fn` is made of lowp_sycl's element-wise ops and operators, fewer than 32 in all. It is called
-    once for each tuple of dtypes, with stand-ins, so the numbers that it reads are fixed then.
-    Values stay in float32 between steps, and are rounded to their logical type only at the end,
-    and before a cast or a bitcast.
+    with stand-ins, once for each combination of the arrays' dtypes and its other arguments' values.
+    So the numbers that it reads from elsewhere are fixed then. Values stay in float32 between
+    steps, and are rounded to their logical type only at the end, and before a cast or a bitcast.
     """
     if not callable(fn):
         raise LowpTypeError(f"fn must be a function, not {type(fn).__name__}")
-    traces: dict[tuple[DType, ...], tuple[Program, set[DType]]] = {}
-    loaded: dict[tuple[Context, Program], LoadedProgram] = {}
+    trace = functools.lru_cache(MAX_TRACES)(functools.partial(_trace, fn))
 
     @functools.wraps(fn)
-    def fused(*arrays: ArrayLike, out: ArrayLike = None, device: DeviceLike = None) -> ArrayLike:
-        for x in arrays:
+    @_torch.uncompiled
+    def fused(
+        *positional: Any, out: ArrayLike = None, device: DeviceLike = None, **keywords: Any
+    ) -> ArrayLike:
+        given: dict[int | str, Any] = dict([*enumerate(positional), *keywords.items()])
+        for x in given.values():
             if isinstance(x, Traced):
-                x.step(out, device)
-                return fn(*arrays)
-        if not 1 <= len(arrays) <= INPUTS:
-            raise LowpTypeError(f"a fused function takes 1 to {INPUTS} arrays, not {len(arrays)}")
-        named = {f"argument {k}": x for k, x in enumerate(arrays)}
-        for name, x in named.items():
-            if rules.is_scalar(x):
-                raise LowpTypeError(
-                    f"{name} is a plain number; write it inside the function, or pass a 0-d array"
-                )
-        site = Site(device, **named, out=out)
-        context, operands = site.context, [site.read(name) for name in named]
-        dtypes = tuple(x.dtype for x in operands)
-        with process.first_use:
-            if dtypes not in traces:
-                traces[dtypes] = _trace(fn, dtypes)
-            program, computed = traces[dtypes]
-            if (context, program) not in loaded:
-                for dtype in computed:
-                    context.element(dtype)
-                loaded[context, program] = LoadedProgram(context, program)
-        inputs = select_inputs(program, operands)
-        target, result = site.output(inputs[0].shape, program.result, "out")
-        loaded[context, program].run(target, inputs)
-        site.finish()
-        return result
+                x.graph_for(out, device)
+                # Copies, since a fused function never changes its arguments.
+                copies = {k: +x for k, x in given.items() if isinstance(x, StandIn)}
+                return _called(fn, given | copies)
+        names = {key: f"argument {key}" for key, x in given.items() if not _is_constant(x)}
+        if not 1 <= len(names) <= INPUTS:
+            raise LowpTypeError(f"a fused function takes 1 to {INPUTS} arrays, not {len(names)}")
+        call = Call(device, {name: given[key] for key, name in names.items()}, out)
+        signature = tuple(
+            (key, call.storage(names[key]).dtype if key in names else _Constant(x, repr(x)))
+            for key, x in given.items()
+        )
+        return call.run(plan_fused, trace(signature), tuple(names.values()))["out"]
 
     return fused

@@ -6,23 +6,47 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lowp_sycl.array.array import Operators
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.graph import Graph, Value
 
 
-class Traced(Operators):
+class Traced:
     def __init__(self, graph: Graph, value: Value) -> None:
         self.graph = graph
-        self.value = value
+        self._value: Value | None = value
+        #: Those that would share its memory if they were arrays, itself included.
+        self._views = [self]
+
+    @property
+    def value(self) -> Value:
+        if self._value is None:
+            raise LowpTypeError(
+                "a fused function cannot use a value after changing a bitcast of it in place, or "
+                "the other way round; write y = y + 1 in place of y += 1"
+            )
+        return self._value
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """Known while tracing, so the function may branch on it."""
         return self.value.dtype.numpy
 
-    def step(self, out: Any, device: Any) -> Graph:
+    def derived(self, value: Value, is_view: bool = False) -> Any:
+        """The result of a step on this value."""
+        result = type(self)(self.graph, value)
+        if is_view:
+            result._views = self._views
+            self._views.append(result)
+        return result
+
+    def assign(self, value: Value) -> None:
+        """Change it in place, so that every name for it sees the new value."""
+        for view in self._views:
+            view._value = None
+        self._value = value
+
+    def graph_for(self, out: Any, device: Any) -> Graph:
         """The graph, for a call that adds a step to it."""
         if out is not None or device is not None:
             raise LowpTypeError("out= and device= belong on the fused call, not on a step in it")
@@ -47,5 +71,5 @@ class Traced(Operators):
         )
 
     __bool__ = __float__ = __int__ = __index__ = __array__ = __len__ = __getitem__ = _unknown
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _unknown
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __setitem__ = _unknown
     shape = ndim = size = T = reshape = property(_unknown)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lowp_sycl.check.results import FAIL, FORMAT, OK, UNSUPPORTED, VERSION, Result
+from lowp_sycl.check.results import FAIL, FORMAT, OK, UNSUPPORTED, VERSION, Result, counts
 from lowp_sycl.errors import LowpValueError
 
 MAX_BYTES = 1 << 28
@@ -19,10 +20,11 @@ _FIELDS: dict[str, Any] = {
 
 
 class Baseline:
-    def __init__(self, path: Path, mode: str, slowdown: float) -> None:
-        """`slowdown` is the ratio of times from which a case counts as slower."""
+    def __init__(self, path: Path, modes: Sequence[str], slowdown: float) -> None:
+        """The run must be from one of `modes`. `slowdown` is the ratio of times from which a case
+        counts as slower."""
         self.path, self.slowdown = path, slowdown
-        self._remedy = f"write one with `lowp-sycl {mode} --output json`"
+        self._remedy = f"write one with `lowp-sycl {modes[0]} --output json`"
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
@@ -35,8 +37,9 @@ class Baseline:
             raise self._error("is not the output of a run")
         if run.get("version") != VERSION:
             raise self._error(f"has version {run.get('version')!r}, and only {VERSION} is known")
-        if run.get("mode") != mode:
-            raise self._error(f"is from `{run.get('mode')}`, not from `{mode}`")
+        if run.get("mode") not in modes:
+            raise self._error(f"is from `{run.get('mode')}`, not from `{'` or `'.join(modes)}`")
+        self.mode: str = run["mode"]
         self.seed: int = self._field(run, "seed", int, "the run")
         if self.seed < 0:
             raise self._error("has a negative seed")
@@ -61,6 +64,17 @@ class Baseline:
 
     def same_inputs(self, new: Result) -> bool:
         return new.name in self.cases and self.cases[new.name].input_hash == new.input_hash
+
+    def conclusion(self, found: Sequence[Result]) -> str:
+        shared = [result for result in found if result.name in self.cases]
+        text = (
+            f"{counts(found)['regressions']} regressions in the {len(shared)} cases shared "
+            f"with {self.path} ({self.device})"
+        )
+        hashed = [result for result in shared if result.hash and self.cases[result.name].hash]
+        if unlike := sum(not self.same_inputs(result) for result in hashed):
+            text += f"; {unlike} had other inputs, so their outputs were not compared"
+        return text
 
     def is_slower(self, new: Result) -> bool:
         """Noise only adds time, so even the best new sample must be behind the old median."""

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+from lowp_sycl.runtime.self_check import FAILED, SKIPPED
+
 
 def _size(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
     return f"{nbytes / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def self_check_in_words(device: dict[str, Any]) -> str:
+    status, fault = device["self_check"], device["self_check_fault"]
+    if status == SKIPPED:
+        return "skipped (LOWP_SYCL_SELF_CHECK=0)"
+    return f"{status.upper()}: {fault}" if fault else str(status)
 
 
 def device_facts(device: dict[str, Any]) -> dict[str, str]:
@@ -15,12 +24,14 @@ def device_facts(device: dict[str, Any]) -> dict[str, str]:
     sizes = device["sub_group_sizes"]
     # PoCL lists thousands.
     listed = f"{len(sizes)}, from {min(sizes)} to {max(sizes)}" if len(sizes) > 8 else None
+    float16 = device["float16_path"] or "not supported (LOWP_SYCL_FP16=native)"
     return {
         "platform": device["platform"],
         "driver": device["driver"],
+        "self-check": self_check_in_words(device),
         "fp16 aspect": "yes" if device["fp16"] else "no",
         "fp64 aspect": "yes" if device["fp64"] else "no",
-        "float16 ops": device["float16_path"] or "not supported (LOWP_SYCL_FP16=native)",
+        "float16 ops": "none; it is not used" if device["self_check"] == FAILED else float16,
         "launch shape": device["launch_shape"],
         "compute units": str(device["compute_units"]),
         "work-group size": f"up to {device['max_work_group_size']}",

@@ -6,10 +6,10 @@ import contextlib
 import ctypes
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,29 @@ VARIABLE = "LOWP_SYCL_GGML"
 #: The CPU backend under its usual name, in llama.cpp's releases, and before ggml was split.
 _FILES = ("libggml-cpu.so", "libggml-cpu-x64.so", "libggml.so")
 _PACKAGES = ("llama_cpp", "ggml")
-_TYPE_IDS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 30}
+TYPE_IDS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 30}
+_INT32_ID = 26
 _SYMBOLS = {"clip": "clamp", "scale": "scale_bias"}
 #: Room for the graph and the descriptions of its tensors.
 _OVERHEAD_BYTES = 1 << 22
 
 
+class Blocks(NamedTuple):
+    """A tensor of one of ggml's types, as its bytes."""
+
+    data: Tensor
+    type_id: int
+    shape: tuple[int, ...]
+
+
 class _InitParameters(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class _ComputePlan(ctypes.Structure):
+    """ggml_cplan. Its other members differ between versions, so they are left ample room."""
+
+    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("others", c_void_p * 32))
 
 
 class _TypeTraits(ctypes.Structure):
@@ -76,7 +91,7 @@ class Ggml:
         try:
             self._library = ctypes.CDLL(str(self.path))
             self._call("cpu_init")
-            self._library.ggml_graph_compute_with_ctx  # noqa: B018
+            self._library.ggml_graph_compute  # noqa: B018
         except (OSError, AttributeError) as error:
             raise LowpValueError(
                 f"--against ggml: {self.path} is not a usable CPU backend of ggml ({error})"
@@ -95,30 +110,60 @@ class Ggml:
         if function in ("scale", "swiglu_oai"):
             return dtype is FLOAT32
         if OPS[function].family == "arithmetic":
-            return dtype in _TYPE_IDS
+            return dtype in TYPE_IDS
         return dtype in (FLOAT32, FLOAT16)
 
+    def _tensor(self, arena: c_void_p, x: Tensor | Blocks) -> Any:
+        if not isinstance(x, Blocks):
+            x = Blocks(
+                x, _INT32_ID if x.dtype == np.int32 else TYPE_IDS[BY_NUMPY[x.dtype]], x.shape
+            )
+        ne = (c_int64 * len(x.shape))(*reversed(x.shape))
+        tensor = self._call("new_tensor", arena, c_int(x.type_id), c_int(len(x.shape)), ne)
+        ctypes.memmove(self._call("get_data", tensor), x.data.tobytes(), x.data.nbytes)
+        return tensor
+
     @contextlib.contextmanager
-    def _arena(self, elements: int) -> Iterator[c_void_p]:
-        # Two inputs, a result and a work buffer, of at most 4 bytes an element.
-        arena = self._call("init", _InitParameters(16 * elements + _OVERHEAD_BYTES, None, False))
+    def graph(
+        self,
+        symbol: str,
+        arrays: Sequence[Tensor | Blocks | None],
+        out: Tensor,
+        *scalars: Any,
+        threads: int = 1,
+    ) -> Iterator[Callable[[], None]]:
+        """A function that computes ggml_`symbol`. The result is copied to `out` at the end."""
+        sizes = [(x.data if isinstance(x, Blocks) else x).nbytes for x in arrays if x is not None]
+        nbytes = sum(sizes) + out.nbytes + _OVERHEAD_BYTES
+        arena = self._call("init", _InitParameters(nbytes, None, False))
         try:
-            yield arena
+            tensors = [None if x is None else self._tensor(arena, x) for x in arrays]
+            result, graph = (
+                self._call(symbol, arena, *tensors, *scalars),
+                self._call("new_graph", arena),
+            )
+            self._call("build_forward_expand", graph, result)
+            plan = self._call("graph_plan", graph, c_int(threads), None, returns=_ComputePlan)
+            work = np.empty(plan.work_size, np.uint8)
+            plan.work_data = work.ctypes.data
+
+            def compute() -> None:
+                if status := self._call("graph_compute", graph, ctypes.byref(plan), returns=c_int):
+                    raise RuntimeError(f"ggml failed with status {status}")
+
+            yield compute
+            ctypes.memmove(out.ctypes.data, self._call("get_data", result), out.nbytes)
         finally:
             self._call("free", arena)
 
-    def _tensor(self, arena: c_void_p, x: Tensor) -> Any:
-        type_id = c_int(_TYPE_IDS[BY_NUMPY[x.dtype]])
-        tensor = self._call("new_tensor_1d", arena, type_id, c_int64(x.size))
-        ctypes.memmove(self._call("get_data", tensor), x.tobytes(), x.nbytes)
-        return tensor
-
-    def _evaluate(self, arena: c_void_p, result: c_void_p, out: Tensor) -> Tensor:
-        graph = self._call("new_graph", arena)
-        self._call("build_forward_expand", graph, result)
-        if status := self._call("graph_compute_with_ctx", arena, graph, c_int(1), returns=c_int):
-            raise RuntimeError(f"ggml failed with status {status}")
-        ctypes.memmove(out.ctypes.data, self._call("get_data", result), out.nbytes)
+    def apply(
+        self, symbol: str, arrays: Sequence[Any], *scalars: Any, like: Tensor | None = None
+    ) -> Tensor:
+        """ggml_`symbol`. The result has the shape and type of `like`, or of the first array."""
+        like = arrays[0] if like is None else like
+        out = np.empty(like.shape, like.dtype)
+        with self.graph(symbol, arrays, out, *scalars) as compute:
+            compute()
         return out
 
     def compute(self, function: str, operands: Sequence[Tensor], parameters: list[float]) -> Tensor:
@@ -126,37 +171,40 @@ class Ggml:
         scalars: list[Any] = [c_float(value) for value in parameters]
         if function == "leaky_relu":
             scalars.append(c_bool(False))
-        with self._arena(operands[0].size) as arena:
-            tensors = [self._tensor(arena, x) for x in operands]
-            result = self._call(_symbol(function), arena, *tensors, *scalars)
-            return self._evaluate(arena, result, np.empty(operands[0].shape, operands[0].dtype))
+        return self.apply(
+            _symbol(function), [x.ravel() for x in operands], *scalars, like=operands[0]
+        )
 
     def cast(self, x: Tensor, target: DType) -> Tensor:
-        with self._arena(x.size) as arena:
-            result = self._call("cast", arena, self._tensor(arena, x), c_int(_TYPE_IDS[target]))
-            return self._evaluate(arena, result, np.empty(x.shape, target.numpy))
+        like = np.empty(x.shape, target.numpy)
+        return self.apply("cast", [x.ravel()], c_int(TYPE_IDS[target]), like=like)
 
     def _traits(self, type_id: int) -> Any:
         return self._call("get_type_traits", type_id, returns=ctypes.POINTER(_TypeTraits)).contents
 
     def has_type(self, type_id: int) -> bool:
         """Whether this build knows the type: an id past its table would abort."""
-        # MXFP4 (39) and NVFP4 (40) are the only ones that are younger than the CPU backend's API.
-        newer = {39: "mxfp4", 40: "nvfp4"}
+        # These are the only ones that are younger than the CPU backend's API.
+        newer = {39: "mxfp4", 40: "nvfp4", 41: "q1_0", 42: "q2_0"}
         return type_id not in newer or hasattr(self._library, f"dequantize_row_{newer[type_id]}")
 
-    def quantize(self, x: Tensor, type_id: int) -> Tensor:
+    def quantize(
+        self, x: Tensor, type_id: int, out: Tensor | None = None, importance: Tensor | None = None
+    ) -> Tensor:
+        """`importance` is dense float32, with a weight for each column."""
         traits, rows = self._traits(type_id), np.ascontiguousarray(x, np.float32)
         columns = x.shape[-1]
-        data = np.zeros((*x.shape[:-1], columns // traits.blck_size * traits.type_size), np.uint8)
+        shape = *x.shape[:-1], columns // traits.blck_size * traits.type_size
+        data = np.zeros(shape, np.uint8) if out is None else out
         pointers = c_void_p(rows.ctypes.data), c_void_p(data.ctypes.data)
         counts = c_int64(0), c_int64(x.size // columns), c_int64(columns)
-        self._call("quantize_chunk", type_id, *pointers, *counts, None)
+        weights = None if importance is None else c_void_p(importance.ctypes.data)
+        self._call("quantize_chunk", type_id, *pointers, *counts, weights)
         return data
 
-    def dequantize(self, data: Tensor, type_id: int) -> Tensor:
+    def dequantize(self, data: Tensor, type_id: int, out: Tensor | None = None) -> Tensor:
         traits, data = self._traits(type_id), np.ascontiguousarray(data)
         columns = data.shape[-1] // traits.type_size * traits.blck_size
-        values = np.empty((*data.shape[:-1], columns), np.float32)
+        values = np.empty((*data.shape[:-1], columns), np.float32) if out is None else out
         traits.to_float(data.ctypes.data, values.ctypes.data, values.size)
         return values

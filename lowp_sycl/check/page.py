@@ -6,14 +6,25 @@ import collections
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
+from lowp_sycl.check.cases import rows as row_cases
 from lowp_sycl.check.chart import Point, dot_plot
-from lowp_sycl.check.device_facts import device_facts
-from lowp_sycl.check.results import FAIL, OK, Result, counts, summary
+from lowp_sycl.check.device_facts import device_facts, self_check_in_words
+from lowp_sycl.check.results import (
+    FAIL,
+    UNSUPPORTED,
+    Result,
+    counts,
+    exit_status,
+    inexact_notice,
+    summary,
+)
 
 #: Every report starts so.
 OPENING = '<!doctype html>\n<html lang="en" class="lowp-sycl-report">'
+
+_NOTHING = "\N{EN DASH}"
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -22,10 +33,13 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid var(--line); }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid var(--line); }
+td:first-child { min-width: 8rem; }
 td:first-child, pre, li { overflow-wrap: anywhere; }
 pre { white-space: pre-wrap; background: #8882; padding: .5rem; }
 summary { cursor: pointer; margin: .8rem 0; }
 .verdict { padding: .6rem 1rem; border-left: 5px solid #009e73; background: #8882; }
+.verdict p { margin: .2rem 0; }
+.verdict.partial { border-color: #e69f00; }
 .verdict.bad { border-color: #d55e00; }
 svg { width: 100%; font-size: 12px; }
 svg text { fill: currentColor; }
@@ -34,15 +48,30 @@ svg text { fill: currentColor; }
 """
 
 
+class Evidence(NamedTuple):
+    #: From results.heading, with the copy bandwidth if it could be measured.
+    head: dict[str, Any]
+    command: str
+    #: The other devices, from results.describe_device.
+    others: Sequence[dict[str, Any]]
+    #: For "test" and for "perf": the results, and how many cases there are without filters.
+    results: dict[str, list[Result]]
+    totals: dict[str, int]
+    #: A sentence for each baseline.
+    conclusions: Sequence[str]
+
+
 def _tag(name: str, text: object) -> str:
-    return f"<{name}>{escape(str(text))}</{name}>"
+    """Control characters are written as escapes, as for a terminal."""
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+    return f"<{name}>{escape(shown)}</{name}>"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def cell(value: object) -> str:
-        return _tag(
-            "td", f"{value:.3g}" if isinstance(value, float) else "" if value is None else value
-        )
+        if value is None:
+            return _tag("td", _NOTHING)
+        return _tag("td", f"{value:.3g}" if isinstance(value, float) else value)
 
     lines = ["".join(_tag("th", name) for name in header), *("".join(map(cell, r)) for r in rows)]
     body = "\n".join(f"<tr>{line}</tr>" for line in lines if line)
@@ -65,22 +94,40 @@ def _failures(results: Sequence[Result]) -> Iterator[str]:
         yield _folded(f"{len(items) - 10} more", f'<ol start="11">{"".join(items[10:])}</ol>')
 
 
+def _regressions(results: Sequence[Result]) -> Iterator[str]:
+    if rows := [(result.name, result.regression) for result in results if result.regression]:
+        yield f"<h2>Worse than the baseline</h2>{_table(('Case', 'Change'), rows[:10])}"
+    if rows[10:]:
+        yield _folded(f"{len(rows) - 10} more", _table((), rows[10:]))
+
+
 def _variables(result: Result) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\w+)", result.name))
 
 
+def _result_type(result: Result) -> str | None:
+    named = _variables(result)
+    return None if result.op == "QUANTIZE" else named.get("type_dst", named.get("type"))
+
+
 def _comparison(tests: Sequence[Result]) -> Iterator[str]:
+    if not tests:
+        return
     by_op = collections.defaultdict(list)
     for result in tests:
         by_op[result.op].append(result)
 
     def worst(results: list[Result], *types: str) -> float | None:
-        typed = [r for r in results if _variables(r).get("type") in types]
+        typed = [r for r in results if _result_type(r) in types]
         return max((r.max_ulp for r in typed if r.max_ulp is not None), default=None)
 
     yield "<h2>Comparison</h2>"
     yield _tag(
-        "p", "Errors are measured from the exact value, so correct rounding shows as 0.5 ulp."
+        "p",
+        "Errors are measured from the exact value, so correct rounding shows as 0.5 ulp, and a "
+        "cast toward zero or at random as 1. A dash "
+        f"({_NOTHING}) is no failure. It means that there is no such figure: no case with results "
+        "of that type ran, or the case is judged by other means, such as its bytes or their hash.",
     )
     yield _table(
         ("Op", "Passed", "Failed", "Not supported", "Emulated", "Max ulp, 16-bit", "Max ulp, f32"),
@@ -111,6 +158,13 @@ def _place(result: Result) -> tuple[str, str, str]:
         if named["type_src"] != "f32":
             return "Casts", named["type_src"], "to f32"
         return "Casts", named["type_dst"], named.get("rounding", "from f32")
+    if result.op in row_cases.OPS:
+        return "Row ops", result.op, named["type"]
+    if result.op == "MUL_MAT":
+        layout = ":" + named["block_size"] if "block_size" in named else ""
+        return "Products", named["type_a"] + layout, f"n={named['n']}"
+    if result.op == "GET_ROWS":
+        return "Row look-ups", named["type"], "to f32"
     if "chain" in named:
         return "Fused chains", named["chain"], named["type"]
     return "Element-wise ops", result.op, named["type"]
@@ -148,30 +202,61 @@ def _timings(timed: Sequence[Result], copy_bandwidth: float) -> Iterator[str]:
     )
 
 
-def render(
-    head: dict[str, Any], others: Sequence[str], tests: Sequence[Result], timed: Sequence[Result]
-) -> str:
-    """`head` is from results.heading, with the copy bandwidth. `others` names the other devices."""
-    device, everything = head["device"], [*tests, *timed]
+def _verdict(evidence: Evidence) -> str:
+    """Green only if every case ran, was judged exactly, and passed."""
+    device, tests = evidence.head["device"], evidence.results["test"]
+    everything = [*tests, *evidence.results["perf"]]
+    lines, is_whole = [], True
+    for mode, found in evidence.results.items():
+        ran, total = sum(r.status != UNSUPPORTED for r in found), evidence.totals[mode]
+        # Rounded down, so that 100% means all.
+        share = f"{1000 * ran // total / 10:g}%"
+        lines.append(f"{summary(mode, found)}. {ran:,} of all {total:,} cases ran ({share}).")
+        is_whole &= ran == total
+    if notice := inexact_notice(tests):
+        lines.append(f"{notice}.")
+    lines += [f"Self-check: {self_check_in_words(device)}.", *evidence.conclusions]
+    if device["self_check_fault"] or exit_status("test", everything):
+        style, headline = "bad", "Faults were found"
+        if exit_status("test", everything) == 2 and not device["self_check_fault"]:
+            headline = "Nothing ran"
+    elif is_whole and not notice:
+        style, headline = "whole", "Every case ran and passed"
+    else:
+        style, headline = "partial", "A partial check: what ran has passed"
+    text = "".join(_tag("p", line) for line in lines)
+    return f'<div class="verdict {style}">{_tag("b", headline)}{text}</div>'
+
+
+def render(evidence: Evidence) -> str:
+    head, tests, timed = evidence.head, evidence.results["test"], evidence.results["perf"]
+    device, bandwidth = head["device"], head.get("copy_bytes_per_second")
+    others = [
+        f"{other['name']} ({other['filter_string']}), self-check {self_check_in_words(other)}"
+        for other in evidence.others
+    ]
     facts = {
         "filter string": device["filter_string"],
         **device_facts(device),
-        "copy bandwidth": f"{head['copy_bytes_per_second'] / 1e9:.1f} GB/s, read and written",
+        "copy bandwidth": bandwidth and f"{bandwidth / 1e9:.1f} GB/s, read and written",
         "other devices": "; ".join(others) or "none",
+        "compared with": head["against"] or "the built-in references",
+        "system": head["system"],
+        "Python": head["python"],
         "packages": ", ".join(f"{name} {version}" for name, version in head["packages"].items()),
     }
-    statuses = {result.status for result in everything}
-    verdict = "verdict" if OK in statuses and FAIL not in statuses else "verdict bad"
     title = f"lowp_sycl on {device['name']}"
     parts = [
         OPENING,
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"{_tag('title', title)}<style>{_STYLE}</style>{_tag('h1', title)}",
         _tag("p", f"{head['date']}, seed {head['seed']}"),
-        f'<p class="{verdict}">{summary("test", tests)}. {summary("perf", timed)}.</p>',
-        *_failures(everything),
-        f"<h2>Device</h2>{_table((), facts.items())}",
-        *_timings(timed, head["copy_bytes_per_second"]),
+        _tag("pre", evidence.command),
+        _verdict(evidence),
+        *_failures([*tests, *timed]),
+        *_regressions([*tests, *timed]),
+        f"<h2>Device and software</h2>{_table((), facts.items())}",
+        *(_timings(timed, bandwidth) if bandwidth else ()),
         *_comparison(tests),
         "</html>\n",
     ]

@@ -6,6 +6,8 @@ import collections
 import dataclasses
 import datetime
 import math
+import platform
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +16,16 @@ import dpctl
 import dpnp
 
 import lowp_sycl
-from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.context import Context, context_of, despite_faults
+from lowp_sycl.runtime.devices import queue_for
+from lowp_sycl.runtime.probe import Capabilities
 
 FORMAT = "lowp-sycl-run"
 #: Raised only when a field goes or changes its meaning.
 VERSION = 1
 OK, FAIL, UNSUPPORTED = "ok", "fail", "not supported"
+#: How the `reference` of a result begins if no exact one was at hand.
+ROUND_TRIP = "round trip"
 
 
 @dataclass
@@ -70,6 +76,18 @@ def summary(mode: str, results: Sequence[Result]) -> str:
     return f"{n['passed']}/{n['passed'] + n['failed']} {done}, {n['not_supported']} not supported"
 
 
+def inexact_notice(results: Sequence[Result]) -> str | None:
+    """Names what passed without a comparison of its bytes, if anything did."""
+    loose = [r for r in results if r.status == OK and (r.reference or "").startswith(ROUND_TRIP)]
+    if not loose:
+        return None
+    formats = dict.fromkeys(re.findall(r"format=(\w+)", " ".join(r.name for r in loose)))
+    return (
+        f"{len(loose)} of these cases were judged by a round trip, not byte for byte "
+        f"({', '.join(formats)}); the built-in cases with seed 0 are exact, as is --against ggml"
+    )
+
+
 def exit_status(mode: str, results: Sequence[Result]) -> int:
     n = counts(results)
     if n["failed"] or n["regressions"]:
@@ -82,9 +100,26 @@ def describe_device(context: Context) -> dict[str, Any]:
     return {
         **dataclasses.asdict(context.caps),
         "float16_path": context.half_path,
-        "launch_shape": context.shape,
+        "launch_shape": context.launch_shape,
         "work_group_size": context.group_size,
+        "self_check": context.self_check.status,
+        "self_check_fault": context.self_check.fault,
     }
+
+
+def describe_listed(caps: Capabilities) -> dict[str, Any]:
+    """`describe_device` for any listed device, whatever its self-check finds."""
+    queue = queue_for(caps)
+    with despite_faults(queue):
+        return describe_device(context_of(queue))
+
+
+def _system() -> str:
+    kernel = f"{platform.system()} {platform.release()} {platform.machine()}"
+    try:
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {kernel}"
+    except OSError:
+        return kernel
 
 
 def heading(mode: str, context: Context, seed: int, **more: Any) -> dict[str, Any]:
@@ -95,6 +130,8 @@ def heading(mode: str, context: Context, seed: int, **more: Any) -> dict[str, An
         "mode": mode,
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "packages": {module.__name__: module.__version__ for module in (lowp_sycl, dpctl, dpnp)},
+        "system": _system(),
+        "python": f"{platform.python_implementation()} {platform.python_version()}",
         "device": describe_device(context),
         "seed": seed,
         **more,

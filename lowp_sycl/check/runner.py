@@ -12,25 +12,36 @@ from dataclasses import dataclass
 from lowp_sycl._extras import MissingExtraError
 from lowp_sycl.check import timing
 from lowp_sycl.check.baseline import Baseline
-from lowp_sycl.check.bench import Bench
 from lowp_sycl.check.cases.case import Case, NotApplicable, Outputs
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Verdict, digest, judge_parts
 from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.check.results import FAIL, UNSUPPORTED, Result
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.errors import LowpMemoryError
 from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.self_check import FAILED
 
 #: What changes the devices that are found, or the kernels that run on them.
-_VARIABLES = ("LOWP_SYCL_", "ONEAPI_DEVICE_SELECTOR")
+_VARIABLES = ("LOWP_SYCL_", "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
+
+
+def command_line(words: Sequence[str]) -> str:
+    """lowp-sycl with these arguments, after the variables that are set and bear on it."""
+    settings = [
+        f"{name}={shlex.quote(value)}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_VARIABLES)
+    ]
+    return " ".join([*settings, shlex.join(["lowp-sycl", *words])])
 
 
 def _execute(case: Case, context: Context, inputs: list[Tensor]) -> tuple[Outputs, str]:
     """The outputs, and what was written outside them."""
-    bench = Bench(context)
-    job = case.prepare(bench, inputs)
+    guarded = Guarded(context)
+    job = case.prepare(guarded, inputs)
     job.call()
-    return job.read(), bench.broken_guard()
+    return job.read(), guarded.broken_guard()
 
 
 def _beside_device(case: Case, other: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
@@ -56,6 +67,8 @@ class Runner:
     def run(self, case: Case) -> Result:
         result = Result(case.name, case.op)
         try:
+            if self.mode == "support" and self.context.self_check.status == FAILED:
+                raise NotApplicable("the device failed its self-check")
             result.path = case.path(self.context)
             if self.require_native and result.path != "native":
                 result.status, result.reason = FAIL, "it is emulated, and --require native is set"
@@ -99,7 +112,7 @@ class Runner:
             result.reason = "; ".join(filter(None, (broken_guard, verdict.problem)))
 
     def _time(self, case: Case, result: Result) -> None:
-        job = case.prepare(Bench(self.context), case.inputs(self.seed))
+        job = case.prepare(Guarded(self.context), case.inputs(self.seed))
         result.elements, result.bytes = job.elements, job.nbytes
         # A slowdown counts only if a second measurement shows it too.
         for _ in range(2):
@@ -110,12 +123,5 @@ class Runner:
                 break
 
     def _command(self, case: Case) -> str:
-        settings = [
-            f"{name}={shlex.quote(value)}"
-            for name, value in sorted(os.environ.items())
-            if name.startswith(_VARIABLES)
-        ]
-        words = ["lowp-sycl", self.mode, "-b", self.context.caps.filter_string, "-o", case.name]
-        return " ".join(
-            [*settings, shlex.join([*words, "--seed", str(self.seed), *self.arguments])]
-        )
+        words = [self.mode, "-b", self.context.caps.filter_string, "-o", case.name]
+        return command_line([*words, "--seed", str(self.seed), *self.arguments])

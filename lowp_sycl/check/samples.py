@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,34 @@ Source = Callable[[Random], Tensor]
 _LANDMARKS = (0, 0.5, 1, 1.5, 2.5, 3, 6, 10.5, 12, 13.25, 20.625, 88.5, 104, 464, 465, 65520)
 #: Enough elements that a timed kernel cannot learn the pattern.
 _TILE = 1 << 18
+
+
+class Portable:
+    """Those of a Generator's methods that inputs with shipped hashes need.
+
+    NumPy keeps the stream of raw bits between versions, but not what its methods make of it. These
+    use only arithmetic that IEEE 754 fixes, so they are the same everywhere.
+    """
+
+    def __init__(self, random: Random) -> None:
+        self._raw = random.bit_generator.random_raw
+
+    def bytes(self, count: int) -> Tensor:
+        return np.asarray(self._raw(-(-count // 8)), "<u8").view(np.uint8)[:count]
+
+    def integers(self, low: int, high: int, size: Any) -> Any:
+        return low + (self._raw(size) % np.uint64(high - low)).astype(np.int64)
+
+    def uniform(self, low: float, high: float, size: int) -> Any:
+        return low + (high - low) * (self.integers(0, 1 << 53, size) / 2.0**53)
+
+    def standard_normal(self, size: int = 1) -> Any:
+        """Nearly: a sum of 12 uniform values."""
+        return self.integers(0, 1 << 48, (12, size)).sum(axis=0) / 2.0**48 - 6
+
+    def standard_t(self, freedom: int, size: int) -> Any:
+        squares = sum(np.square(self.standard_normal(size)) for _ in range(freedom))
+        return self.standard_normal(size) / np.sqrt(squares / freedom)
 
 
 def stored(values: Tensor, dtype: DType) -> Tensor:

@@ -14,10 +14,10 @@ import numpy as np
 
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Source
-from lowp_sycl.dtypes.formats import BY_NUMPY, DTYPES, FLOAT64, DType
+from lowp_sycl.dtypes.formats import DTYPES, FLOAT64, DType
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.safetensors_file import open_safetensors
-from lowp_sycl.models.stored import leading_bytes
+from lowp_sycl.models.mapped import leading_bytes
+from lowp_sycl.models.safetensors.file import open_safetensors
 
 #: Judging takes some 100 bytes for each element.
 PART_ELEMENTS = 1 << 21
@@ -86,7 +86,7 @@ def read_parts(path: Path) -> tuple[list[Part], list[str]]:
     """The parts of the file's floating-point tensors, and the names of its other tensors."""
     parts, left_out = list[Part](), []
     for name, x in _tensors(path):
-        dtype = None if x is None else BY_NUMPY.get(x.dtype.newbyteorder("="))
+        dtype = None if x is None else DTYPES.get(x.dtype.name)
         if x is not None and x.size and dtype and (dtype.computes or dtype is FLOAT64):
             parts += _parts(name, x, dtype)
         else:

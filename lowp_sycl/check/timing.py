@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowp_sycl.ops import rows
+from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import upload
+from lowp_sycl.ops.plan import run
 from lowp_sycl.runtime.context import Context
 
 #: Calls are batched until a sample takes this long, so that the wait is a small part of it.
@@ -49,6 +50,6 @@ def copy_bandwidth(context: Context, elements: int) -> float:
     source, target = upload(context, words), upload(context, words)
     copies: list[Callable[[], object]] = [
         lambda: context.queue.memcpy(target.memory, source.memory, words.nbytes),
-        lambda: rows.copy(context, target, source),
+        lambda: run(context, staging.plan_copy, out=target, x=source),
     ]
     return 2 * words.nbytes / min(measure(context, copy).seconds for copy in copies)

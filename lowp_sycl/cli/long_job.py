@@ -8,19 +8,56 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from lowp_sycl.cli.text import for_terminal
-from lowp_sycl.models.convert import Progress
-from lowp_sycl.models.plan import Step, fallbacks
-from lowp_sycl.models.stored import Chunk, Stored
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.gguf.imatrix import Imatrix, read_imatrix
+from lowp_sycl.models.gguf.mixtures import kind_of
+from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress
+from lowp_sycl.models.plan import Step, TypePlanner, fallbacks
+from lowp_sycl.models.read_ahead import reading_ahead
 
 _REDRAW_SECONDS = 0.1
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-b", "--device", help="a filter string, or part of a device's name")
+def imatrix_of(arguments: argparse.Namespace, model: Model) -> Imatrix:
+    include, exclude = arguments.include_weights, arguments.exclude_weights
+    if include and exclude:
+        raise LowpValueError("--include-weights and --exclude-weights do not go together; pass one")
+    if arguments.imatrix is None:
+        if include or exclude:
+            raise LowpValueError("--include-weights and --exclude-weights need --imatrix FILE")
+        return Imatrix()
+    imatrix = read_imatrix(arguments.imatrix)
+    if imatrix.entries.keys().isdisjoint(model.tensors):
+        raise LowpValueError(
+            f"{imatrix.path} is for tensors such as '{next(iter(imatrix.entries))}', and "
+            f"{model.path} has none of them; give the GGUF that the matrix was made from"
+        )
+    return imatrix.selected(include, exclude)
+
+
+def inputs_of(planner: TypePlanner) -> list[Path]:
+    """The files that an output must not replace."""
+    imatrix = planner.imatrix.path
+    return [*planner.model.files, *([Path(imatrix)] if imatrix else [])]
+
+
+def importance_notices(planner: TypePlanner) -> list[str]:
+    """This checks every entry, so it comes before anything is written."""
+    imatrix, matrices, notices = planner.imatrix, planner.roles.matrices, []
+    if zeros := imatrix.check(matrices):
+        notices.append(
+            f"importance that is all zero is taken as ones, as for an unused expert, in "
+            f"{some_names(zeros)}"
+        )
+    measurable = (t for t in matrices if kind_of(t.name) not in ("token_embd", "output"))
+    if imatrix.path and (without := [t for t in measurable if not imatrix.has(t)]):
+        notices.append(f"no importance is used for {some_names(without)}")
+    return notices
 
 
 def notice(text: str) -> None:
@@ -35,7 +72,7 @@ def count(number: int, noun: str = "tensor") -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some_names(tensors: list[Stored]) -> str:
+def some_names(tensors: list[FileTensor]) -> str:
     more = f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else ""
     return for_terminal(tensors[0].name) + more
 
@@ -68,19 +105,27 @@ def stoppable() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_line(tensors: Iterable[Stored]) -> Iterator[Progress]:
-    """One line on a terminal, which is gone afterwards. A log gets nothing."""
-    if not sys.stderr.isatty():
-        yield lambda chunk: None
-        return
+def working_through(tensors: Collection[FileTensor], verb: str = "") -> Iterator[Progress]:
+    """Reads the tensors ahead. A terminal gets one line of progress, which is gone afterwards."""
+    with reading_ahead(tensors) as read_on:
+        if sys.stderr.isatty():
+            yield from _progress_line(tensors, verb, read_on)
+        else:
+            yield read_on
+
+
+def _progress_line(
+    tensors: Collection[FileTensor], verb: str, read_on: Progress
+) -> Iterator[Progress]:
     total, done, due = sum(tensor.size for tensor in tensors), 0, 0.0
 
     def advance(chunk: Chunk) -> None:
         nonlocal done, due
+        read_on(chunk)
         done += chunk.size
         if time.monotonic() >= due:
             due = time.monotonic() + _REDRAW_SECONDS
-            line = f"{done / total:4.0%} {for_terminal(chunk.tensor.name)}"
+            line = f"{verb}{done / total:4.0%} {for_terminal(chunk.tensor.name)}"
             width = shutil.get_terminal_size().columns - 1
             print(_CLEAR_LINE + line[:width], end="", file=sys.stderr, flush=True)
 

@@ -1,42 +1,25 @@
-"""Parses the command line, and turns errors into one line and an exit status."""
+"""Runs a command, and turns errors into one line and an exit status."""
 
 from __future__ import annotations
 
-import argparse
-import importlib
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 
-import lowp_sycl
-from lowp_sycl.cli import commands
+from lowp_sycl._extras import imported
 from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.errors import LowpError
 
 UNUSABLE = 2
 
 
-def _parser(command: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lowp-sycl", description=lowp_sycl.__doc__)
-    parser.add_argument("--version", action="version", version=lowp_sycl.__version__)
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    # A command with a module of its own name does not wait for the others' imports.
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in sorted(names, key=lambda name: name != command):
-        importlib.import_module(f"{commands.__name__}.{name}").register(subparsers)
-        if command in subparsers.choices:
-            break
-    return parser
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0 is success, 1 a failed comparison, 2 a wrong call or unusable input."""
     words = sys.argv[1:] if argv is None else argv
     try:
-        arguments = _parser(next(iter(words), None)).parse_args(words)
-        status: int = arguments.run(arguments)
+        arguments = imported("lowp_sycl.cli.parser").parse(list(words))
+        status: int = imported(f"lowp_sycl.cli.commands.{arguments.module}").run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would flush, and fail again, at exit.

@@ -1,60 +1,56 @@
-"""The flags that test, perf, support and report share."""
+"""What the flags of test, perf, support and report name: a baseline, a device and its rival."""
 
 from __future__ import annotations
 
 import argparse
-import re
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from lowp_sycl.cli.long_job import add_device
-from lowp_sycl.cli.text import as_pattern
+from lowp_sycl.check.baseline import Baseline
+from lowp_sycl.check.cases.case import Case
+from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.runtime.context import Context, context_of, despite_faults
+from lowp_sycl.runtime.devices import queue_for
 
 
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return as_pattern(text, repr(text))
-    except LowpValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+def read_baseline(
+    path: Path, modes: Sequence[str], slowdown: float, selected: Sequence[Case]
+) -> Baseline:
+    baseline = Baseline(path, modes, slowdown)
+    if not any(case.name in baseline.cases for case in selected):
+        raise LowpValueError(
+            f"--baseline: {path} has none of these cases; pass the flags of that run"
+        )
+    return baseline
 
 
-def _integer_in(low: int, high: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
-        return int(text)
+class Rival(NamedTuple):
+    """What --against names."""
 
-    return integer
-
-
-def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o",
-        "--ops",
-        action="append",
-        metavar="OPS",
-        help="op names or whole case names, separated by commas",
-    )
-    add_device(parser)
-    parser.add_argument(
-        "-p",
-        "--params",
-        type=_pattern,
-        metavar="REGEX",
-        help="only the cases whose variables match, such as type=f16",
-    )
-    parser.add_argument(
-        "--seed",
-        type=_integer_in(0, 2**53),
-        help="of the inputs (default: 0, or that of the baseline)",
-    )
+    reference: Context | Ggml | None = None
+    description: str | None = None
+    #: The flags that name it again.
+    flags: Sequence[str] = ()
 
 
-def add_size(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--log2-elements",
-        type=_integer_in(12, 28),
-        default=24,
-        metavar="N",
-        help="time arrays of 2^N elements (default: %(default)s)",
-    )
+@contextlib.contextmanager
+def contestants(arguments: argparse.Namespace) -> Iterator[tuple[Context, Rival]]:
+    """The device under test and its rival. A device that failed its self-check runs here too."""
+    queues, rival = [queue_for(arguments.device)], Rival()
+    if (arguments.against or "").lower() == "ggml":
+        ggml = Ggml(arguments.ggml_library)
+        flags = ["--against", "ggml", "--ggml-library", str(ggml.path)]
+        rival = Rival(ggml, f"ggml, {ggml.path}", flags)
+    elif arguments.ggml_library:
+        raise LowpValueError("--ggml-library is for --against ggml; pass both or neither")
+    elif arguments.against is not None:
+        queues.append(queue_for(arguments.against))
+    with despite_faults(*queues):
+        for other in map(context_of, queues[1:]):
+            caps = other.caps
+            description = f"{caps.name} ({caps.filter_string}), driver {caps.driver}"
+            rival = Rival(other, description, ["--against", caps.filter_string])
+        yield context_of(queues[0]), rival

@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from lowp_sycl.dtypes.formats import DType, DTypeLike, Kind, resolve
+from lowp_sycl.dtypes.formats import DType, DTypeLike, resolve
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _float_codes(t: DType) -> dict[str, int]:
     mantissa_one = 1 << t.mantissa_bits
     all_ones = (mantissa_one << t.exponent_bits) - 1
     sign = all_ones + 1
-    if t.kind == Kind.scale:
+    if t.kind == "scale":
         return {
             **{"max": all_ones - 1, "lowest": 0, "min": 0},
             **{"epsilon": t.bias, "round_error": t.bias - 1, "quiet_nan": all_ones},
@@ -68,23 +68,23 @@ def _float_codes(t: DType) -> dict[str, int]:
             return exponent_field << t.mantissa_bits
         return mantissa_one >> (1 - exponent_field)
 
-    largest = all_ones - {Kind.ieee: mantissa_one, Kind.fn: 1}.get(t.kind, 0)
+    largest = all_ones - {"ieee": mantissa_one, "fn": 1}.get(t.kind, 0)
     codes = {
         **{"max": largest, "lowest": sign | largest, "min": mantissa_one, "denorm_min": 1},
         **{"epsilon": power_of_two(-t.mantissa_bits), "round_error": power_of_two(-1)},
     }
-    if t.kind == Kind.ieee:
+    if t.kind == "ieee":
         codes["infinity"] = largest + 1
     if t.width > 8:
         codes["quiet_nan"] = largest + 1 + (mantissa_one >> 1)
         codes["signaling_nan"] = largest + 1 + (mantissa_one >> 2)
-    elif t.kind != Kind.finite:
-        codes["quiet_nan"] = sign if t.kind == Kind.fnuz else all_ones
+    elif t.kind != "finite":
+        codes["quiet_nan"] = sign if t.kind == "fnuz" else all_ones
     return codes
 
 
 def _finite_value(t: DType, code: int) -> float:
-    if t.kind == Kind.scale:
+    if t.kind == "scale":
         return math.ldexp(1.0, code - t.bias)
     negative, magnitude = divmod(code, 1 << (t.width - 1))
     exponent_field = max(magnitude >> t.mantissa_bits, 1)
@@ -118,7 +118,7 @@ def _float_limits(t: DType) -> Limits:
         min_exponent10=math.ceil(math.log10(values["min"])),
         max_exponent10=math.floor(math.log10(values["max"])),
         is_specialized=True,
-        is_signed=t.kind != Kind.scale,
+        is_signed=t.kind != "scale",
         is_integer=False,
         is_exact=False,
         is_iec559=(t.exponent_bits, t.mantissa_bits) in {(5, 10), (8, 23), (11, 52)},
@@ -137,7 +137,7 @@ def _float_limits(t: DType) -> Limits:
 
 
 def _integer_limits(t: DType) -> Limits:
-    signed = t.kind == Kind.signed_int
+    signed = t.kind == "signed_int"
     digits = t.width - signed
     largest, lowest = (1 << digits) - 1, -(1 << digits) if signed else 0
     return Limits(

@@ -4,79 +4,78 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lowp_sycl.array.creation import asarray
-from lowp_sycl.array.site import ArrayLike
-from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import gguf_types, values
-from lowp_sycl.models.convert import Progress
-from lowp_sycl.models.gguf_file import MAGIC, open_gguf
-from lowp_sycl.models.plan import Step, plan
-from lowp_sycl.models.roles import Roles
-from lowp_sycl.models.safetensors_file import open_safetensors
-from lowp_sycl.models.stored import Chunk, Model, Stored, leading_bytes
-from lowp_sycl.quant import ErrorStats, error, quantize
-from lowp_sycl.quant.api import nvfp4_part
-from lowp_sycl.quant.formats import FORMATS
-from lowp_sycl.quant.layout import checked_layout
-from lowp_sycl.runtime.devices import DeviceLike, capabilities
-
-NO_ERROR = ErrorStats(0.0, 0.0, 0.0, 0)
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.models import values
+from lowp_sycl.models.gguf import mixtures
+from lowp_sycl.models.gguf.file import open_gguf
+from lowp_sycl.models.gguf.header import MAGIC
+from lowp_sycl.models.gguf.mixtures import Mixture
+from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress, leading_bytes
+from lowp_sycl.models.plan import Step, TypePlanner
+from lowp_sycl.models.safetensors.checkpoint import open_checkpoint
+from lowp_sycl.models.values import NO_ERROR
+from lowp_sycl.quant.api import nvfp4_part, quantize
+from lowp_sycl.quant.formats import FORMATS, parse, spelled
+from lowp_sycl.quant.grid import BlockSize
+from lowp_sycl.quant.measure import ErrorStats, error
+from lowp_sycl.runtime.devices import DeviceLike
 
 
 def open_model(path: Path) -> Model:
     if not path.is_dir() and (leading_bytes(path).startswith(MAGIC) or path.suffix == ".gguf"):
         return open_gguf(path)
-    return open_safetensors(path)
+    return open_checkpoint(path, strict=False)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A GGUF type, or another format of lp.quantize."""
+    """A GGUF type or mixture, or another format of lp.quantize."""
 
-    type: str
+    mixture: Mixture
     in_gguf: bool
-    #: For a scaled format: the elements of a row that share a scale, or None for all of them.
-    block_size: int | None = None
+    #: For a scaled format: the elements that share a scale, or None for a whole row.
+    block_size: BlockSize | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Candidate:
-        name, colon, block = text.strip().lower().partition(":")
-        family = FORMATS[name].family if name in FORMATS else "ggml"
-        if colon and not (family == "scaled" and re.fullmatch("[1-9][0-9]{0,17}", block)):
-            raise LowpValueError(
-                f"--formats: {text} is not a scaled format with a block size, such as int4:32"
-            )
-        if family != "ggml":
-            return cls(name, False, int(block) if colon else None)
-        others = [f.name for f in FORMATS.values() if f.family != "ggml"]
-        return cls(gguf_types.parse(name, "--formats", others), True)
+    def parse(cls, text: str, mix: bool = False) -> Candidate:
+        name = text.strip().lower()
+        if ":" in name or name in FORMATS:
+            fmt, block_size = parse(name, "--formats")
+            if fmt.ggml_type is None:
+                return cls(Mixture(fmt.name, None, fmt.name, uniform=True), False, block_size)
+        others = [f.name for f in FORMATS.values() if f.ggml_type is None]
+        return cls(mixtures.parse(name, "--formats", mix, others), True)
+
+    @property
+    def name(self) -> str:
+        return self.mixture.name
 
     def __str__(self) -> str:
-        return self.type if self.block_size is None else f"{self.type}:{self.block_size}"
+        return spelled(self.name, self.block_size)
 
     def _scaling(self) -> dict[str, Any]:
         """The arguments of lp.quantize, for a matrix."""
-        if FORMATS[self.type].family != "scaled":
+        if FORMATS[self.name].block_size is not None:
             return {}
+        if isinstance(self.block_size, tuple):
+            return {"block_size": self.block_size}
         return {"axis": 0 if self.block_size is None else 1, "block_size": self.block_size}
 
     def changes(self, step: Step) -> bool:
-        # A scaled format shares its name with a dtype, but is not that dtype.
+        # An int8 tensor is changed by the format int8 too, which adds scales: names do not tell.
         return step.converts if self.in_gguf else step.wanted is not None
 
     def nbytes(self, step: Step) -> int:
         if self.in_gguf or not self.changes(step):
             return step.nbytes
         shape = math.prod(step.tensor.shape[:-1]), step.tensor.row_size
-        arrays = checked_layout(FORMATS[self.type], shape, **self._scaling()).arrays(False)
+        fmt = FORMATS[self.name]
+        arrays = fmt.arrays(fmt.layout(shape, **self._scaling()))
         return sum(math.prod(sizes) * dtype.itemsize for sizes, dtype in arrays.values())
 
     def apply(
@@ -87,9 +86,9 @@ class Candidate:
             return x
         if self.in_gguf:
             return values.convert(chunk, x, step.type, device)
-        if self.type == "nvfp4" and chunk.size < chunk.tensor.size:
+        if self.name == "nvfp4" and chunk.size < chunk.tensor.size:
             return nvfp4_part(x, peak(), device)
-        return quantize(x, self.type, device=device, **self._scaling())
+        return quantize(x, self.name, device=device, **self._scaling())
 
 
 @dataclass
@@ -111,52 +110,45 @@ class Cost:
     def total(self) -> ErrorStats:
         return sum(self.errors.values(), NO_ERROR)
 
+    @property
+    def fallback_share(self) -> float:
+        """Of the weights in the matrices."""
+        matrices = [step for step in self.steps.values() if step.wanted is not None]
+        fallen = sum(step.tensor.size for step in matrices if step.falls_back)
+        return fallen / sum(step.tensor.size for step in matrices)
+
     def worst_first(self) -> list[tuple[Step, ErrorStats]]:
         ranked = sorted(self.errors.items(), key=lambda item: -item[1].nmse)
         return [(self.steps[name], stats) for name, stats in ranked]
 
 
-def _largest_magnitude(tensor: Stored, device: DeviceLike) -> float:
-    """Of the finite values. It is their largest error against zero."""
-    largest = 0.0
-    for chunk in values.chunks(tensor, device):
-        zeros = np.broadcast_to(np.float32(0), chunk.shape)
-        stats = error(zeros, values.read(chunk, device), device=device)
-        largest = max(largest, stats.max_abs_error)
-    return largest
-
-
 def measure(
-    roles: Roles, candidates: Sequence[Candidate], device: DeviceLike, progress: Progress
+    planner: TypePlanner, candidates: Sequence[Candidate], device: DeviceLike, progress: Progress
 ) -> list[Cost]:
     """Each chunk goes through every format while it is on the device. So the model is read once,
     but for the tensors of several chunks, whose scale in nvfp4 takes a pass of its own."""
-    costs = [
-        Cost(c, {step.tensor.name: step for step in plan(roles.matrices, roles.kept, c.type)})
-        for c in candidates
-    ]
+    roles = planner.roles
+    costs = [Cost(c, {s.tensor.name: s for s in planner.steps(c.mixture)}) for c in candidates]
+    for cost in costs:
+        planner.check_importance(cost.steps.values(), cost.candidate.mixture)
     for tensor in roles.matrices:
         values.check_readable(tensor)
     for tensor in roles.kept:
         for chunk in values.chunks(tensor, device):
             values.check_kept(chunk, device)
             progress(chunk)
-    in_place = capabilities(device).shares_host_memory
     for tensor in roles.matrices:
-        peak = functools.cache(functools.partial(_largest_magnitude, tensor, device))
-        for chunk in values.chunks(tensor, device):
-            x = values.read(chunk, device)
-            if not (in_place and x.flags.aligned):
-                x = asarray(x, device=device)
-            values.check_finite(chunk, x, device)
+        peak = functools.cache(functools.partial(values.peak, tensor, device))
+        for chunk in values.chunks(tensor, device, planner.imatrix.of(tensor)):
+            x = values.resident(chunk, device)
             # Formats that fall back to one type share its figures.
-            measured: dict[tuple[str, int | None], ErrorStats] = {}
+            measured: dict[tuple[str, BlockSize | None], ErrorStats] = {}
             for cost in costs:
                 candidate, step = cost.candidate, cost.steps[tensor.name]
                 key = step.type if candidate.changes(step) else "", candidate.block_size
                 if key not in measured:
                     result = candidate.apply(step, chunk, x, peak, device)
-                    measured[key] = error(x, result, device=device)
+                    measured[key] = error(x, result, importance=chunk.importance, device=device)
                     # The figures leave such values out, so they would flatter the format.
                     if measured[key].non_finite:
                         raise tensor.error(
@@ -166,3 +158,38 @@ def measure(
                 cost.errors[tensor.name] = cost.errors.get(tensor.name, NO_ERROR) + measured[key]
             progress(chunk)
     return costs
+
+
+def _counterpart(tensor: FileTensor, finished: Model) -> FileTensor:
+    other = finished.tensors.get(tensor.name)
+    if other is None or other.squeezed_shape != tensor.squeezed_shape:
+        there = "is not" if other is None else f"has the shape {other.shape}"
+        raise tensor.error(
+            f"of shape {tensor.shape} {there} in {finished.path}; give --against the file that "
+            "this one was made from"
+        )
+    return other
+
+
+def score(planner: TypePlanner, finished: Model, device: DeviceLike, progress: Progress) -> Cost:
+    """The error of a finished model against the planner's. A tensor that is never quantized gets
+    an entry only if it differs."""
+    matrices = set(planner.roles.matrices)
+    pairs = {tensor: _counterpart(tensor, finished) for tensor in planner.tensors}
+    for other in finished.tensors.values():
+        if other.name not in planner.model.tensors:
+            _counterpart(other, planner.model)
+    cost = Cost(Candidate(Mixture(finished.path.name, None, None), in_gguf=True), {})
+    for tensor, other in pairs.items():
+        wanted = other.type if tensor in matrices else None
+        cost.steps[tensor.name] = Step(other, wanted, other.type)
+        stats, readable = NO_ERROR, values.is_readable(tensor) and values.is_readable(other)
+        for chunk in values.chunks(tensor, device, planner.imatrix.of(tensor) if wanted else None):
+            if wanted or readable:
+                x = values.resident(chunk, device)
+                y = values.resident(other.chunk(chunk.first, chunk.shape), device)
+                stats += error(x, y, importance=chunk.importance, device=device)
+            progress(chunk)
+        if wanted or stats.noise:
+            cost.errors[tensor.name] = stats
+    return cost

@@ -1,4 +1,4 @@
-"""lp.load_safetensors and lp.load_gguf."""
+"""lp.load_safetensors, lp.load_gguf and lp.load_imatrix."""
 
 from __future__ import annotations
 
@@ -6,17 +6,23 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lowp_sycl.array.array import Array
 from lowp_sycl.array.creation import asarray
-from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError
-from lowp_sycl.models.gguf_file import open_gguf
-from lowp_sycl.models.safetensors_file import open_safetensors
-from lowp_sycl.models.stored import Model
+from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, warn
+from lowp_sycl.models.gguf.file import open_gguf
+from lowp_sycl.models.gguf.imatrix import read_imatrix
+from lowp_sycl.models.mapped import Floats, Model
+from lowp_sycl.models.safetensors import stored
+from lowp_sycl.models.safetensors.checkpoint import open_checkpoint
+from lowp_sycl.models.safetensors.coded import CodedTensor
+from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.models.values import on_host
-from lowp_sycl.quant import Quantized
+from lowp_sycl.quant.quantized import Quantized
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
+
+_Opened = TypeVar("_Opened")
 
 
 class MissingFileError(LowpError, FileNotFoundError):
@@ -47,8 +53,10 @@ class Tensors(Mapping[str, Array | Quantized]):
         if name not in self:
             raise MissingTensorError(f"{self._model.path} has no tensor {name!r}")
         tensor = self._model.tensors[name]
-        host = on_host(tensor, tensor.data, tensor.shape, self._queue)
         try:
+            if isinstance(tensor, CodedTensor):
+                return tensor.load(self._queue)
+            host = on_host(tensor, tensor.data, tensor.shape, self._queue)
             if isinstance(host, Quantized):
                 return host.to(self._queue)
             return asarray(host, device=self._queue)
@@ -68,21 +76,62 @@ class Tensors(Mapping[str, Array | Quantized]):
         return f"<{len(self)} tensors in {str(self._model.path)!r}>"
 
 
-def _load(opener: Callable[[Path], Model], path: Any, device: DeviceLike) -> Tensors:
+def _checked_path(path: Any) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise LowpTypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    return Path(os.fsdecode(path))
+
+
+def _open(opener: Callable[[Path], _Opened], path: Any) -> _Opened:
     try:
-        return Tensors(opener(Path(os.fsdecode(path))), device)
+        return opener(_checked_path(path))
     except FileNotFoundError as error:
         raise MissingFileError(error.errno, error.strerror, error.filename) from None
 
 
 def load_safetensors(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Tensors:
     """A lazy mapping from names to lp.Arrays. `path` is a file, a folder of shards or its index."""
-    return _load(open_safetensors, path, device)
+    return Tensors(_open(open_safetensors, path), device)
+
+
+def load_checkpoint(folder: str | os.PathLike[str], *, device: DeviceLike = None) -> Tensors:
+    """A Hugging Face model as a lazy mapping, in which a quantized "NAME.weight" is one Quantized.
+
+    config.json names the scheme: compressed-tensors, fp8, ModelOpt or gpt-oss's MXFP4. Any other
+    is refused. The scales of activations are left out.
+    """
+    return Tensors(_open(open_checkpoint, folder), device)
+
+
+def save_safetensors(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Store arrays and Quantized, which load_safetensors returns bit for bit.
+
+    The file appears whole or not at all, and replaces one of that name.
+    """
+    stored.save(_checked_path(path), tensors, metadata)
 
 
 def load_gguf(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Tensors:
     """A lazy mapping from names to lp.Arrays and lp.Quantized. `path` may be any part of a split
     model. Shapes are in NumPy's order, the reverse of ggml's."""
-    return _load(open_gguf, path, device)
+    return Tensors(_open(open_gguf, path), device)
+
+
+def load_imatrix(path: str | os.PathLike[str]) -> Mapping[str, Floats]:
+    """What lp.quantize takes as `importance`, by tensor name, from a file of llama-imatrix.
+
+    An array has the shape (columns,), or (experts, columns). The legacy layout does not record the
+    experts, so their importance comes as one run: reshape it to (experts, -1).
+    """
+    imatrix, found = _open(lambda file: read_imatrix(str(file)), path), {}
+    for name in imatrix.entries:
+        means, had_zeros = imatrix.means(name)
+        if had_zeros:
+            message = f"{imatrix.path}: importance that is all zero is taken as ones, in {name!r}"
+            warn(message)
+        found[name] = means[0] if len(means) == 1 else means
+    return found

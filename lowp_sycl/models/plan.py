@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lowp_sycl.models.gguf_types import tensor_types
-from lowp_sycl.models.stored import Stored
+from lowp_sycl.models.gguf import types
+from lowp_sycl.models.gguf.file import GgufModel
+from lowp_sycl.models.gguf.header import Field
+from lowp_sycl.models.gguf.imatrix import Imatrix
+from lowp_sycl.models.gguf.mixtures import Architecture, Mixer, Mixture, kind_of, layer_of
+from lowp_sycl.models.mapped import FileTensor, Model
+from lowp_sycl.models.roles import roles
 
+#: llama-quantize writes these only with importance: without it, the model would be useless.
+WANT_IMPORTANCE = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 #: For rows that are no multiple of a type's block. These have blocks of 32.
 FALLBACKS = {
-    **dict.fromkeys(("q2_k", "q3_k", "tq1_0", "tq2_0"), "q4_0"),
+    **dict.fromkeys(("q1_0", "q2_0", "q2_k", "q3_k", "tq1_0", "tq2_0", "ggml_nvfp4"), "q4_0"),
+    **dict.fromkeys((*WANT_IMPORTANCE, "iq3_s", "iq4_xs"), "iq4_nl"),
     "q4_k": "q5_0",
     "q5_k": "q5_1",
     "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl",
 }
-TOKEN_EMBEDDINGS = re.compile(r"\A(per_layer_)?token_embd\.weight\Z")
-OUTPUT = re.compile(r"\Aoutput\.weight\Z")
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Override:
 
 @dataclass(frozen=True)
 class Step:
-    tensor: Stored
+    tensor: FileTensor
     #: What was asked for; None for a tensor that is never quantized.
     wanted: str | None
     type: str
@@ -50,46 +55,82 @@ class Step:
 
     @property
     def nbytes(self) -> int:
-        """For a step that stays, or that converts to a GGUF type."""
+        """The tensor's size after the step. `type` must be the tensor's own, or one of GGUF."""
         if self.converts:
-            return tensor_types()[self.type].bytes_for(self.tensor.size)
-        return self.tensor.data.size
+            return types.TYPES[self.type].bytes_for(self.tensor.size)
+        return self.tensor.nbytes
 
 
-def _block_size(name: str) -> int:
-    known = tensor_types().get(name)
-    return 1 if known is None else known.block_size
+def fits(tensor: FileTensor, type_name: str) -> bool:
+    return tensor.row_size % types.block_size(type_name) == 0
 
 
-def _fitting(tensor: Stored, wanted: str) -> str:
-    for name in (wanted, FALLBACKS.get(wanted, wanted)):
-        if tensor.row_size % _block_size(name) == 0:
-            return name
-    return tensor.type
+class TypePlanner:
+    """All that decides a plan, but for the mixture."""
+
+    def __init__(
+        self,
+        model: Model,
+        imatrix: Imatrix,
+        key_changes: Iterable[tuple[str, Field]] = (),
+        file_order: bool = False,
+    ) -> None:
+        self.model, self.imatrix, self.roles = model, imatrix, roles(model)
+        #: Keys that the user sets. The rules of a mixture see them, as in llama-quantize.
+        self.key_changes = list(key_changes)
+        #: The first that matches wins.
+        self.overrides: list[Override] = []
+        left_out = set(self.roles.left_out)
+        #: In the order of the output. llama.cpp's is by layer, with those of none first, and name.
+        self.tensors = [tensor for tensor in model.tensors.values() if tensor not in left_out]
+        if not file_order:
+            self.tensors.sort(key=lambda tensor: (layer_of(tensor.name), tensor.name))
+        fields = model.header.fields if isinstance(model, GgufModel) else {}
+        self.architecture = Architecture.of(fields | dict(self.key_changes), list(model.tensors))
+
+    def leave_alone(self, name: str) -> bool:
+        """Has the tensor of that name copied. Returns whether it would have been quantized."""
+        found = [tensor for tensor in self.roles.matrices if tensor.name == name]
+        for tensor in found:
+            self.roles.matrices.remove(tensor)
+            self.roles.kept.append(tensor)
+        return bool(found)
+
+    def steps(self, mixture: Mixture) -> list[Step]:
+        mixer = Mixer(mixture, self.architecture, bool(self.imatrix.entries))
+        matrices, steps = set(self.roles.matrices), []
+        for tensor in self.tensors:
+            if tensor not in matrices:
+                steps.append(Step(tensor, None, tensor.type))
+                continue
+            override = next((o for o in self.overrides if o.pattern.search(tensor.name)), None)
+            wanted = mixer.type_of(tensor) if override is None else override.type
+            fitting = (
+                name for name in (wanted, FALLBACKS.get(wanted)) if name and fits(tensor, name)
+            )
+            last_resort = tensor.type if mixture.uniform else "float16"
+            steps.append(Step(tensor, wanted, next(fitting, last_resort), override))
+        return steps
+
+    def lacks_importance(self, step: Step, mixture: Mixture) -> bool:
+        """The embeddings and the output are exempt: llama-imatrix does not measure them."""
+        wants = step.type in WANT_IMPORTANCE or (step.type, mixture.name) == ("q2_k", "Q2_K_S")
+        exempt = kind_of(step.tensor.name) in ("token_embd", "output")
+        return step.converts and wants and not exempt and not self.imatrix.has(step.tensor)
+
+    def check_importance(self, steps: Iterable[Step], mixture: Mixture) -> None:
+        for step in steps:
+            if self.lacks_importance(step, mixture):
+                remedy = "make an importance matrix with llama-imatrix, and pass --imatrix FILE"
+                if self.imatrix.path:
+                    remedy = (
+                        f"none is taken from {self.imatrix.path}, so give the tensor another "
+                        "type, such as Q3_K, with quantize's --tensor-type"
+                    )
+                raise step.tensor.error(f"needs importance to become {step.type}; {remedy}")
 
 
-def _place(tensor: Stored) -> tuple[int, str]:
-    """llama.cpp's order: by layer, those of no layer first, then by name."""
-    layer = re.match(r"blk\.([0-9]{1,9})", tensor.name)
-    return int(layer[1]) if layer else -1, tensor.name
-
-
-def plan(
-    matrices: Iterable[Stored],
-    kept: Iterable[Stored],
-    default: str,
-    overrides: Sequence[Override] = (),
-) -> list[Step]:
-    """A step for each tensor, in the order of the output. The first override that matches wins."""
-    steps = [Step(tensor, None, tensor.type) for tensor in kept]
-    for tensor in matrices:
-        override = next((o for o in overrides if o.pattern.search(tensor.name)), None)
-        wanted = default if override is None else override.type
-        steps.append(Step(tensor, wanted, _fitting(tensor, wanted), override))
-    return sorted(steps, key=lambda step: _place(step.tensor))
-
-
-def fallbacks(steps: Iterable[Step]) -> dict[tuple[str, str], list[Stored]]:
+def fallbacks(steps: Iterable[Step]) -> dict[tuple[str, str], list[FileTensor]]:
     """The tensors that did not get what was asked for, by that type and the one they got."""
     groups = collections.defaultdict(list)
     for step in steps:

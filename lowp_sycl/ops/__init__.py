@@ -1,1 +1,1 @@
-"""The op table, element-wise calls, casts and fusion. They work on Operands."""
+"""Work on Operands: planned calls, element-wise ops, casts, fusion, copies and staging."""

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowp_sycl.dtypes.formats import BOOL, DType
+from lowp_sycl._constants import ENUMS
+from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand
-from lowp_sycl.ops.rows import FIRST_INDEX, copy, run_rows
+from lowp_sycl.ops.plan import Number, Plan, run
+from lowp_sycl.ops.rows import FIRST_INDEX
+from lowp_sycl.ops.staging import copy, run_rows
 from lowp_sycl.runtime.context import Context
 
-#: In the order of lowp::Rounding.
-ROUNDINGS = ("nearest_even", "toward_zero", "stochastic")
-NO_BOOL = "nothing casts to bool; compare the values, or use isnan, isinf or isfinite"
+ROUNDINGS = ENUMS["Rounding"]
+NO_BOOL = "nothing casts to bool; compare it, as in x != 0, or use isnan, isinf or isfinite"
 
 
-@dataclass(frozen=True)
-class CastOptions:
+class CastOptions(NamedTuple):
     saturate: bool = False
     rounding: str = "nearest_even"
     seed: int = 0
@@ -35,14 +35,20 @@ NEAREST = CastOptions()
 def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> CastOptions:
     if target is BOOL:
         raise LowpTypeError(f"dtype: {NO_BOOL}")
+    if rounding is NEAREST.rounding and saturate is False and seed is None:
+        return NEAREST
     if not isinstance(rounding, str) or rounding not in ROUNDINGS:
         raise LowpValueError(f"rounding: {rounding!r} is not one of {', '.join(ROUNDINGS)}")
+    if rounding == "stochastic" and not target.is_float:
+        raise LowpValueError(f'rounding: a cast to {target} truncates and cannot be "stochastic"')
+    return CastOptions(bool(saturate), rounding, checked_seed(rounding, seed))
+
+
+def checked_seed(rounding: str, seed: Any) -> int:
     if rounding != "stochastic":
         if seed is not None:
             raise LowpValueError('seed is for rounding="stochastic" only; pass both or neither')
-        return CastOptions(bool(saturate), rounding)
-    if not target.is_float:
-        raise LowpValueError(f'rounding: a cast to {target} truncates and cannot be "stochastic"')
+        return 0
     if seed is None:
         raise LowpValueError('rounding="stochastic" needs a seed, an integer in [0, 2**64)')
     try:
@@ -51,23 +57,48 @@ def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> 
         raise LowpTypeError(f"seed must be an integer, not {type(seed).__name__}") from None
     if not 0 <= seed < 1 << 64:
         raise LowpValueError("seed must be in [0, 2**64); pass seed % 2**64")
-    return CastOptions(bool(saturate), rounding, seed)
+    return int(seed)
 
 
-def convert(context: Context, out: Operand, x: Operand, options: CastOptions = NEAREST) -> None:
-    """Any cast, by the general kernel. It uses no hardware half, and asks no fp16 policy."""
+def _convert(
+    plan: Plan, out: Operand, x: Operand, options: CastOptions, seed: int | Number
+) -> None:
+    """Any cast, by the general kernel, which uses no hardware half."""
     stem = f"convert_{x.dtype.bits_tag}_{out.dtype.bits_tag}"
     words = x.dtype.word, out.dtype.word, options.word
-    run_rows(context, stem, out, [x], FIRST_INDEX, *words, options.seed, widest_bytes=4)
+    run_rows(plan, stem, out, [x], FIRST_INDEX, *words, seed, widest_bytes=4)
 
 
-def cast(context: Context, out: Operand, x: Operand, options: CastOptions = NEAREST) -> None:
+def cast(
+    plan: Plan, out: Operand, x: Operand, options: CastOptions = NEAREST, seed: int | Number = 0
+) -> None:
     source, target = x.dtype, out.dtype
     if source is target and not options.saturate:
-        copy(context, out, x)
+        copy(plan, out, x)
         return
-    stem = f"cast_{context.element(source)}_{context.element(target)}"
+    stem = f"cast_{plan.context.element(source)}_{plan.context.element(target)}"
     if source.computes and target.computes and options.rounding == "nearest_even":
-        run_rows(context, stem, out, [x], source.word, target.word, options.saturate)
+        run_rows(plan, stem, out, [x], source.word, target.word, options.saturate)
     else:
-        convert(context, out, x, options)
+        _convert(plan, out, x, options, seed)
+
+
+def plan_cast(plan: Plan, target: DType, saturate: bool, rounding: str) -> None:
+    """The call's number is the seed."""
+    x = plan.input("x")
+    out = plan.output("out", x.shape, target, in_place=["x"])
+    cast(plan, out, x, CastOptions(saturate, rounding), Number(0))
+
+
+def _plan_converted(plan: Plan, target: DType) -> None:
+    x = plan.input("x")
+    out = plan.output("out", x.shape, target)
+    if plan.context.half_path is None and FLOAT16 in (x.dtype, target):
+        _convert(plan, out, x, NEAREST, 0)
+    else:
+        cast(plan, out, x)
+
+
+def converted(context: Context, x: Operand, dtype: DType) -> Operand:
+    """`x` itself if it has this type, else a rounded copy. The fp16 policy never refuses it."""
+    return x if x.dtype is dtype else run(context, _plan_converted, dtype, x=x)[1]["out"]

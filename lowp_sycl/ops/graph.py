@@ -8,9 +8,9 @@ are run, so a value is rounded only where something asks for its codes.
 from __future__ import annotations
 
 import ctypes
-import enum
 from dataclasses import dataclass, replace
 
+from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import BOOL, FLOAT32, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
@@ -18,18 +18,8 @@ from lowp_sycl.ops.cast import CastOptions
 from lowp_sycl.ops.table import Op
 
 MAX_STEPS = 31
-
-
-class Opcode(enum.IntEnum):
-    """Mirrors Opcode in fused.cpp. Smaller numbers are rows of ops.def."""
-
-    load = 128
-    constant = 129
-    decode = 130
-    encode = 131
-    convert = 132
-    classify = 133
-    store = 134
+#: The instructions other than ops, whose numbers are their rows in ops.def.
+OPCODES = {name: CONSTANTS["FirstOpcode"] + k for k, name in enumerate(ENUMS["Opcode"])}
 
 
 @dataclass(frozen=True)
@@ -67,16 +57,16 @@ def _float_bits(value: float) -> int:
 def _from_codes(codes: Node, dtype: DType) -> Value:
     if dtype is FLOAT32 or not dtype.computes:
         return Value(dtype, codes if dtype.computes else None, codes)
-    return Value(dtype, Node(Opcode.decode, (codes,), (dtype.word,)), codes)
+    return Value(dtype, Node(OPCODES["decode"], (codes,), (dtype.word,)), codes)
 
 
 def _from_real(real: Node, dtype: DType) -> Value:
-    return Value(dtype, real, Node(Opcode.encode, (real,), (dtype.word,)))
+    return Value(dtype, real, Node(OPCODES["encode"], (real,), (dtype.word,)))
 
 
 def _real(x: Value | float, argument: str) -> Node:
     if not isinstance(x, Value):
-        return Node(Opcode.constant, words=(_float_bits(x),))
+        return Node(OPCODES["constant"], words=(_float_bits(x),))
     rules.require_computing(x.dtype, argument)
     assert x.real is not None
     return x.real
@@ -97,6 +87,8 @@ class Graph:
         self._steps = 0
         #: The types whose values are computed with, for the fp16 policy.
         self.dtypes: set[DType] = set()
+        #: For each value that a gated op splits in two, the arguments that it is computed from.
+        self.halved: set[frozenset[int]] = set()
 
     def _step(self, *dtypes: DType) -> None:
         self._steps += 1
@@ -110,7 +102,7 @@ class Graph:
     def argument(self, index: int, dtype: DType) -> Value:
         _require_narrow(dtype, f"argument {index}")
         return _from_codes(
-            Node(Opcode.load, option=dtype.itemsize, source=Source(index, dtype)), dtype
+            Node(OPCODES["load"], option=dtype.itemsize, source=Source(index, dtype)), dtype
         )
 
     def unary(self, op: Op, x: Value, parameters: tuple[float | None, ...]) -> Value:
@@ -132,18 +124,22 @@ class Graph:
         real = _real(x, "x")
         self._step(x.dtype)
         return _from_codes(
-            Node(Opcode.classify, (real,), rules.classifier(predicate, FLOAT32)), BOOL
+            Node(OPCODES["classify"], (real,), rules.classifier(predicate, FLOAT32)), BOOL
         )
 
     def cast(self, x: Value, target: DType, options: CastOptions) -> Value:
         _require_narrow(target, "dtype")
-        codes = self._codes(x)
-        if x.dtype is target and not options.saturate:
+        codes, source = self._codes(x), x.dtype
+        is_unrounded = codes.opcode == OPCODES["encode"]
+        if source is target and is_unrounded and options.rounding == "stochastic":
+            # Rounding to nearest first would leave nothing to round.
+            codes, source = _real(x, "x"), FLOAT32
+        if source is target and not options.saturate:
             self._step()
             return _from_codes(codes, target)
         self._step(x.dtype, target)
-        words = x.dtype.word, target.word, options.seed & 0xFFFFFFFF, options.seed >> 32
-        return _from_codes(Node(Opcode.convert, (codes,), words, options.word), target)
+        words = source.word, target.word, options.seed & 0xFFFFFFFF, options.seed >> 32
+        return _from_codes(Node(OPCODES["convert"], (codes,), words, options.word), target)
 
     def bitcast(self, x: Value, target: DType) -> Value:
         self._step()
@@ -158,8 +154,7 @@ class Graph:
             )
         return x.codes
 
-    @staticmethod
-    def half(x: Value, which: int) -> Value:
+    def half(self, x: Value, which: int) -> Value:
         """`x` on one half of the last axis: the same steps, on that half of each argument."""
         copies: dict[Node, Node] = {}
 
@@ -174,9 +169,11 @@ class Graph:
                 copies[node] = replace(node, inputs=tuple(map(copy, node.inputs)), source=source)
             return copies[node]
 
-        return Value(x.dtype, x.real and copy(x.real), copy(x.codes))
+        result = Value(x.dtype, x.real and copy(x.real), copy(x.codes))
+        self.halved.add(frozenset(node.source.argument for node in copies if node.source))
+        return result
 
 
 def is_stochastic(node: Node) -> bool:
     stochastic = CastOptions(rounding="stochastic").word
-    return node.opcode == Opcode.convert and node.option & ~1 == stochastic
+    return node.opcode == OPCODES["convert"] and node.option & ~1 == stochastic

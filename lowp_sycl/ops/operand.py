@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +11,17 @@ import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl.dtypes.formats import BY_NUMPY, DType
+from lowp_sycl.runtime import interop
 from lowp_sycl.runtime.context import Context
 
 Shape = tuple[int, ...]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
@@ -24,7 +31,10 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 class Operand:
-    """`offset` is in bytes from the USM allocation `memory`; `strides` are in elements."""
+    """`offset` is in bytes from `memory`; `strides` are in elements.
+
+    `memory` is a USM allocation, or while a call is planned, the Slot that stands for one.
+    """
 
     __slots__ = ("dtype", "memory", "offset", "owner", "shape", "strides")
 
@@ -51,7 +61,7 @@ class Operand:
 
     @property
     def address(self) -> int:
-        return int(self.memory._pointer) + self.offset
+        return interop.address_of(self.memory) + self.offset
 
     @property
     def is_dense(self) -> bool:
@@ -63,11 +73,19 @@ class Operand:
             step *= size
         return True
 
+    @property
+    def has_dense_rows(self) -> bool:
+        return self.strides[-1] == 1 or self.shape[-1] <= 1
+
     def view(self, shape: Shape, strides: Shape | None = None, skip: int = 0) -> Operand:
         """Another layout, dense by default, that starts `skip` elements on."""
         strides = dense_strides(shape) if strides is None else strides
         offset = self.offset + skip * self.dtype.itemsize
         return Operand(self.memory, offset, shape, strides, self.dtype, self.owner)
+
+    def at(self, index: int) -> Operand:
+        """A dense operand from this C-order index on, as a kernel's argument."""
+        return self.view((), (), index)
 
     def viewed_as(self, dtype: DType) -> Operand:
         """The same elements as another type of the same size."""
@@ -117,8 +135,10 @@ def download(context: Context, operand: Operand, host: npt.NDArray[Any] | None =
 
 def split(operands: list[Operand], limit: int) -> Iterator[tuple[int, list[Operand]]]:
     """Cut operands of one shape into parts of at most `limit` elements that follow each other in
-    C order. Yields each part's first C-order index with it."""
+    C order, and none if they are empty. Yields each part's first C-order index with it."""
     shape = operands[0].shape
+    if 0 in shape:
+        return
     if math.prod(shape) <= limit:
         yield 0, operands
         return

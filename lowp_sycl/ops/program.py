@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import numpy.typing as npt
 
+from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops.graph import Node, Opcode, Source, Value, is_stochastic
+from lowp_sycl.ops.graph import OPCODES, Graph, Node, Source, Value, is_stochastic
+from lowp_sycl.ops.operand import Operand
+from lowp_sycl.runtime.context import Shared
 
-#: As in fused.cpp.
-REGISTERS, INPUTS = 48, 4
+REGISTERS, INPUTS = CONSTANTS["Registers"], CONSTANTS["FusedInputs"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,11 @@ class Program:
     result: DType
     #: Whether a result depends on its element's index, and not on the inputs alone.
     uses_index: bool
+    #: As in Graph.
+    dtypes: set[DType]
+    halved: set[frozenset[int]]
+    #: Its instructions or its table in device memory, for each device that has run it.
+    loaded: WeakKeyDictionary[Shared, Operand] = field(default_factory=WeakKeyDictionary)
 
 
 def _in_order(last: Node) -> list[Node]:
@@ -42,8 +50,8 @@ def _in_order(last: Node) -> list[Node]:
     return list(ordered)
 
 
-def compile_program(result: Value) -> Program:
-    nodes = _in_order(Node(Opcode.store, (result.codes,), option=result.dtype.itemsize))
+def compile_program(graph: Graph, result: Value) -> Program:
+    nodes = _in_order(Node(OPCODES["store"], (result.codes,), option=result.dtype.itemsize))
     sources = list(dict.fromkeys(node.source for node in nodes if node.source))
     if len(sources) > INPUTS:
         raise LowpValueError(
@@ -51,7 +59,7 @@ def compile_program(result: Value) -> Program:
             "since one that a gated op splits counts as two"
         )
     reads_left = Counter(needed for node in nodes for needed in node.inputs)
-    # A register is reused as soon as it can be, which keeps a tile's few in the cache.
+    # A register is reused as soon as it can be, so that few are in use and they stay in the cache.
     free = list(reversed(range(REGISTERS)))
     register: dict[Node, int] = {}
     instructions = np.zeros((len(nodes), 8), np.uint32)
@@ -67,4 +75,5 @@ def compile_program(result: Value) -> Program:
         a = sources.index(node.source) if node.source else operands[0] if operands else 0
         b = operands[1] if len(operands) > 1 else node.option
         row[: 4 + len(node.words)] = node.opcode, register[node], a, b, *node.words
-    return Program(instructions, sources, result.dtype, any(map(is_stochastic, nodes)))
+    uses_index = any(map(is_stochastic, nodes))
+    return Program(instructions, sources, result.dtype, uses_index, graph.dtypes, graph.halved)

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import numbers
+import operator
+from collections.abc import Sequence
 from typing import Any
 
-from lowp_sycl.dtypes.formats import FLOAT32, DType, Kind
+import numpy as np
+
+from lowp_sycl import _torch
+from lowp_sycl.dtypes.formats import FLOAT32, DType
 from lowp_sycl.dtypes.limits import limits_of
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.table import Op
+
+SCALAR_TYPES = (float, int, np.integer)
 
 
 def dtype_refusal(dtype: DType) -> str | None:
@@ -38,12 +46,19 @@ def bitcast_refusal(source: DType, target: DType) -> str | None:
 
 
 def zero_refusal(dtype: DType) -> str | None:
-    return f"{dtype} has no zero; use lp.full" if dtype.kind == Kind.scale else None
+    return f"{dtype} has no zero; use lp.full" if dtype.kind == "scale" else None
 
 
 def is_scalar(x: Any) -> bool:
     """Whether `x` is a plain number. NumPy's float32 and narrower scalars are typed, 0-d arrays."""
-    return isinstance(x, (float, numbers.Integral))
+    return isinstance(x, SCALAR_TYPES)
+
+
+def integer(value: Any, argument: str) -> int:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise LowpTypeError(f"{argument} must be an integer or None, not {value!r}")
 
 
 def _rounded_to_odd(value: int) -> int:
@@ -57,6 +72,9 @@ def number(value: Any, argument: str, last_rounding: bool = False) -> float:
     """A parameter as a Python float. The launch rounds it to float32, unless `last_rounding`."""
     if type(value) is float:
         return value
+    if _torch.is_tensor_type(type(value)) and value.ndim == 0 and not value.is_meta:
+        _torch.refuse_gradient(value, argument)
+        value = value.item()
     # float() would parse text, and drop the imaginary part of NumPy's complex numbers.
     kind = getattr(getattr(value, "dtype", None), "kind", "f")
     is_real = kind not in "SUc" and not isinstance(value, (str, bytes, bytearray, memoryview))
@@ -67,7 +85,7 @@ def number(value: Any, argument: str, last_rounding: bool = False) -> float:
             return float(value)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             pass
     raise LowpTypeError(f"{argument} must be a real number, not {type(value).__name__}")
 
@@ -86,6 +104,24 @@ def result_type(a: DType | None, b: DType | None) -> DType:
     raise LowpTypeError(
         f"a is {a} and b is {b}, and neither holds the other's values; convert one with lp.cast"
     )
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise LowpTypeError(f"shape must be an integer or a tuple of them, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise LowpValueError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes) if len(set(shapes)) > 1 else shapes[0]
+    except ValueError:
+        listed = " and ".join(map(str, dict.fromkeys(shapes)))
+        raise LowpValueError(f"the shapes {listed} do not broadcast to one") from None
 
 
 def halves_length(shape: tuple[int, ...]) -> int:
@@ -116,12 +152,12 @@ def functor_parameters(op: Op, dtype: DType, given: tuple[float | None, ...]) ->
 
 def classifier(predicate: str, dtype: DType) -> tuple[int, int, int, int]:
     """The members of lowp::op::classify. The codes past the largest are infinity, then NaN."""
-    if dtype.kind == Kind.fnuz:
+    if dtype.kind == "fnuz":
         mask, first, infinities, nans = 0xFF, 0x80, 0, 1
     else:
         mask = (1 << (dtype.width - 1)) - 1
         first = limits_of(dtype).bits["max"] + 1
-        infinities = int(dtype.kind == Kind.ieee)
+        infinities = int(dtype.kind == "ieee")
         nans = mask + 1 - first - infinities
     if predicate == "isnan":
         return mask, first + infinities, nans, 0

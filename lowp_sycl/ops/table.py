@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from lowp_sycl._files import read_table
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     name: str
     #: "direct", "tabled", "parametric", "arithmetic" or "gated"; ops.def explains them.
     family: str
     parameter_count: int
-    #: Its row in ops.def, which is its value in the enum lowp::OpCode.
+    #: Its row in ops.def, which is its value in the enum lowp::op::Code.
     code: int
 
     @property

@@ -2,146 +2,184 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from lowp_sycl.array.site import ArrayLike, Site, dtype_of
-from lowp_sycl.dtypes.formats import DTypeLike, Kind, resolve
+from lowp_sycl._constants import ENUMS
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import Call
+from lowp_sycl.array.creation import asnumpy
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.repeat import result_of
+from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import rows
-from lowp_sycl.ops.operand import Operand
-from lowp_sycl.quant import coding, ggml, given, search
-from lowp_sycl.quant.formats import VALUE_TYPES, Format, lookup
-from lowp_sycl.quant.layout import Layout, checked_layout
-from lowp_sycl.quant.quantized import Quantized, allocate, read, site_with
-from lowp_sycl.quant.scheme import SCALE_MODES, Scheme, Stored, scheme_of
-from lowp_sycl.runtime.context import Context
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.cast import checked_seed
+from lowp_sycl.ops.operand import Shape, upload
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.quant.faults import Findings
+from lowp_sycl.quant.format import Format, Layout, Options
+from lowp_sycl.quant.formats import FORMATS, lookup, with_blocks
+from lowp_sycl.quant.grid import BlockSize, grid_of
+from lowp_sycl.quant.importance import check_wanted, checked_importance
+from lowp_sycl.quant.quantized import Quantized, assembled, bundled, plan_arrays
+from lowp_sycl.quant.scaled import given, launch
 from lowp_sycl.runtime.devices import DeviceLike
 
 
-def _check_options(
-    fmt: Format, symmetric: Any, scale: Any, zero_point: Any, scale_mode: Any
-) -> None:
-    if not fmt.writable:
-        raise LowpValueError(f"format: {fmt.name} can be dequantized but not written")
+def _checked_options(
+    fmt: Format, symmetric: Any, scale: Any, zero_point: Any, scale_mode: Any, rounding: Any
+) -> Options:
+    modes = ENUMS["ScaleMode"]
     if not isinstance(symmetric, int | np.bool_):
         raise LowpTypeError(f"symmetric must be True or False, not {symmetric!r}")
-    if scale_mode is not None and fmt.family != "mx":
+    if scale_mode is not None and "scale_mode" not in fmt.takes:
         raise LowpValueError(f"scale_mode is for the MX formats, not {fmt.name}; leave it out")
-    if scale_mode is not None and str(scale_mode) not in SCALE_MODES:
-        raise LowpValueError(f"scale_mode: {scale_mode!r} is not one of {', '.join(SCALE_MODES)}")
-    if fmt.family != "scaled":
-        for name, value in ("scale", scale), ("zero_point", zero_point):
-            if value is not None:
-                raise LowpValueError(f"{name}: {fmt.name} computes its own scales; leave it out")
-    if not symmetric and (fmt.family != "scaled" or fmt.element is None or fmt.element.is_float):
+    if scale_mode is not None and str(scale_mode) not in modes:
+        raise LowpValueError(f"scale_mode: {scale_mode!r} is not one of {', '.join(modes)}")
+    for name, value in ("scale", scale), ("zero_point", zero_point):
+        if value is not None and "scale" not in fmt.takes:
+            raise LowpValueError(f"{name}: {fmt.name} computes its own scales; leave it out")
+    if not symmetric and "symmetric" not in fmt.takes:
         raise LowpValueError(
             f"symmetric=False is for the scaled integer formats, not {fmt.name}; leave it out"
         )
     if zero_point is not None and scale is None:
-        raise LowpValueError("zero_point needs a scale; to compute both, pass symmetric=False")
+        remedy = "pass symmetric=False to compute both" if "symmetric" in fmt.takes else ""
+        raise LowpValueError(f"zero_point needs a scale; leave it out{remedy and ', and '}{remedy}")
+    if not isinstance(rounding, str) or rounding not in ("nearest_even", "stochastic"):
+        raise LowpValueError(f"rounding: {rounding!r} is not one of nearest_even, stochastic")
+    if rounding == "stochastic" and "rounding" not in fmt.takes:
+        raise LowpValueError(f"rounding: {fmt.name} rounds as ggml does; leave it out")
+    return Options(bool(symmetric), str(scale_mode or modes[0]), rounding == "stochastic")
 
 
-def _check_finite(context: Context, scheme: Scheme, x: Operand) -> None:
-    """NaN or infinity makes a scale NaN, so `x` is read again only to name the place."""
-    if search.first_bad_scale(context, scheme.tensor_scale or scheme.scale) is None:
-        return
-    place = search.first_non_finite(context, x)
-    assert place is not None
-    raise LowpValueError(
-        f"{search.describe(context, 'x', x, place)}, so no scale can be computed from it; replace "
-        "it, or pass check=False to get a NaN scale"
-    )
+def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) -> Findings | None:
+    x, fmt = plan.input("x"), layout.format
+    plan.context.element(x.dtype)
+    if plan.optional("scale"):
+        zero_point = plan.optional("zero_point") is not None
+    else:
+        zero_point = fmt.computes_zero_point(options)
+    findings = Findings() if check else None
+    fmt.quantize(plan, layout, options, x, plan_arrays(plan, layout, zero_point), findings)
+    return findings
 
 
+@uncompiled
 def quantize(
     x: ArrayLike,
     format: str,
     *,
     axis: int | None = None,
-    block_size: int | None = None,
+    block_size: BlockSize | None = None,
     symmetric: bool = True,
     scale: Any = None,
     zero_point: Any = None,
     scale_mode: str | None = None,
+    scale_dtype: DTypeLike = "float32",
+    rounding: str = "nearest_even",
+    seed: int | None = None,
+    importance: ArrayLike = None,
     check: bool = True,
     out: Quantized | None = None,
     device: DeviceLike = None,
 ) -> Quantized:
     """`x`, which is float32, float16 or bfloat16, in a scaled, MX, nvfp4 or ggml format.
 
-    A scaled format has one scale, one for each index along `axis`, or one for each `block_size`
-    elements along `axis`. They come from the data unless `scale` is given. `scale_mode` is how an
-    MX format rounds its scales: "floor" (the default), "ceil", "even" or "rceil".
+    A scaled format has one scale, one for each index along `axis`, one for each `block_size`
+    elements along `axis`, or one for each block of `block_size=(rows, columns)` over the last two
+    axes. "int4:32" is short for int4 with axis=-1 and block_size=32, and "int8:128x128" for 2-D
+    blocks. The scales come from the data unless `scale` is given. They are rounded to
+    `scale_dtype`, which may also be float16 or bfloat16, before the codes are computed.
+
+    `scale_mode` is how an MX format rounds its scales: "floor" (the default), "ceil", "even" or
+    "rceil". rounding="stochastic", with a `seed`, is for the codes of all but the ggml formats.
+
+    `importance` tells a ggml format how much the error in each column matters. Its shape is (k,),
+    or (experts, k) for `x` of shape (experts, m, k). iq2_xxs, iq2_xs and iq1_s need it.
 
     `check` waits for the device and raises if a scale, or what it is computed from, is unusable.
     """
-    fmt = lookup(format)
-    _check_options(fmt, symmetric, scale, zero_point, scale_mode)
+    fmt, axis, block_size = with_blocks(format, axis, block_size)
+    options = _checked_options(fmt, symmetric, scale, zero_point, scale_mode, rounding)
+    check_wanted(fmt, importance is not None)
+    seed = checked_seed(rounding, seed)
     if not isinstance(out, Quantized | None):
         raise LowpTypeError(f"out must be an lp.Quantized, not {type(out).__name__}")
     if isinstance(x, Quantized):
         raise LowpTypeError(f"x is already {x.format}; pass lp.dequantize(x)")
-    site = site_with(device, x=x, scale=scale, zero_point=zero_point, out=out)
-    source = site.read("x")
+    zero_point = given.usable_zero_point(fmt, zero_point)
+    optional = {"scale": scale, "zero_point": zero_point, "importance": importance}
+    supplied = {name: value for name, value in optional.items() if value is not None}
+    call = Call(device, {"x": x, **supplied}, bundled(out), as_data=True)
+    source = call.storage("x")
     if source.dtype not in VALUE_TYPES:
         raise LowpTypeError(
             f"x must be float32, float16 or bfloat16, not {source.dtype}; convert it with lp.cast"
         )
-    context = site.context
-    context.element(source.dtype)
-    layout = checked_layout(fmt, source.shape, axis, block_size)
-    if out is not None and out.scale is not None and out.scale.shape == source.shape:
-        # The site lets `out.scale` be an input itself, but that is meant for `scale`.
-        pair = Site(context.queue, x=x, out=out.scale)
-        pair.read("x")
-        pair.output(source.shape, dtype_of(out.scale, "out"), "out", in_place=False)
-    if fmt.family == "ggml":
-        stored, result = allocate(site, layout, False, out)
-        if layout.size:
-            ggml.quantize(context, ggml.FORMATS[fmt.name], source, stored["data"], check)
-    elif scale is not None:
-        supplied = given.scales(site, layout, scale, zero_point, check)
-        stored, result = allocate(site, layout, "zero_point" in supplied, out)
-        for field, operand in supplied.items():
-            rows.copy(context, stored[field], operand)
-        coding.encode(context, layout, scheme_of(layout, stored), stored["data"], source)
-    else:
-        centred = not symmetric or layout.element.kind == Kind.unsigned_int
-        stored, result = allocate(site, layout, centred, out)
-        scheme = scheme_of(layout, stored, bool(symmetric), scale_mode or "floor")
-        coding.choose_tensor_scale(context, scheme, source)
-        coding.quantize(context, layout, scheme, stored["data"], source)
-        if check and fmt.family != "mx":
-            _check_finite(context, scheme, source)
-    site.finish()
-    return result
+    layout = fmt.layout(source.shape, axis, block_size).with_scale_dtype(scale_dtype)
+    if out is not None and out._layout != layout:
+        raise LowpValueError(f"out has {out._layout}, but the result has {layout}")
+    if scale is not None:
+        given.scale(call, "scale", layout, check, divides=True)
+    if zero_point is not None:
+        given.zero_point(call, layout, check)
+    if importance is not None:
+        rows = checked_importance(call.storage("importance"), layout.shape)
+        call.replace("importance", upload(call.context, rows))
+    arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
+    if check and (found := call.plan.value.first(call.context, call.operands)) is not None:
+        raise fmt.fault(call.context, layout, call.operand("x"), found)
+    return assembled(layout, arrays, call) if out is None else out
+
+
+quantize.__doc__ = f"{quantize.__doc__}\n" + textwrap.fill(
+    f"The formats are {', '.join(FORMATS)}.",
+    width=100,
+    initial_indent="    ",
+    subsequent_indent="    ",
+)
+
+
+def _plan_largest_magnitude(plan: Plan) -> None:
+    x = plan.input("x")
+    bits, _ = launch.find_extremes(plan, grid_of(x.shape, None), 1, True, x)
+    staging.copy(plan, plan.output("out", (1,), FLOAT32), bits.viewed_as(FLOAT32))
+
+
+def largest_magnitude(x: ArrayLike, device: DeviceLike) -> float:
+    """Of values that lp.quantize takes. It is not finite if one of them is not."""
+    return float(asnumpy(Call(device, {"x": x}).run(_plan_largest_magnitude)["out"])[0])
 
 
 def nvfp4_part(x: ArrayLike, peak: float, device: DeviceLike) -> Quantized:
     """The finite `x` in nvfp4, as part of a tensor whose largest magnitude is `peak`."""
-    site = Site(device, x=x, peak=np.array([peak], np.float32))
-    source = site.read("x")
-    layout = checked_layout(lookup("nvfp4"), source.shape)
-    stored, result = allocate(site, layout, False)
-    scheme = scheme_of(layout, stored)
-    coding.choose_tensor_scale(site.context, scheme, site.read("peak"))
-    coding.quantize(site.context, layout, scheme, stored["data"], source)
-    site.finish()
-    return result
+    call = Call(device, {"x": x, "peak": np.array([peak], np.float32)})
+    layout = lookup("nvfp4").layout(call.storage("x").shape)
+    return assembled(layout, call.run(_plan_quantize, layout, Options(), False), call)
 
 
-def decode(context: Context, layout: Layout, stored: Stored, out: Operand, first: int = 0) -> None:
-    """Fill `out` with the values from C-order index `first` on: whole blocks, for ggml."""
-    if layout.format.family != "ggml":
-        coding.decode(context, layout, scheme_of(layout, stored), stored["data"], out, first)
-    elif out.size:
-        shape = *out.shape[:-1], layout.data_bytes(out.shape[-1])
-        data = stored["data"].view(shape, None, layout.data_bytes(first))
-        ggml.dequantize(context, ggml.FORMATS[layout.format.name], data, out)
+def _plan_dequantize(plan: Plan, layout: Layout, dtype: DType) -> None:
+    plan.context.element(dtype)
+    layout.format.decode(plan, layout, plan.fields("q"), plan.output("out", layout.shape, dtype))
 
 
+def _plan_dequantize_part(plan: Plan, layout: Layout, first: int) -> None:
+    layout.format.decode(plan, layout, plan.fields("q"), plan.input("out"), first)
+
+
+def dequantize_part(q: Quantized, first: int, shape: Shape) -> npt.NDArray[np.float32]:
+    """The values from C-order index `first` on."""
+    out = np.empty(shape, np.float32)
+    Call(None, {"q": bundled(q)}, out).run(_plan_dequantize_part, q._layout, first)
+    return out
+
+
+@uncompiled
 def dequantize(
     q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike = None, device: DeviceLike = None
 ) -> ArrayLike:
@@ -156,12 +194,4 @@ def dequantize(
         raise LowpTypeError(
             f"dtype must be float32, float16 or bfloat16, not {target}; lp.cast goes on from there"
         )
-    if isinstance(out, Quantized):
-        raise LowpTypeError("out must be a NumPy, dpnp or lp.Array array, not Quantized")
-    site = site_with(device, q=q, out=out)
-    site.context.element(target)
-    stored = read(site, "q", q)
-    values, result = site.output(q.shape, target, "out", in_place=False)
-    decode(site.context, q._layout, stored, values)
-    site.finish()
-    return result
+    return result_of(device, {"q": bundled(q)}, out, _plan_dequantize, (q._layout, target))

@@ -6,16 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lowp_sycl.ops.geometry import extent
-from lowp_sycl.ops.operand import Shape
-from lowp_sycl.runtime.context import Context
+from lowp_sycl.ops.operand import Shape, ceil_div
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.rows import extent
 
-#: lowp::quant::kLanes for each launch shape.
-LANES = {"cpu": 16, "gpu": 8}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+#: The elements that share a scale: so many along one axis, or (rows, columns) of the last two.
+BlockSize = int | tuple[int, int]
 
 
 class Tile(NamedTuple):
@@ -28,6 +24,7 @@ class Tile(NamedTuple):
     block: int
     period: int
     by_column: bool
+    height: int = 1
 
     @property
     def size(self) -> int:
@@ -38,17 +35,16 @@ class Tile(NamedTuple):
         return self.rows * ceil_div(self.columns, self.block)
 
     @property
-    def arguments(self) -> tuple[int, int]:
-        return extent(
-            self.rows, self.columns
-        ), self.by_column << 63 | self.period << 32 | self.block
+    def arguments(self) -> tuple[int, int, int]:
+        grouping = self.by_column << 63 | self.period << 32 | self.block
+        return extent(self.rows, self.columns), grouping, self.height
 
-    def team(self, context: Context, kernel: str, elements: int) -> int:
+    def team(self, plan: Plan, stem: str, elements: int) -> int:
         """The items that share a run, so that each gets about this many of its elements."""
-        if self.by_column or context.shape == "cpu":
+        if self.by_column or plan.is_cpu:
             return 1
         wanted = ceil_div(self.block, elements)
-        return min(1 << (wanted - 1).bit_length(), team_group(context, kernel))
+        return min(1 << (wanted - 1).bit_length(), plan.team_group(stem))
 
     def walkers(self, lanes: int, team: int, steps: int) -> int:
         """The items of a launch whose kernel uses lowp::quant::Walk."""
@@ -58,11 +54,6 @@ class Tile(NamedTuple):
         return self.runs * ceil_div(self.block, team * lanes * steps) * team
 
 
-def team_group(context: Context, kernel: str) -> int:
-    """The work-group size for a kernel with teams, which is at most lowp::quant::kMaxGroup."""
-    return min(context.group_for(kernel), 512)
-
-
 class Grid(NamedTuple):
     """A whole array as a matrix, with the fields of a Tile but of any size."""
 
@@ -70,13 +61,14 @@ class Grid(NamedTuple):
     block: int
     period: int
     by_column: bool
+    height: int = 1
 
     def starts_run(self, index: int) -> bool:
         return not self.by_column and index % self.columns % self.block == 0
 
     def tiles(self, first: int, count: int) -> Iterator[Tile]:
         """Cut a range of elements so that each tile starts a block, or lies inside one."""
-        end = first + count
+        end, tall = first + count, self.block if self.by_column else self.height
         while first < end:
             row, column = divmod(first, self.columns)
             periods, phase = divmod(row, self.period)
@@ -85,17 +77,20 @@ class Grid(NamedTuple):
                 rows, columns = 1, min(end - first, self.columns - column)
             elif phase:
                 rows = min(rows, self.period - phase)
+            scale_row = phase
+            if self.by_column or tall > 1:
+                if phase % tall:
+                    rows = min(rows, -phase % tall)
+                scale_row = periods * ceil_div(self.period, tall) + phase // tall
             if self.by_column:
-                if phase % self.block:
-                    rows = min(rows, -phase % self.block)
-                scale_row = periods * ceil_div(self.period, self.block) + phase // self.block
                 scale, block = scale_row * self.columns + column, min(self.block, rows)
             else:
                 if column % self.block:
                     columns = min(columns, -column % self.block)
-                scale = phase * ceil_div(self.columns, self.block) + column // self.block
+                scale = scale_row * ceil_div(self.columns, self.block) + column // self.block
                 block = min(self.block, columns)
-            yield Tile(first, scale, rows, columns, block, min(self.period, rows), self.by_column)
+            period, height = min(self.period, rows), min(self.height, rows)
+            yield Tile(first, scale, rows, columns, block, period, self.by_column, height)
             first += rows * columns
 
 
@@ -104,8 +99,13 @@ def around(shape: Shape, axis: int) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
-def grid_of(shape: Shape, axis: int | None, block_size: int | None = None) -> Grid:
+def grid_of(shape: Shape, axis: int | None, block_size: BlockSize | None = None) -> Grid:
     """The grid of an array that is not empty. It is a single row wherever that is possible."""
+    if isinstance(block_size, tuple):
+        height, width = map(min, block_size, shape[-2:])
+        if height > 1:
+            return Grid(shape[-1], width, shape[-2], False, height)
+        axis, block_size = len(shape) - 1, width
     size = math.prod(shape)
     if axis is None or (block_size is None and shape[axis] == 1):
         return Grid(size, size, 1, False)
@@ -118,3 +118,15 @@ def grid_of(shape: Shape, axis: int | None, block_size: int | None = None) -> Gr
     if inner > 1:
         return Grid(inner, block, length, True)
     return Grid(size, block, 1, False) if length % block == 0 else Grid(length, block, outer, False)
+
+
+def matrix_grid(shape: Shape, axis: int | None, block_size: BlockSize | None) -> Grid:
+    """The grid of a matrix that is not empty, with the matrix's own rows."""
+    rows, columns = shape
+    if isinstance(block_size, tuple):
+        return Grid(columns, min(block_size[1], columns), rows, False, min(block_size[0], rows))
+    if axis is None:
+        return Grid(columns, columns, 1, False)
+    if block_size is None:
+        return Grid(columns, columns, rows, False) if axis == 0 else Grid(columns, rows, rows, True)
+    return Grid(columns, min(block_size, shape[axis]), rows, by_column=axis == 0)

@@ -8,28 +8,30 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowp_sycl.array.site import ArrayLike, Site
-from lowp_sycl.dtypes.formats import FLOAT32
+from lowp_sycl._constants import CONSTANTS, ENUMS
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import Call
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.dtypes.formats import FLOAT32, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import cast
-from lowp_sycl.ops.geometry import CPU_SHARE
-from lowp_sycl.ops.operand import Operand, Shape, download, new_operand, split
-from lowp_sycl.quant.api import decode
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.cast import cast
+from lowp_sycl.ops.operand import Operand, Shape, download, split, upload
+from lowp_sycl.ops.plan import Operands, Plan, in_run, run
+from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE
+from lowp_sycl.quant import narrow
+from lowp_sycl.quant.format import Layout, checked_axis
 from lowp_sycl.quant.grid import Grid, Tile, around, grid_of
-from lowp_sycl.quant.layout import Layout, checked_axis
-from lowp_sycl.quant.parts import STAGED_ELEMENTS, Buffer, at
-from lowp_sycl.quant.quantized import Quantized, read, site_with
-from lowp_sycl.quant.scheme import Stored
+from lowp_sycl.quant.importance import checked_importance
+from lowp_sycl.quant.quantized import Quantized, bundled
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
 
-#: The elements between two waits, when nothing is staged. It bounds the partial sums' memory.
-_DIRECT_ELEMENTS = 1 << 25
-#: The elements of a span, as in lowp::quant::measure.
-_LANES = {"cpu": 16, "gpu": 2}
-#: The spans of one partial sum: below each other, or along a run.
-_COLUMN_STEPS = 128
-_RUN_STEPS = {"cpu": CPU_SHARE // _LANES["cpu"], "gpu": 256}
+#: The most elements between two waits, and the most scales that they may come under. These bound
+#: the memory of the partial sums, which take about 150 bytes each until they are added up.
+_PART_ELEMENTS, _PART_SCALES = 1 << 25, 1 << 15
+#: The spans of one partial sum: below each other, or along a run in each launch shape.
+_COLUMN_STEPS, _CPU_RUN_STEPS, _GPU_RUN_STEPS = 128, CPU_SHARE // CPU_LANES, 256
 #: Shorter runs would leave lanes empty, so each of their columns gets a sum of its own.
 _MIN_RUN = 64
 
@@ -42,9 +44,9 @@ class ErrorStats:
     `a + b` gives the figures of two chunks together.
     """
 
-    #: The sum of reference^2.
+    #: The sum of reference^2, each times its importance if that is given.
     signal: Any
-    #: The sum of (x - reference)^2.
+    #: The sum of (x - reference)^2, weighted in the same way.
     noise: Any
     max_abs_error: Any
     non_finite: Any
@@ -89,60 +91,73 @@ def _plain(value: Any) -> Any:
     return value.item() if value.ndim == 0 else value
 
 
-class _Values:
-    """One argument of lp.error, as dense parts of a type that the kernel reads."""
-
-    def __init__(self, site: Site, name: str, x: ArrayLike | Quantized) -> None:
-        self._context = site.context
-        self._quantized: tuple[Layout, Stored] | None = None
-        if isinstance(x, Quantized):
-            self._quantized = x._layout, read(site, name, x)
-            # Only its shape is used.
-            self.operand = Operand(None, 0, x.shape, (0,) * x.ndim, FLOAT32)
-        else:
-            self.operand = site.read(name)
-        dtype = self.operand.dtype
-        if not dtype.is_float:
-            raise LowpTypeError(f"{name} must be of a float type, not {dtype}; use lp.cast")
-        site.context.element(dtype)
-        self.dtype = dtype if dtype.itemsize > 1 else FLOAT32
-        self.direct = not self._quantized and self.dtype is dtype and self.operand.is_dense
-        self._buffer = Buffer(site.context, self.dtype)
-
-    def dense(self, first: int, part: Operand) -> Operand:
-        if not self._quantized and part.dtype is self.dtype:
-            return self._buffer.dense(part)
-        values = self._buffer.like(part)
-        if self._quantized:
-            decode(self._context, *self._quantized, values, first)
-        else:
-            cast.cast(self._context, values, part)
-        return values
+def refusal(dtype: DType) -> str | None:
+    """Why lp.error does not take `dtype`, if it does not."""
+    return None if dtype.is_float else f"must be of a float type, not {dtype}; use lp.cast"
 
 
-def _partial_sums(
-    context: Context, tile: Tile, reference: Operand, x: Operand
-) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.float64]]:
-    """The index in the grid of each partial sum, and lowp::quant::Plane's six planes of them."""
-    name, lanes = f"quant_error_{context.shape}", _LANES[context.shape]
-    steps = _COLUMN_STEPS if tile.by_column else _RUN_STEPS[context.shape]
-    team = tile.team(context, name, lanes * steps)
-    items = tile.walkers(lanes, team, steps)
-    count = items * lanes if tile.by_column else items
-    planes = new_operand(context, (6, count), FLOAT32)
-    context.launch(
-        name,
-        items,
-        *(*tile.arguments, team, steps, planes, count),
-        *(reference, reference.dtype.word, x, x.dtype.word),
+def _dense_values(
+    plan: Plan, name: str, layout: Layout | None, first: int, shape: Shape
+) -> Operand:
+    """One part of an argument, in a type that the kernel reads. A Quantized has a `layout`."""
+    if layout is None and plan.input(name).dtype.itemsize > 1:
+        return staging.densified(plan, plan.input(name))
+    values = plan.temporary(shape, FLOAT32)
+    if layout is None:
+        cast(plan, values, plan.input(name))
+    else:
+        layout.format.decode(plan, layout, plan.fields(name), values, first)
+    return values
+
+
+def _plan_part(
+    plan: Plan, grid: Grid, first: int, shape: Shape, *layouts: Layout | None
+) -> list[tuple[Tile, int, Operand]]:
+    """For each tile: its lanes, and its partial sums, with a row for each of lowp::ErrorSum."""
+    reference, x = (
+        _dense_values(plan, name, layout, first, shape)
+        for name, layout in zip(("reference", "x"), layouts, strict=True)
     )
-    sums, places = download(context, planes).astype(np.float64), np.arange(count)
+    weights = plan.optional("factors")
+    stem = "quant_error_weighted" if weights else "quant_error"
+    arrays = [reference, x, *([staging.densified(plan, weights)] if weights else [])]
+    lanes = CPU_LANES if plan.is_cpu else CONSTANTS["GpuErrorLanes"]
+    run_steps, found = _CPU_RUN_STEPS if plan.is_cpu else _GPU_RUN_STEPS, []
+    for tile in grid.tiles(first, x.size):
+        tile, own = narrow.turned(plan, tile, *(array.at(tile.first - first) for array in arrays))
+        steps = _COLUMN_STEPS if tile.by_column else run_steps
+        team = tile.team(plan, stem, lanes * steps)
+        items = tile.walkers(lanes, team, steps)
+        count = items * lanes if tile.by_column else items
+        sums = plan.temporary((len(ENUMS["ErrorSum"]), count), FLOAT32)
+        plan.launch(
+            stem,
+            items,
+            *(*tile.arguments, team, steps, sums, count),
+            # Without factors, the kernel does not read its last argument.
+            *(own[0], reference.dtype.word, own[1], x.dtype.word, own[-1]),
+        )
+        found.append((tile, lanes, sums))
+    return found
+
+
+def _add_up(
+    totals: list[npt.NDArray[Any]], tile: Tile, lanes: int, sums: npt.NDArray[Any], merged: int
+) -> None:
+    """Add a tile's partial sums to the figures of the indices that they belong to."""
+    places = np.arange(sums.shape[1])
     if tile.by_column:
         columns = places % (tile.columns + -tile.columns % lanes)
         used = columns < tile.columns
-        return tile.first_scale + columns[used], sums[:, used]
-    runs = places // (count // tile.runs)
-    return tile.first_scale + runs % (tile.runs // tile.rows * tile.period), sums
+        indices, sums = columns[used], sums[:, used]
+    else:
+        indices = places // (places.size // tile.runs) % (tile.runs // tile.rows * tile.period)
+    indices = (tile.first_scale + indices) // merged
+    named = dict(zip(ENUMS["ErrorSum"], sums.astype(np.float64), strict=True))
+    np.add.at(totals[0], indices, named["signal"] * np.exp2(-2 * named["signal_shift"]))
+    np.add.at(totals[1], indices, named["noise"] * np.exp2(-2 * named["noise_shift"]))
+    np.maximum.at(totals[2], indices, named["largest"] * np.exp2(-named["noise_shift"].clip(max=0)))
+    np.add.at(totals[3], indices, named["non_finite"].astype(np.int64))
 
 
 def _grid(shape: Shape, axis: int | None) -> tuple[Grid, int]:
@@ -154,39 +169,82 @@ def _grid(shape: Shape, axis: int | None) -> tuple[Grid, int]:
     return grid_of(shape, axis), 1
 
 
+def _part_limit(grid: Grid, is_direct: bool) -> int:
+    limit = _PART_ELEMENTS if is_direct else staging.STAGED_ELEMENTS
+    if grid.by_column:
+        return _PART_SCALES if grid.columns > _PART_SCALES else limit
+    return min(limit, _PART_SCALES * grid.block)
+
+
+def _factors(
+    context: Context, rows: npt.NDArray[np.float32], shape: Shape
+) -> tuple[Operand, float]:
+    """What the kernel multiplies each element's terms by, and the importance that 1 stands for."""
+    largest = float(rows.max(initial=0)) or 1.0
+    factors = upload(context, np.sqrt(rows.astype(np.float64) / largest).astype(np.float32))
+    own_shape = (*shape[:-2], 1, shape[-1]) if len(rows) != 1 else shape[-1:]
+    return factors.view(own_shape).broadcast_to(shape), largest
+
+
+@uncompiled
 def error(
     reference: ArrayLike | Quantized,
     x: ArrayLike | Quantized,
     *,
     axis: int | None = None,
+    importance: ArrayLike = None,
     device: DeviceLike = None,
 ) -> ErrorStats:
     """The error of `x` against `reference`: overall, or for each index along `axis`.
 
     Each is an array of any float type, or a Quantized, which stands for its float32 values. For a
     matrix, axis=0 gives the figures of each row. The call waits for the device.
+
+    `importance`, as in lp.quantize, multiplies each column's terms of `signal` and `noise`.
     """
-    site = site_with(device, reference=reference, x=x)
-    wanted, got = _Values(site, "reference", reference), _Values(site, "x", x)
-    shape = wanted.operand.shape
-    if got.operand.shape != shape:
-        raise LowpValueError(f"x has shape {got.operand.shape}, but reference has {shape}")
+    given = {"reference": reference, "x": x}
+    arguments = {name: bundled(value) for name, value in given.items()}
+    call = Call(
+        device,
+        arguments if importance is None else {**arguments, "importance": importance},
+        as_data=True,
+    )
+    layouts: list[Layout | None] = []
+    operands: Operands = {}
+    values = []
+    for name, value in given.items():
+        if isinstance(value, Quantized):
+            layouts.append(value._layout)
+            operands |= {
+                f"{name}.{field}": call.operand(f"{name}.{field}") for field in value._arrays
+            }
+            # It stands in for the values when they are cut into parts, and is never read.
+            values.append(call.operand(f"{name}.data").view(value.shape, (0,) * value.ndim))
+        else:
+            if reason := refusal(call.storage(name).dtype):
+                raise LowpTypeError(f"{name} {reason}")
+            call.context.element(call.storage(name).dtype)
+            layouts.append(None)
+            values.append(call.operand(name))
+    shape = values[0].shape
+    if values[1].shape != shape:
+        raise LowpValueError(f"x has shape {values[1].shape}, but reference has {shape}")
     axis = checked_axis(axis, shape)
-    totals = np.zeros((4, 1 if axis is None else shape[axis]))
-    if got.operand.size:
-        grid, merged = _grid(shape, axis)
-        limit = _DIRECT_ELEMENTS if wanted.direct and got.direct else STAGED_ELEMENTS
-        for first, (left, right) in split([wanted.operand, got.operand], limit):
-            dense = wanted.dense(first, left), got.dense(first, right)
-            for tile in grid.tiles(first, left.size):
-                operands = (at(part, tile.first - first) for part in dense)
-                indices, sums = _partial_sums(site.context, tile, *operands)
-                indices //= merged
-                signal, signal_shift, noise, noise_shift, largest, non_finite = sums
-                np.add.at(totals[0], indices, signal * np.exp2(-2 * signal_shift))
-                np.add.at(totals[1], indices, noise * np.exp2(-2 * noise_shift))
-                np.maximum.at(totals[2], indices, largest * np.exp2(-noise_shift))
-                np.add.at(totals[3], indices, non_finite)
-    site.finish()
-    figures = [*totals[:3], totals[3].astype(np.int64)]
-    return ErrorStats(*(figure.item() if axis is None else figure for figure in figures))
+    length = 1 if axis is None else shape[axis]
+    totals = [np.zeros(length, dtype) for dtype in ("f8", "f8", "f8", "i8")]
+    unit = 1.0
+    if importance is not None:
+        rows = checked_importance(call.storage("importance"), shape)
+        factors, unit = _factors(call.context, rows, shape)
+        values.append(factors)
+    direct = all(part.is_dense and part.dtype.itemsize > 1 for part in values)
+    grid, merged = _grid(shape, axis)
+    for first, parts in split(values, _part_limit(grid, direct)):
+        options = grid, first, parts[0].shape, *layouts
+        operands |= dict(zip(("reference", "x", "factors"), parts, strict=False))
+        tiles, ran = run(call.context, _plan_part, *options, numbers=(), **operands)
+        for tile, lanes, sums in tiles:
+            _add_up(totals, tile, lanes, download(call.context, in_run(sums, ran)), merged)
+    for total in totals[:2] if importance is not None else ():
+        total *= unit
+    return ErrorStats(*(total.item() if axis is None else total for total in totals))

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, NoReturn
 
-import dpnp
-import numpy as np
-
-from lowp_sycl.array import usm
-from lowp_sycl.array.array import Array
-from lowp_sycl.array.creation import _checked_shape, asarray, asnumpy
-from lowp_sycl.array.site import ARRAY, DPNP, NUMPY, ArrayLike, Site, device_array, dtype_of
-from lowp_sycl.dtypes.formats import UINT8, resolve
+# This adds the adapters that a pickle may name.
+import lowp_sycl.array.array  # noqa: F401
+from lowp_sycl.array.call import Bundle, Call
+from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of, storage_of
+from lowp_sycl.array.storage import OnDevice, OnHost, moved, reshaped
+from lowp_sycl.dtypes.formats import UINT8, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import rows
+from lowp_sycl.ops import rules, staging
 from lowp_sycl.ops.operand import Shape
-from lowp_sycl.quant import given, packing
-from lowp_sycl.quant.formats import lookup
-from lowp_sycl.quant.layout import Layout, checked_layout
-from lowp_sycl.quant.scheme import Stored
+from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.quant import slicing
+from lowp_sycl.quant.format import Layout
+from lowp_sycl.quant.formats import lookup, with_blocks
+from lowp_sycl.quant.grid import BlockSize
+from lowp_sycl.quant.scaled import given, packing
 from lowp_sycl.runtime import process
+from lowp_sycl.runtime.context import context_for
 from lowp_sycl.runtime.devices import DeviceLike, capabilities, if_present, queue_for
+from lowp_sycl.runtime.interop import dpnp
 
 
 class Quantized:
-    """A quantized tensor. lp.quantize, `from_codes` and `from_bytes` make one.
+    """A quantized tensor. lp.quantize, `from_codes`, `from_packed` and `from_bytes` make one.
 
-    Its arrays are of the kind that it was made from: NumPy, dpnp or lp.Array.
+    Its arrays are of the kind that it was made from: NumPy, PyTorch, dpnp or lp.Array.
     """
 
     __slots__ = ("__weakref__", "_arrays", "_layout", "_queue")
@@ -62,11 +63,12 @@ class Quantized:
 
     @property
     def axis(self) -> int | None:
-        """The axis of the scales or blocks, counted from 0. None if there is one scale."""
+        """The axis of the scales or blocks, counted from 0. None for one scale or 2-D blocks."""
         return self._layout.axis
 
     @property
-    def block_size(self) -> int | None:
+    def block_size(self) -> BlockSize | None:
+        """The elements along `axis` that share a scale, or the (rows, columns) of 2-D blocks."""
         return self._layout.block_size
 
     @property
@@ -104,21 +106,31 @@ class Quantized:
 
     def codes(self) -> ArrayLike:
         """A new array with the code of each element, in the element's type."""
-        if self._layout.format.family == "ggml":
+        element = self._layout.format.element
+        if element is None:
             raise LowpValueError(
                 f"{self.format} is a ggml format, whose codes have no type of their own; use .data "
                 "for its bytes or lp.dequantize for its values"
             )
-        site = site_with(None, q=self)
-        data, element = site.read("q.data"), self._layout.element
-        codes, result = site.output(self.shape, element)
-        packing.unpack(site.context, codes, data, element.width)
-        site.finish()
-        return result
+        return Call(None, {"q": bundled(self)}).run(_plan_codes, self.shape, element)["out"]
+
+    def __getitem__(self, key: int | slice) -> Quantized:
+        """Part of the first axis, such as one expert or some rows. It is a view, but that codes are
+        copied where the part starts or ends inside a byte."""
+        start, stop, keeps_axis = slicing.bounds(key, self._layout)
+        whole = {name: storage_of(array, name) for name, array in self._arrays.items()}
+        layout, views = slicing.part_of(self._layout, whole, start, stop, keeps_axis)
+        adapter = adapter_of(self.data)
+        arrays = {name: adapter.make(view) for name, view in views.items()}
+        if "data" not in arrays:
+            call, first = Call(None, {"q": bundled(self)}), start * math.prod(self.shape[1:])
+            arrays = {"data": call.run(_plan_repacked, layout, first)["out"], **arrays}
+        return assemble(layout, arrays, self._queue)
 
     def to(self, device: DeviceLike) -> Quantized:
-        """The same tensor in the memory of `device`. NumPy's arrays become lp.Arrays."""
-        return _on_device(self._layout, self._arrays, device, as_dpnp=_kind(self.data) == DPNP)
+        """The same tensor in the memory of `device`. NumPy's arrays become lp.Arrays, as do
+        PyTorch's if torch cannot reach that memory."""
+        return _on_device(self._layout, self._arrays, device, adapter_of(self.data))
 
     @classmethod
     def from_codes(
@@ -129,35 +141,65 @@ class Quantized:
         *,
         zero_point: Any = None,
         axis: int | None = None,
-        block_size: int | None = None,
+        block_size: BlockSize | None = None,
         tensor_scale: Any = None,
+        scale_dtype: DTypeLike = "float32",
         device: DeviceLike = None,
     ) -> Quantized:
         """A copy of weights that were quantized elsewhere, given one code for each element.
 
-        The scales are shaped as lp.quantize would shape them. nvfp4's `tensor_scale` defaults to 1.
+        Codes and scales of a narrow float type may also be their bit patterns, as uint8. The scales
+        are shaped as lp.quantize would shape them, and those of a scaled format are rounded to
+        `scale_dtype`. nvfp4's `tensor_scale` defaults to 1.
         """
-        fmt = lookup(format)
-        if fmt.family == "ggml":
+        fmt, axis, block_size = with_blocks(format, axis, block_size)
+        if fmt.element is None:
             raise LowpValueError(f"format: {fmt.name} is a ggml format; use Quantized.from_bytes")
-        if tensor_scale is not None and fmt.family != "nvfp4":
-            raise LowpValueError(f"tensor_scale is for nvfp4, not {fmt.name}; leave it out")
-        site = Site(
-            device, codes=codes, scale=scale, zero_point=zero_point, tensor_scale=tensor_scale
-        )
-        source = site.read("codes")
-        layout = checked_layout(fmt, source.shape, axis, block_size)
-        source = given.as_codes(site.context, source, "codes", layout.element, check=True)
-        supplied = given.scales(site, layout, scale, zero_point, check=True)
-        if fmt.family == "nvfp4":
-            value = 1.0 if tensor_scale is None else tensor_scale
-            supplied["tensor_scale"] = given.tensor_scale(site, value)
-        stored, result = allocate(site, layout, "zero_point" in supplied)
-        for field, operand in supplied.items():
-            rows.copy(site.context, stored[field], operand)
-        packing.pack(site.context, stored["data"], source, layout.element.width)
-        site.finish()
-        return result
+        scales = given.scale_arguments(fmt, scale, zero_point, tensor_scale)
+        call = Call(device, {"codes": codes, **scales}, as_data=True)
+        layout = fmt.layout(call.storage("codes").shape, axis, block_size)
+        layout = layout.with_scale_dtype(scale_dtype)
+        given.codes(call, fmt, fmt.element)
+        given.scales(call, scales, layout)
+        return assembled(layout, call.run(_plan_from_codes, layout, fmt.element), call)
+
+    @classmethod
+    def from_packed(
+        cls,
+        data: Any,
+        format: str,
+        shape: Any,
+        scale: Any,
+        *,
+        zero_point: Any = None,
+        axis: int | None = None,
+        block_size: BlockSize | None = None,
+        tensor_scale: Any = None,
+        device: DeviceLike = None,
+    ) -> Quantized:
+        """The inverse of `.data`: packed codes, as `bytes` or a uint8 array, with their scales.
+
+        Dense data is not copied, and the scales are. They are given as to `from_codes`, and keep
+        their type if it is float16 or bfloat16. For a ggml format, `scale` is None.
+        """
+        fmt, axis, block_size = with_blocks(format, axis, block_size)
+        layout = fmt.layout(rules.checked_shape(shape), axis, block_size)
+        if fmt.element is None:
+            if any(x is not None for x in (scale, zero_point, tensor_scale)):
+                raise LowpValueError(f"{fmt.name} keeps its scales in data; pass scale=None alone")
+            return cls.from_bytes(data, format, shape, device=device)
+        scales = given.scale_arguments(fmt, scale, zero_point, tensor_scale)
+        call = Call(device, {"data": given.as_array(data), **scales}, as_data=True)
+        layout = layout.keeping(call.storage("scale").dtype)
+        storages = {"data": given.packed(call, layout)}
+        given.scales(call, scales, layout)
+        for name in scales:
+            copy = OnDevice(call.operand(name), call.context.queue).dense()
+            storages[name] = OnHost(copy.to_numpy(), copy.dtype) if call.adapter.on_host else copy
+        if call.adapter.needs_wait:
+            call.context.wait()
+        arrays = {name: call.adapter.make(storage) for name, storage in storages.items()}
+        return assemble(layout, arrays, call.context.queue)
 
     @classmethod
     def from_bytes(
@@ -165,37 +207,29 @@ class Quantized:
     ) -> Quantized:
         """The blocks of a ggml format, from `bytes` or a uint8 array. Dense data is not copied."""
         fmt = lookup(format)
-        if fmt.family != "ggml":
+        if fmt.element is not None:
             raise LowpValueError(
-                f"format: from_bytes takes ggml formats; for {fmt.name} use Quantized.from_codes"
+                f"format: from_bytes takes ggml formats; for {fmt.name} use Quantized.from_codes "
+                "or Quantized.from_packed"
             )
-        layout = checked_layout(fmt, _checked_shape(shape))
-        if isinstance(data, bytes):
-            data = np.frombuffer(data, np.uint8)
-        if dtype_of(data, "data") is not UINT8:
-            raise LowpTypeError(f"data must be bytes or uint8, not {dtype_of(data, 'data')}")
-        if device_array(data) is None:
-            data = np.asarray(data)
-        needed = math.prod(layout.data_shape)
-        if data.size != needed:
+        layout = fmt.layout(rules.checked_shape(shape))
+        call = Call(device, {"data": given.as_array(data)})
+        storage = given.sized_data(call, layout)
+        # The gguf package gives a tensor's data in NumPy's order, but its shape in ggml's.
+        backwards = layout._replace(shape=layout.shape[::-1])
+        if storage.shape != layout.data_shape and storage.shape == backwards.data_shape:
             raise LowpValueError(
-                f"data has {data.size} bytes, but {fmt.name} of shape {layout.shape} takes "
-                f"{needed} ({layout.data_shape[-1]} for each row)"
-            )
-        if data.shape != layout.data_shape and data.shape == _reversed_data_shape(layout):
-            raise LowpValueError(
-                f"data of shape {data.shape} holds {fmt.name} of shape {layout.shape[::-1]}, not "
+                f"data of shape {storage.shape} holds {fmt.name} of shape {backwards.shape}, not "
                 f"{layout.shape}; reverse a shape that is in ggml's order, or pass the data flat"
             )
-        site = Site(device, data=data)
-        if site.kind == NUMPY:
-            data = np.ascontiguousarray(data)
-        elif not (source := site.read("data")).is_dense:
-            dense, data = site.output(source.shape, UINT8)
-            rows.copy(site.context, dense, source)
-        elif site.kind == DPNP:
-            data = usm.to_dpnp(source, np.uint8, device_array(data).flags.writable)
-        return assemble(layout, {"data": data.reshape(layout.data_shape)}, site.context.queue)
+        dense = call.adapter.make(reshaped(storage, layout.data_shape))
+        return assemble(layout, {"data": dense}, call.context.queue)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise LowpTypeError(
+            f"a Quantized holds {self.format} codes; lp.dequantize gives its values, and .data its "
+            "bytes"
+        )
 
     def __repr__(self) -> str:
         where = capabilities(self._queue).filter_string
@@ -204,18 +238,15 @@ class Quantized:
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = {}
         for name, array in self._arrays.items():
-            dtype = dtype_of(array, name)
-            arrays[name] = asnumpy(array).view(dtype.bits), dtype.name
+            storage = storage_of(array, name)
+            arrays[name] = storage.to_numpy().view(storage.dtype.bits), storage.dtype.name
         layout = self.format, self.shape, self.axis, self.block_size
-        kind = _KIND_NAMES[_kind(self.data)]
+        kind = adapter_of(self.data).name
         return _unpickle, (*layout, arrays, kind, capabilities(self._queue).filter_string)
 
 
 class _Stranded(process.Stranded, Quantized):
     pass
-
-
-_KIND_NAMES = {NUMPY: "numpy", DPNP: "dpnp", ARRAY: "lowp_sycl"}
 
 
 def assemble(layout: Layout, arrays: dict[str, ArrayLike], queue: Any) -> Quantized:
@@ -224,34 +255,63 @@ def assemble(layout: Layout, arrays: dict[str, ArrayLike], queue: Any) -> Quanti
     return q
 
 
-def _reversed_data_shape(layout: Layout) -> Shape:
-    """The gguf package gives a tensor's data in NumPy's order, but its shape in ggml's."""
-    return dataclasses.replace(layout, shape=layout.shape[::-1]).data_shape
+def assembled(layout: Layout, results: dict[str, ArrayLike], call: Call) -> Quantized:
+    """From the results of a call whose planner used `plan_arrays`."""
+    arrays = {name.removeprefix("out."): array for name, array in results.items()}
+    return assemble(layout, arrays, call.context.queue)
 
 
-def _kind(x: ArrayLike) -> int:
-    if isinstance(x, Array):
-        return ARRAY
-    return NUMPY if device_array(x) is None else DPNP
+def bundled(x: Any) -> Any:
+    """`x` as an argument of a Call."""
+    return Bundle(x._arrays, x._queue) if isinstance(x, Quantized) else x
+
+
+def plan_arrays(plan: Plan, layout: Layout, zero_point: bool) -> Operands:
+    """The arrays of a Quantized result. Those that the call has as inputs are copied from there."""
+    wanted, out = layout.format.arrays(layout, zero_point), plan.fields("out")
+    if out and out.keys() != wanted.keys():
+        raise LowpValueError(
+            f"out has {'no' if zero_point else 'a'} zero_point, unlike the result; pass the "
+            "`symmetric` and `zero_point` that it was made with"
+        )
+    arrays = {}
+    for field, (shape, dtype) in wanted.items():
+        arrays[field] = plan.output(f"out.{field}", shape, dtype, in_place=[field])
+        if supplied := plan.optional(field):
+            staging.copy(plan, arrays[field], supplied)
+    return arrays
+
+
+def _plan_codes(plan: Plan, shape: Shape, element: DType) -> None:
+    packing.unpack(plan, plan.output("out", shape, element), plan.input("q.data"), element.width)
+
+
+def _plan_repacked(plan: Plan, layout: Layout, first: int) -> None:
+    width = layout.format.data_bits(1)
+    codes = packing.unpacked(plan, plan.input("q.data"), width, first, layout.size)
+    out = plan.output("out", layout.data_shape, UINT8)
+    packing.pack(plan, out, codes.view((layout.size,)), width)
+
+
+def _plan_from_codes(plan: Plan, layout: Layout, element: DType) -> None:
+    arrays = plan_arrays(plan, layout, plan.optional("zero_point") is not None)
+    packing.pack(plan, arrays["data"], plan.input("codes"), element.width)
 
 
 def _on_device(
-    layout: Layout, arrays: dict[str, ArrayLike], device: DeviceLike, as_dpnp: bool
+    layout: Layout, arrays: dict[str, ArrayLike], device: DeviceLike, adapter: Adapter
 ) -> Quantized:
-    queue = queue_for(device)
-    moved = {}
-    for name, array in arrays.items():
-        there = asarray(array, device=queue)
-        held = as_dpnp and usm.dpnp_holds(resolve(there.dtype), capabilities(queue))
-        moved[name] = there.to_dpnp() if held else there
-    return assemble(layout, moved, queue)
+    """The arrays become what the adapter's kind is on a device."""
+    context, make = context_for(device), adapter.for_devices().make
+    there = {name: make(moved(storage_of(x, name), context)) for name, x in arrays.items()}
+    return assemble(layout, there, context.queue)
 
 
 def _unpickle(
     format: str,
     shape: Shape,
     axis: int | None,
-    block_size: int | None,
+    block_size: BlockSize | None,
     bits: dict[str, tuple[Any, str]],
     kind: str,
     where: str,
@@ -260,50 +320,11 @@ def _unpickle(
     if process.forked:
         return _Stranded()
     layout = Layout(lookup(format), shape, axis, block_size)
+    if "scale" in bits:
+        layout = layout.keeping(resolve(bits["scale"][1]))
     arrays = {name: codes.view(resolve(dtype).numpy) for name, (codes, dtype) in bits.items()}
     device = if_present(where)
-    if kind == "numpy":
-        return assemble(layout, arrays, queue_for(device))
-    return _on_device(layout, arrays, device, as_dpnp=kind == "dpnp")
-
-
-def site_with(device: DeviceLike, **arguments: ArrayLike | Quantized) -> Site:
-    """The Site of a call. The arrays of a Quantized argument `q` are called "q.data" and so on.
-
-    If no argument names a device, the call runs where its Quantized was made.
-    """
-    arrays, home = {}, None
-    for name, value in arguments.items():
-        if isinstance(value, Quantized):
-            arrays.update({f"{name}.{field}": array for field, array in value._arrays.items()})
-            home = value._queue
-        else:
-            arrays[name] = value
-    if device is None and home is not None:
-        device = home if all(device_array(x) is None for x in arrays.values()) else None
-    site = Site(device, **arrays)
-    # Beside dpnp's data, a scale is an lp.Array only because dpnp cannot hold its type.
-    site.kind = max(_kind(x.data if isinstance(x, Quantized) else x) for x in arguments.values())
-    return site
-
-
-def read(site: Site, name: str, q: Quantized) -> Stored:
-    return {field: site.read(f"{name}.{field}") for field in q._arrays}
-
-
-def allocate(
-    site: Site, layout: Layout, zero_point: bool, out: Quantized | None = None
-) -> tuple[Stored, Quantized]:
-    """The operands to write and the Quantized that holds them: `out`, or a new one."""
-    wanted = layout.arrays(zero_point)
-    if out is not None and out._layout != layout:
-        raise LowpValueError(f"out has {out._layout}, but the result has {layout}")
-    if out is not None and out._arrays.keys() != wanted.keys():
-        raise LowpValueError(
-            f"out has {'no' if zero_point else 'a'} zero_point, unlike the result; pass the "
-            "`symmetric` and `zero_point` that it was made with"
-        )
-    stored, arrays = {}, {}
-    for field, (shape, dtype) in wanted.items():
-        stored[field], arrays[field] = site.output(shape, dtype, f"out.{field}", field != "data")
-    return stored, assemble(layout, arrays, site.context.queue) if out is None else out
+    if ADAPTERS[kind].on_host:
+        made = {name: ADAPTERS[kind].make(storage_of(x, name)) for name, x in arrays.items()}
+        return assemble(layout, made, queue_for(device))
+    return _on_device(layout, arrays, device, ADAPTERS[kind])

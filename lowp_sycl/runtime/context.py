@@ -1,24 +1,27 @@
-"""A queue together with the choices made for its device. Every kernel is submitted here."""
+"""Context: a queue, together with the choices that were made for its device."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import mmap
 from collections.abc import Iterator
 from typing import Any
 
 import dpctl
 import dpctl.memory
-import dpnp
-from dpctl.utils import SequentialOrderManager
+import numpy as np
 
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
-from lowp_sycl.errors import DeviceError, LowpMemoryError, UnsupportedError
-from lowp_sycl.runtime import modules, pending, process, recycling, settings
-from lowp_sycl.runtime.devices import DeviceLike, probe, queue_for
+from lowp_sycl.errors import DeviceError, LowpError, LowpMemoryError, UnsupportedError, warn
+from lowp_sycl.runtime import interop, modules, process, recycling, self_check, settings, submission
+from lowp_sycl.runtime.devices import DeviceLike, names_queue, queue_for
+from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.probe import probe
 
+_MAX_CONTEXTS = 64
 _HUGE_PAGE_BYTES = 1 << 21
 _MEMORY = {
     "device": dpctl.memory.MemoryUSMDevice,
@@ -28,42 +31,86 @@ _MEMORY = {
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-#: A kernel, its arguments as dpctl takes them, and the global and the local range.
-Launch = tuple[modules.Kernel, list[Any], list[int], list[int]]
+
+@dataclasses.dataclass(eq=False)
+class Shared:
+    """What all queues on one device share, if they are in one SYCL context."""
+
+    #: Tables and codebooks in device memory. Each is complete before it is put here.
+    tables: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    #: The planned calls of ops/plan.py.
+    plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    #: A small allocation. Host memory is passed to a kernel as an offset from it.
+    anchor: Any = None
+    #: Whether launches need barriers to stay in order with other threads' dpnp calls.
+    fenced: bool = False
+    has_dpnp: bool = False
+    #: Whether the user has been told of any fault that the self-check found.
+    warned: bool = False
+
+
+@functools.lru_cache(maxsize=modules.MAX_SYCL_CONTEXTS)
+def _shared_by(
+    sycl_context: dpctl.SyclContext, device: dpctl.SyclDevice, chosen: settings.Settings
+) -> Shared:
+    return Shared()
 
 
 class Context:
+    """It is cheap to make and to forget. Get one from `context_of` or `context_for`."""
+
     def __init__(self, queue: dpctl.SyclQueue, chosen: settings.Settings) -> None:
-        # dpnp's and dpctl's extensions set themselves up on first use, and deadlock with the GIL if
-        # two threads get there at once. This is that first use, under `process.first_use`.
-        dpnp.zeros(1, dtype="u1", sycl_queue=queue)
         self.queue = queue
         self.settings = chosen
         self.caps = caps = probe(queue.sycl_device)
         own_shape = "cpu" if caps.device_type == "cpu" else "gpu"
         #: "cpu" or "gpu", the last part of a kernel's name.
-        self.shape = own_shape if chosen.shape == "auto" else chosen.shape
+        self.launch_shape = own_shape if chosen.launch_shape == "auto" else chosen.launch_shape
         #: A power of two.
         self.group_size = _power_of_two_in(min(chosen.max_work_group, caps.max_work_group_size))
+        self.self_check = self_check.outcome(queue, chosen)
+        #: Whether the device has hardware half that has not been found wrong.
+        self.has_half = caps.fp16 and self.self_check.status != self_check.WRONG_HALF
         #: How ops on float16 run: "native", "emulated", or None if they are refused.
         self.half_path: str | None = "emulated"
-        if chosen.fp16 != "emulated" and caps.fp16:
+        if chosen.fp16 != "emulated" and self.has_half:
             self.half_path = "native"
         elif chosen.fp16 == "native":
             self.half_path = None
-        #: For what is worth keeping on the device between calls, such as lookup tables.
-        self.cache: dict[Any, Any] = {}
-        #: The launches that array/shortcut.py repeats.
-        self.prepared: dict[Any, Launch] = {}
-        #: Host memory is passed to a kernel as an offset from this allocation.
-        self.anchor = self.allocate(64)
-        self.anchor_address: int = self.anchor._pointer
-        self._reach_bytes = modules.reach_bytes(caps)
-        self._kernels: dict[str, modules.Kernel] = {}
+        is_cpu = caps.device_type == "cpu"
+        self._recycled_bytes = recycling.LARGE_SIZES[-1] if is_cpu else recycling.GPU_BYTES
+        self.reach_bytes = modules.reach_bytes(caps)
+        # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
+        self._wait = queue.wait
+        if "gpu" in (own_shape, self.launch_shape):
+            self._wait = functools.partial(submission.wait_for_queue, queue)
+        self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
+        if shared.anchor is None:
+            # The first use of dpctl's extension, under the lock for the reason in `start_dpnp`.
+            interop.wait_or_raise(dpctl.SyclEvent())
+            shared.fenced = interop.keeps_order_per_thread(queue)
+            shared.anchor = self._allocate(64, "device")
+        if interop.may_have_dpnp_arrays():
+            self.start_dpnp()
+
+    def start_dpnp(self) -> None:
+        """dpnp's extensions set themselves up on first use, and deadlock with the GIL if two
+        threads get there at once. This is that first use, under a lock."""
+        # A device that failed may never finish it, and dpnp would wait for it at exit.
+        if not self.shared.has_dpnp and self.self_check.status != self_check.FAILED:
+            with process.first_use:
+                dpnp.zeros(1, dtype="u1", sycl_queue=self.queue)
+                self.shared.has_dpnp = True
+
+    def lack_of_half(self) -> str:
+        """Why `has_half` is false."""
+        if self.caps.fp16:
+            return f"{self.caps.name} has wrong hardware half ({self.self_check.fault})"
+        return f"{self.caps.name} has no fp16 aspect"
 
     def half_refusal(self) -> str:
         return (
-            f"{self.caps.name} has no fp16 aspect and LOWP_SYCL_FP16=native forbids emulation; "
+            f"{self.lack_of_half()} and LOWP_SYCL_FP16=native forbids emulation; "
             "set it to auto to run float16 with integer code"
         )
 
@@ -80,14 +127,18 @@ class Context:
         return "f32" if dtype is FLOAT32 else "bf16" if dtype is BFLOAT16 else "byte"
 
     def allocate(self, nbytes: int, usm_type: str = "device") -> Any:
-        """New USM memory, aligned to 64 bytes."""
-        if nbytes in recycling.SIZES and self.caps.device_type == "cpu":
-            pending.release()
-            lease = recycling.Lease(
-                (self.queue, usm_type, nbytes), lambda: self._allocate(nbytes, usm_type)
-            )
-            return _MEMORY[usm_type](lease)
-        return self._allocate(nbytes, usm_type)
+        """Uninitialized USM memory, aligned to 64 bytes. It may be that of a dropped result."""
+        if nbytes > self._recycled_bytes:
+            return self._allocate(nbytes, usm_type)
+        pool, sort = recycling.SMALL, (self.queue, usm_type)
+        if nbytes in recycling.LARGE_SIZES:
+            pool = recycling.LARGE
+            submission.release()
+        memory = pool.take(nbytes, sort)
+        if memory is None:
+            memory = self._allocate(nbytes, usm_type)
+            pool.add(nbytes, sort, memory, interop.owner_count(memory))
+        return memory
 
     def _allocate(self, nbytes: int, usm_type: str) -> Any:
         limit = self.caps.max_allocation_bytes
@@ -96,94 +147,92 @@ class Context:
                 f"{nbytes:,} bytes are more than the {limit:,} that {self.caps.name} allows in one "
                 "allocation; work on the array in parts"
             )
-        large = nbytes >= 2 * _HUGE_PAGE_BYTES
-        for wait_above in (pending.LIMIT, 0):
-            if large or wait_above == 0:
-                pending.release(wait_above)
-            with contextlib.suppress(dpctl.memory.USMAllocationError):
+        for is_last_try in False, True:
+            try:
                 memory = _MEMORY[usm_type](max(nbytes, 1), alignment=64, queue=self.queue)
                 break
-            recycling.clear()
-        else:
-            raise LowpMemoryError(
-                f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
-            )
-        if large and self.caps.device_type == "cpu":
+            except dpctl.memory.USMAllocationError:
+                if is_last_try:
+                    raise LowpMemoryError(
+                        f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
+                    ) from None
+                release_memory()
+        if nbytes >= 2 * _HUGE_PAGE_BYTES and self.caps.device_type == "cpu":
             # Faulting fresh memory in by 4 KiB pages costs several times the kernel.
-            start = -(-memory._pointer // mmap.PAGESIZE) * mmap.PAGESIZE
+            start = -(-interop.address_of(memory) // mmap.PAGESIZE) * mmap.PAGESIZE
             _madvise(start, nbytes - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
         return memory
 
     def kernel(self, name: str) -> modules.Kernel:
-        found = self._kernels.get(name)
-        if found is None:
-            found = self._kernels[name] = modules.build(name, self.queue)
-        return found
+        is_wrong = self.self_check.status == self_check.WRONG_HALF
+        if is_wrong and modules.manifest()[name].half and not self.settings.despite_faults:
+            raise UnsupportedError(f"{name} uses hardware half, and {self.lack_of_half()}")
+        return modules.build(name, self.queue)
 
     def group_for(self, name: str) -> int:
-        """The work-group size that `launch` gives this kernel: a power of two."""
+        """The largest work-group that this kernel is launched with: a power of two."""
         return _power_of_two_in(min(self.group_size, self.kernel(name).max_group))
 
-    def prepare(self, name: str, items: int, *arguments: Any, group: int | None = None) -> Launch:
-        """`items` is rounded up to whole work-groups, so the kernel checks its bounds. An argument
-        for a buffer is anything with `memory` and `offset`, and becomes those two values."""
-        kernel = self._kernels.get(name) or self.kernel(name)
-        values: list[Any] = []
-        for convert, argument in zip(kernel.converters, arguments, strict=True):
-            if convert is None:
-                values += argument.memory, ctypes.c_int64(argument.offset)
-            else:
-                values.append(convert(argument))
-        if self._reach_bytes:
-            self._check_reach(values, self._reach_bytes)
-        if group is None:
-            group = 1 if kernel.max_group == 1 else self.group_for(name)
-        return kernel, values, [-(-items // group) * group], [group]
-
-    def _check_reach(self, values: list[Any], limit: int) -> None:
+    def check_reach(self, memory: Any) -> None:
         """Level Zero can grant dpnp more than the device's limit, where offsets would wrap."""
-        for value in values:
-            if getattr(value, "nbytes", 0) > limit:
-                raise LowpMemoryError(
-                    f"an array is part of an allocation of {value.nbytes:,} bytes, but kernels on "
-                    f"{self.caps.name} address at most {limit:,}; work on copies of its parts"
-                )
-
-    def submit(self, launch: Launch, keep: object) -> None:
-        """Run after all earlier work on the queue, dpnp's included. `keep` lives until then."""
-        kernel, values, items, group = launch
-        order = SequentialOrderManager[self.queue]
-        try:
-            event = self.queue.submit_async(
-                kernel.sycl, values, items, group, order.submitted_events
+        if self.reach_bytes and memory.nbytes > self.reach_bytes:
+            raise LowpMemoryError(
+                f"an array is part of an allocation of {memory.nbytes:,} bytes, but kernels on "
+                f"{self.caps.name} address at most {self.reach_bytes:,}; work on copies of parts"
             )
+
+    def submit(
+        self,
+        kernel: modules.Kernel,
+        values: list[Any],
+        items: int,
+        group: int,
+        keep: object,
+        nbytes: int,
+    ) -> dpctl.SyclEvent:
+        """Run after all earlier work on the queue. `keep`, of `nbytes`, lives until that ends."""
+        arguments = kernel.sycl, values, [items], [group]
+        try:
+            return submission.submit(self.queue, arguments, keep, nbytes, self.shared.fenced)
         except (dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
             raise DeviceError(
-                f"{self.caps.name} refused {kernel.name} for {items[0]:,} items in groups of "
-                f"{group[0]}; set DPCTL_VERBOSITY=error to see the driver's reason"
+                f"{self.caps.name} refused {kernel.name} for {items:,} items in groups of "
+                f"{group}; set DPCTL_VERBOSITY=error to see the driver's reason"
             ) from error
-        pending.hold(event, keep)
-        order.add_event_pair(event, event)
-
-    def launch(self, name: str, items: int, *arguments: Any, group: int | None = None) -> None:
-        """Prepare and submit, keeping the arguments alive while they are in use."""
-        self.submit(self.prepare(name, items, *arguments, group=group), arguments)
+        except RuntimeError as error:
+            # dpctl's order manager asks the driver about the earlier launches.
+            if isinstance(error, LowpError):
+                raise
+            raise submission.failure(self.queue, error) from error
 
     def copy_bytes(self, target: Any, source: Any, nbytes: int) -> None:
-        """Copy between USM and a host buffer, complete on return. It waits for no earlier work."""
-        try:
-            self.queue.memcpy(target, source, nbytes)
-        except RuntimeError as error:
-            # A GPU's driver may find that it has no room only when memory is first used.
-            raise DeviceError(
-                f"{self.caps.name} could not copy {nbytes:,} bytes, and may be out of memory; free "
-                "some arrays, or set DPCTL_VERBOSITY=error to see the driver's reason"
-            ) from error
+        """Copy between USM and a dense NumPy array of bytes, complete on return. It waits for no
+        earlier work."""
+        if self.caps.device_type == "gpu":
+            # Max's driver crashes on a copy to or from a file's mapping.
+            if _may_be_mapped(source):
+                source = source.copy()
+            elif _may_be_mapped(target):
+                staged = np.empty(nbytes, np.uint8)
+                submission.copy(self.queue, staged, source, nbytes)
+                target[:nbytes] = staged
+                return
+        submission.copy(self.queue, target, source, nbytes)
 
     def wait(self) -> None:
-        """Return when everything on the queue has finished."""
-        self.queue.wait()
-        pending.release()
+        """Return when everything that is on the queue now has finished."""
+        self._wait()
+        submission.release()
+
+
+def _may_be_mapped(memory: Any) -> bool:
+    """Whether this is a NumPy array on memory that NumPy did not allocate. Other libraries hide
+    their mappings, so all of that counts."""
+    if not isinstance(memory, np.ndarray):
+        return False
+    while isinstance(memory.base, np.ndarray):
+        memory = memory.base
+    return not memory.flags.owndata
 
 
 def _power_of_two_in(limit: int) -> int:
@@ -194,16 +243,46 @@ _contexts: dict[dpctl.SyclQueue, Context] = {}
 _overrides: dict[str, Any] = {}
 
 
+def _chosen() -> settings.Settings:
+    return dataclasses.replace(settings.from_environment(), **_overrides)
+
+
+def self_check_of(queue: dpctl.SyclQueue) -> self_check.Outcome:
+    return self_check.outcome(queue, _chosen())
+
+
+def refusal_of(queue: dpctl.SyclQueue) -> str | None:
+    """Why nothing runs on this queue, if that is so."""
+    process.enter()
+    if queue in _contexts:
+        return None
+    if refusal := modules.context_refusal(queue):
+        return refusal
+    outcome = self_check_of(queue)
+    if outcome.status == self_check.FAILED and not _chosen().despite_faults:
+        return outcome.explained(probe(queue.sycl_device))
+    return None
+
+
+def _new_context(queue: dpctl.SyclQueue) -> Context:
+    if refusal := refusal_of(queue):
+        raise DeviceError(refusal)
+    with process.first_use:
+        if len(_contexts) >= _MAX_CONTEXTS:
+            _contexts.clear()
+        context = _contexts.setdefault(queue, Context(queue, _chosen()))
+        is_news = context.self_check.fault and not context.shared.warned
+        context.shared.warned = True
+    # A warning can run users' code, so it waits until the lock is free.
+    if is_news and not context.settings.despite_faults:
+        warn(context.self_check.explained(context.caps), RuntimeWarning)
+    return context
+
+
 def context_of(queue: dpctl.SyclQueue) -> Context:
-    found = _contexts.get(queue)
-    if found is None or process.forked:
-        process.enter()
-        with process.first_use:
-            if queue not in _contexts:
-                chosen = dataclasses.replace(settings.from_environment(), **_overrides)
-                _contexts[queue] = Context(queue, chosen)
-            found = _contexts[queue]
-    return found
+    """Raises DeviceError if the device fails its self-check."""
+    process.enter()
+    return _contexts.get(queue) or _new_context(queue)
 
 
 def context_for(device: DeviceLike = None) -> Context:
@@ -212,7 +291,7 @@ def context_for(device: DeviceLike = None) -> Context:
 
 @contextlib.contextmanager
 def overridden(**changes: Any) -> Iterator[None]:
-    """Run with these fields of Settings changed, in every thread. For tests."""
+    """Run with these fields of Settings changed, in every thread. For tests and the runner."""
     global _contexts, _overrides
     saved = _contexts, _overrides
     _contexts, _overrides = {}, {**_overrides, **changes}
@@ -222,11 +301,29 @@ def overridden(**changes: Any) -> Iterator[None]:
         _contexts, _overrides = saved
 
 
+@contextlib.contextmanager
+def despite_faults(*queues: dpctl.SyclQueue) -> Iterator[None]:
+    """Lets these queues be used whatever their self-check found."""
+    has_fault = any(self_check_of(queue).fault for queue in queues)
+    with overridden(despite_faults=True) if has_fault else contextlib.nullcontext():
+        yield
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work on a queue, or on every queue of a device (the default one if None)."""
     context = context_for(device)
+    if not names_queue(device):
+        for queue in {*_contexts.copy(), *submission.busy_queues()} - {context.queue}:
+            if queue.sycl_device == context.queue.sycl_device:
+                context_of(queue).wait()
     context.wait()
-    if not isinstance(getattr(device, "sycl_queue", device), dpctl.SyclQueue):
-        for other in list(_contexts.values()):
-            if other is not context and other.caps is context.caps:
-                other.wait()
+
+
+def release_memory() -> None:
+    """Wait for the kernels in flight, then free the memory of every result that has been dropped.
+
+    Otherwise some blocks are kept for the next results of their size.
+    """
+    process.enter()
+    submission.release(wait=True)
+    recycling.clear()

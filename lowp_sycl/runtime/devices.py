@@ -1,74 +1,29 @@
-"""Finding devices, and the capability probe."""
+"""Finding devices, and choosing the default one."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import dpctl
-import dpnp
 
-from lowp_sycl.errors import DeviceError, LowpTypeError, LowpValueError
-from lowp_sycl.runtime import process
+from lowp_sycl import _torch
+from lowp_sycl._extras import require
+from lowp_sycl.errors import DeviceError, LowpTypeError, LowpValueError, warn
+from lowp_sycl.runtime import interop, modules, process, self_check, settings
+from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.probe import Capabilities, probe
 
 DeviceLike = Any
-"""A filter string, part of a device's name, a dpctl.SyclDevice or SyclQueue, or None."""
+"""A filter string, part of a device's name, a dpctl.SyclDevice or SyclQueue, a torch.device, or
+None."""
 
 NO_DEVICE = (
-    "no SYCL device was found. For an Intel GPU, install its driver (intel-opencl-icd or "
-    "libze-intel-gpu1) and join the group that owns /dev/dri/renderD*. For the CPU, run "
-    "`pip install intel-opencl-rt` and import lowp_sycl before the first use of dpnp or dpctl. "
-    "Check too that ONEAPI_DEVICE_SELECTOR hides nothing."
+    "no SYCL device was found. For an Intel GPU, install its driver (intel-opencl-icd, and for "
+    "Level Zero libze-intel-gpu1 and libze1) and join the group that owns /dev/dri/renderD*. For "
+    "the CPU, run `pip install intel-opencl-rt` and import lowp_sycl before the first use of dpnp "
+    "or dpctl. Check too that ONEAPI_DEVICE_SELECTOR hides nothing."
 )
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    """What a device reports about itself."""
-
-    name: str
-    filter_string: str
-    backend: str
-    device_type: str
-    vendor: str
-    platform: str
-    driver: str
-    fp16: bool
-    fp64: bool
-    compute_units: int
-    max_work_group_size: int
-    sub_group_sizes: tuple[int, ...]
-    local_memory_bytes: int
-    global_memory_bytes: int
-    max_allocation_bytes: int
-    #: Whether kernels work on NumPy's memory in place.
-    shares_host_memory: bool
-
-
-@functools.cache
-def probe(device: dpctl.SyclDevice) -> Capabilities:
-    root, platform = device, device.sycl_platform
-    while root.parent_device is not None:
-        root = root.parent_device
-    return Capabilities(
-        name=device.name.strip(),
-        filter_string=root.filter_string,
-        backend=device.backend.name,
-        device_type=device.device_type.name,
-        vendor=device.vendor,
-        platform=f"{platform.name} ({' '.join(platform.version.split()[:4])})",
-        driver=device.driver_version,
-        fp16=device.has_aspect_fp16,
-        fp64=device.has_aspect_fp64,
-        compute_units=device.max_compute_units,
-        max_work_group_size=device.max_work_group_size,
-        sub_group_sizes=tuple(device.sub_group_sizes),
-        local_memory_bytes=device.local_mem_size,
-        global_memory_bytes=device.global_mem_size,
-        max_allocation_bytes=device.max_mem_alloc_size,
-        shares_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
-    )
 
 
 def preference(device: dpctl.SyclDevice) -> tuple[bool, bool, int]:
@@ -87,13 +42,16 @@ def _usable_devices() -> list[dpctl.SyclDevice]:
     return sorted(usable, key=preference, reverse=True)
 
 
-@functools.cache
-def _find(wanted: str | None) -> dpctl.SyclDevice:
-    usable = _usable_devices()
+def _candidates() -> list[dpctl.SyclDevice]:
+    with process.first_use:
+        usable = _usable_devices()
     if not usable:
         raise DeviceError(NO_DEVICE)
-    if wanted is None:
-        return usable[0]
+    return usable
+
+
+def _find(wanted: str) -> dpctl.SyclDevice:
+    usable = _candidates()
     parts = wanted.lower().split(":")
     # A longer number is a model's, such as the 770 of "Arc A770".
     is_index = parts[0].isdigit() and len(parts[0]) < 3
@@ -112,39 +70,79 @@ def _find(wanted: str | None) -> dpctl.SyclDevice:
 
 
 @functools.cache
-def _default_queue(device: dpctl.SyclDevice) -> dpctl.SyclQueue:
-    # dpnp's own queue for the device, so that our arrays mix with those that dpnp makes.
-    return dpnp.empty(0, dtype="u1", device=device).sycl_queue
+def _queue_on(device: dpctl.SyclDevice) -> dpctl.SyclQueue:
+    """dpnp's own queue for the device, so that our arrays mix with those that dpnp makes. Where
+    modules cannot be built rightly in dpnp's SYCL context, a queue in a context of its own."""
+    queue = interop.dpnps_queue(device)
+    if modules.context_refusal(queue):
+        # Without the list, dpctl would give the shared context again.
+        return dpctl.SyclQueue(dpctl.SyclContext([device]), device)
+    return queue
+
+
+def _best_queue() -> dpctl.SyclQueue:
+    """On the first device that passes its self-check. If none does, on the first, whose use will
+    raise the error."""
+    passed_over: list[str] = []
+    for device in _candidates():
+        queue = _default_queue(device)
+        outcome = self_check.outcome(queue, settings.from_environment(), with_half=False)
+        if outcome.status != self_check.FAILED:
+            for failure in passed_over:
+                text = f"{device.name.strip()} is the default device, because {failure}"
+                warn(text, RuntimeWarning)
+            return queue
+        passed_over.append(outcome.explained(probe(device)))
+    return _default_queue(_candidates()[0])
+
+
+@functools.cache
+def _default_queue(device: dpctl.SyclDevice | str | None) -> dpctl.SyclQueue:
+    if device is None:
+        return _best_queue()
+    with process.first_use:
+        return _queue_on(device if isinstance(device, dpctl.SyclDevice) else _find(device))
+
+
+def names_queue(device: DeviceLike) -> bool:
+    """Whether `device` stands for one queue, and not for all of a device's."""
+    return isinstance(getattr(device, "sycl_queue", device), dpctl.SyclQueue)
 
 
 def queue_for(device: DeviceLike) -> dpctl.SyclQueue:
     process.enter()
-    queue = getattr(device, "sycl_queue", device)
-    if isinstance(queue, dpctl.SyclQueue):
-        return queue
+    if names_queue(device):
+        return getattr(device, "sycl_queue", device)
+    if _torch.is_device(device):
+        if device.type == "xpu":
+            # torch numbers devices in its own way, so ask where its memory is.
+            return dpnp.from_dlpack(require("torch").empty(1, device=device).char()).sycl_queue
+        device = device.type
     if isinstance(device, Capabilities):
         device = device.filter_string
-    with process.first_use:
-        if device is None or isinstance(device, str):
-            device = _find(device)
-        if not isinstance(device, dpctl.SyclDevice):
-            raise LowpTypeError(
-                "device must be a filter string, part of a device's name, a dpctl.SyclDevice or "
-                f"a dpctl.SyclQueue, not {type(device).__name__}"
-            )
-        return _default_queue(device)
+    if not (device is None or isinstance(device, (str, dpctl.SyclDevice))):
+        raise LowpTypeError(
+            "device must be a filter string, part of a device's name, a dpctl.SyclDevice or "
+            f"a dpctl.SyclQueue, not {type(device).__name__}"
+        )
+    return _default_queue(device)
 
 
-def devices() -> list[Capabilities]:
-    """Every usable device, the default first."""
+def probed() -> list[Capabilities]:
+    """The devices by their claims alone, the most promising first."""
     process.enter()
     with process.first_use:
         return [probe(device) for device in _usable_devices()]
 
 
+def devices() -> list[Capabilities]:
+    """Every device that takes our modules, the default first. Some may fail their self-check."""
+    return sorted(probed(), key=lambda caps: caps != capabilities())
+
+
 def if_present(filter_string: str) -> str | None:
     """`filter_string` if a device here has it, else None, which stands for the default device."""
-    return filter_string if any(caps.filter_string == filter_string for caps in devices()) else None
+    return filter_string if any(caps.filter_string == filter_string for caps in probed()) else None
 
 
 def capabilities(device: DeviceLike = None) -> Capabilities:

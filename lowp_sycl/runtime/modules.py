@@ -5,20 +5,24 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import dpctl
-import dpctl.program
 
 from lowp_sycl._files import built_dir
 from lowp_sycl.errors import DeviceError, UnsupportedError
-from lowp_sycl.runtime import process
-from lowp_sycl.runtime.devices import Capabilities, probe
+from lowp_sycl.runtime import interop, process
+from lowp_sycl.runtime.probe import Capabilities, probe
 
-_SCALARS = {"b": None, "i": ctypes.c_uint32, "l": ctypes.c_uint64, "f": ctypes.c_float}
+#: The ctypes type for each letter of a manifest's `arguments`; None for a buffer. A kernel gets
+#: only the bits. dpctl tries the types in turn, which is most of the time of a small launch,
+#: and it comes to these before the unsigned ones.
+SCALARS = {"b": None, "i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_float}
+#: What was built or computed for a SYCL context is kept for this many of them. Most processes have
+#: one for each platform.
+MAX_SYCL_CONTEXTS = 16
 #: For each backend, how to ask for exact division, and for addressing past 4 GiB.
 BUILD_OPTIONS = {
     "opencl": (
@@ -73,17 +77,23 @@ def build_options(module: Module, caps: Capabilities) -> str:
     return " ".join(options)
 
 
-def warn_if_options_may_be_lost(caps: Capabilities, devices_in_context: int) -> None:
-    """dpctl builds for one device. SYCL then finds the context's others without a binary, and on
-    OpenCL builds again for all of them, with no options."""
-    if caps.backend == "opencl" and caps.device_type == "gpu" and devices_in_context > 1:
-        warnings.warn(
-            f"{caps.name} shares its OpenCL context with other devices, so division may be "
-            "inexact and arrays past 4 GiB misread; use Level Zero, or show the process one GPU "
-            "with ONEAPI_DEVICE_SELECTOR",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+def context_refusal(queue: dpctl.SyclQueue) -> str | None:
+    """Why modules would give wrong results in the queue's SYCL context, if they would.
+
+    dpctl builds for one device. SYCL then finds the context's others without a binary, and on
+    OpenCL builds again for all of them, with no options.
+    """
+    caps = probe(queue.sycl_device)
+    if caps.backend != "opencl" or caps.device_type != "gpu":
+        return None
+    if queue.sycl_context.device_count == 1:
+        return None
+    return (
+        f"this queue on {caps.name} shares its OpenCL context with another device, where the "
+        "driver loses exact division and addresses past 4 GiB. Use Level Zero, or make dpnp's "
+        f"arrays with device=lp.empty(0, 'uint8', device='{caps.filter_string}').device, whose "
+        "context has one GPU"
+    )
 
 
 class Kernel:
@@ -95,38 +105,32 @@ class Kernel:
             raise UnsupportedError(f"{module.name} uses hardware half, which {caps.name} lacks")
         if caps.backend not in BUILD_OPTIONS:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
-        options = build_options(module, caps)
-        if options:
-            warn_if_options_may_be_lost(caps, queue.sycl_context.device_count)
-        try:
-            self.program = dpctl.program.create_program_from_spirv(
-                queue, module.path.read_bytes(), options
-            )
-        except dpctl.program.SyclProgramCompilationError as error:
+        self.name = module.name
+        spirv, options = module.path.read_bytes(), build_options(module, caps)
+        self.sycl = interop.build_kernel(queue, spirv, options, f"__sycl_kernel_{module.name}")
+        if self.sycl is None:
             raise DeviceError(
                 f"the driver of {caps.name} ({caps.driver}) could not build {module.name}; "
                 "try a newer driver, or set DPCTL_VERBOSITY=error to see its error code"
-            ) from error
-        self.name = module.name
-        self.sycl = self.program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
-        self.converters: list[Any] = [_SCALARS[letter] for letter in module.arguments]
+            )
+        self.converters: list[Any] = [SCALARS[letter] for letter in module.arguments]
         # A missing argument would silently keep its value from the launch before.
         if self.sycl.num_args != len(module.arguments) + module.arguments.count("b"):
             raise DeviceError(f"{module.name} does not match its manifest; reinstall lowp_sycl")
         self.max_group: int = module.group or self.sycl.work_group_size
 
 
-_built: dict[tuple[dpctl.SyclContext, dpctl.SyclDevice, str], Kernel] = {}
+@functools.lru_cache(maxsize=MAX_SYCL_CONTEXTS)
+def built(sycl_context: dpctl.SyclContext, device: dpctl.SyclDevice) -> dict[str, Kernel]:
+    """The kernels that this process has built for a device, by name."""
+    return {}
 
 
 def build(name: str, queue: dpctl.SyclQueue) -> Kernel:
-    key = queue.sycl_context, queue.sycl_device, name
-    with process.first_use:
-        if key not in _built:
-            _built[key] = Kernel(manifest()[name], queue)
-        return _built[key]
-
-
-def built_for(device: dpctl.SyclDevice) -> list[Module]:
-    """The modules that this process has built for `device`."""
-    return [manifest()[name] for _, built_on, name in list(_built) if built_on == device]
+    kernels = built(queue.sycl_context, queue.sycl_device)
+    if name not in kernels:
+        with process.first_use:
+            process.enter()
+            if name not in kernels:
+                kernels[name] = Kernel(manifest()[name], queue)
+    return kernels[name]

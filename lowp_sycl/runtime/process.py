@@ -1,22 +1,29 @@
-"""What the SYCL runtime needs of the process: to find the CPU driver, and not to be forked."""
+"""What the SYCL runtime needs of the process: to find the CPU driver, no fork, a calm exit."""
 
 from __future__ import annotations
 
+import atexit
+import importlib.util
 import os
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import dpctl
-
 from lowp_sycl.errors import DeviceError
 
-#: Held around every first use. dpnp can deadlock when several threads start it at once.
+#: Held around every first use, since dpnp can deadlock when several threads start it at once.
+#: Users' code never runs under it.
 first_use = threading.RLock()
 
 _started = False
 forked = False
+#: Once the interpreter is shutting down, the thread that does so.
+exiting_thread: int | None = None
+#: What modules that are imported later have to do at exit.
+at_exit: list[Callable[[], None]] = []
 
 
 def register_cpu_driver() -> None:
@@ -26,7 +33,9 @@ def register_cpu_driver() -> None:
     the process first looks a device up.
     """
     # pip puts the driver in the lib folder above site-packages, whatever the prefix is.
-    beside_dpctl = [folder / "libintelocl.so" for folder in Path(dpctl.__file__).parents[1:4]]
+    dpctl = importlib.util.find_spec("dpctl")
+    folders = Path(dpctl.origin).parents[1:4] if dpctl and dpctl.origin else ()
+    beside_dpctl = [folder / "libintelocl.so" for folder in folders]
     listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
     if any(Path(name).name.startswith("libintelocl") for name in listed):
         return
@@ -44,7 +53,16 @@ def enter() -> None:
             "this process was forked after it had used a SYCL device, which drivers do not "
             'survive; start workers with multiprocessing.get_context("spawn")'
         )
+    if exiting_thread is not None and exiting_thread != threading.get_ident():
+        # A daemon thread would be killed inside the driver. This ends it quietly instead.
+        raise SystemExit
     _started = True
+
+
+def begin_exit() -> None:
+    """From now on, only the calling thread may use a device."""
+    global exiting_thread
+    exiting_thread = threading.get_ident()
 
 
 class Stranded:
@@ -66,5 +84,16 @@ def _note_fork() -> None:
     forked = _started or b"libur_adapter" in Path("/proc/self/maps").read_bytes()
 
 
+def _exit() -> None:
+    for job in at_exit:
+        job()
+    # For a first use that comes later still.
+    begin_exit()
+
+
+# Handlers run in reverse order. Ours comes after those that users add once they have imported us,
+# and before dpctl's finalizer, since all finalizers run in the place of the first that was made.
+weakref.finalize(_exit, int)
+atexit.register(_exit)
 os.register_at_fork(after_in_child=_note_fork)
 register_cpu_driver()

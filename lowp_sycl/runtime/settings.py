@@ -12,11 +12,15 @@ from lowp_sycl.errors import LowpValueError
 @dataclass(frozen=True)
 class Settings:
     fp16: str = "auto"
-    #: The launch shape: "cpu", "gpu", or "auto" for the device's own.
-    shape: str = "auto"
+    #: "cpu", "gpu", or "auto" for the device's own.
+    launch_shape: str = "auto"
     deterministic: bool = False
     #: A cap on the work-group size, below the device's own.
     max_work_group: int = 256
+    self_check: bool = True
+    #: Whether a device is used as far as it can be though its self-check found a fault. The
+    #: runner sets it, to show what is wrong.
+    despite_faults: bool = False
 
 
 def _choice(variable: str, *choices: str) -> str:
@@ -30,9 +34,10 @@ def _choice(variable: str, *choices: str) -> str:
 def from_environment() -> Settings:
     return Settings(
         fp16=_choice("LOWP_SYCL_FP16", "auto", "native", "emulated"),
-        shape=_choice("LOWP_SYCL_SHAPE", "auto", "cpu", "gpu"),
+        launch_shape=_choice("LOWP_SYCL_SHAPE", "auto", "cpu", "gpu"),
         deterministic=_choice("LOWP_SYCL_DETERMINISTIC", "0", "1") == "1",
         max_work_group=int(
             _choice("LOWP_SYCL_WORK_GROUP", "256", "32", "64", "128", "512", "1024")
         ),
+        self_check=_choice("LOWP_SYCL_SELF_CHECK", "1", "0") == "1",
     )

@@ -11,6 +11,8 @@ namespace {
 /// a * b if `sign` is 0, else a + sign * b.
 struct SumOrProduct {
   float sign;
+  /// Bits 4 and 5 of `inputs` hold sign + 1.
+  LOWP_INLINE explicit SumOrProduct(u32 inputs) : sign(static_cast<float>(inputs >> 4 & 3U) - 1) {}
   template <class F> LOWP_INLINE F operator()(F a, F b) const {
     return sign == 0.0F ? a * b : lowp::fma(b, sign, a);
   }
@@ -19,8 +21,8 @@ struct SumOrProduct {
 } // namespace
 
 #define ARITHMETIC_IN_SHAPE(tags, Out, A, B, shape)                                                \
-  LOWP_BINARY_KERNEL(sum_or_product_##tags, shape, Out, A, B, SumOrProduct{p0})                    \
-  LOWP_BINARY_KERNEL(div_##tags, shape, Out, A, B, op::div{})
+  LOWP_BINARY_KERNEL(sum_or_product_##tags, shape, Out, A, B, 0, SumOrProduct(inputs))             \
+  LOWP_BINARY_KERNEL(div_##tags, shape, Out, A, B, 0, op::div{})
 #define ARITHMETIC(...) LOWP_FOR_SHAPES(ARITHMETIC_IN_SHAPE, __VA_ARGS__)
 #define EQUAL(unused, tag, Element) ARITHMETIC(tag##_##tag, Element, Element, Element)
 #define MIXED(unused, tag, Element)                                                                \

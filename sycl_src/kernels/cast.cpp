@@ -25,7 +25,22 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
     };
     transform<Shape, typename From::Bits>(extent, out, each, x);
   };
-  if (is_cpu<Shape> && !saturate) {
+  if constexpr (is_cpu<Shape> && std::is_same_v<To, Byte>) {
+    // In the usual formats, NaN is a magnitude like any other, and zero has a sign.
+    if (f.kind == Kind::ieee || f.kind == Kind::fn) {
+      const ByteRounder rounder(f, saturate);
+      const u32 to_top = 32 - from.format().width();
+      const auto each = [&](auto codes) LOWP_LAMBDA {
+        const auto value = from.decode(codes);
+        const auto magnitude =
+            value != value ? decltype(codes)(positive_nan) : rounder.magnitude(value);
+        return magnitude | rounder.sign(codes << to_top);
+      };
+      transform<Shape, typename From::Bits>(extent, out, each, x);
+      return;
+    }
+  }
+  if (is_cpu<Shape> && !std::is_same_v<To, Byte> && !saturate) {
     run([](auto value) LOWP_LAMBDA { return value; });
   } else {
     const float top = saturate ? limit : kInfinity;

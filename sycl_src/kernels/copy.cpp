@@ -1,5 +1,6 @@
 // Moving bits: dense copies, fills, and copies between any two layouts of up to six axes.
 #include <lowp/rows.hpp>
+#include <lowp/unroll.hpp>
 
 using namespace lowp;
 
@@ -14,7 +15,7 @@ struct Axis {
 /// Columns run along `inner`, and a row's number counts through `outer`, fastest first.
 template <class Shape, class T>
 LOWP_INLINE void copy_strided(Extent extent, T* out, const T* x, Axis inner,
-                              const Axis (&outer)[5]) {
+                              const Axis (&outer)[kGatherAxes - 1]) {
   const auto copy = [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
     T* target = out;
     const T* source = x;
@@ -27,14 +28,21 @@ LOWP_INLINE void copy_strided(Extent extent, T* out, const T* x, Axis inner,
         source += index * axis.in_stride;
       }
     }
-    for (i64 k = column; k < end; ++k) {
+    const auto move = [&](i64 k) LOWP_LAMBDA {
       target[k * inner.out_stride] = source[k * inner.in_stride];
+    };
+    i64 k = column;
+    for (; is_cpu<Shape> && k + 8 <= end; k += 8) {
+      unrolled<8>([&](int j) LOWP_LAMBDA { move(k + j); });
+    }
+    for (; k < end; ++k) {
+      move(k);
     }
   };
   if constexpr (is_cpu<Shape>) {
     for_each_segment(extent, copy);
   } else {
-    const auto id = static_cast<u32>(this_item().get_global_id(0));
+    const u32 id = item_id();
     const u32 row = id / extent.columns;
     if (row < extent.rows) {
       copy(row, id % extent.columns, id % extent.columns + 1);

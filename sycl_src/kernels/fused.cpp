@@ -1,5 +1,6 @@
-// The interpreter behind lp.fuse. It runs a program on one tile of elements at a time, so that an
-// instruction is dispatched once for the tile. lowp_sycl/ops/program.py writes the programs.
+// The interpreter behind lp.fuse. It runs a program on one strip of a row at a time, so that an
+// instruction is dispatched once for the strip. lowp_sycl/ops/program.py writes the programs.
+#include <lowp/any_element.hpp>
 #include <lowp/cast.hpp>
 #include <lowp/elementwise.hpp>
 
@@ -7,20 +8,19 @@ using namespace lowp;
 
 namespace {
 
-constexpr int kRegisters = 48;
-constexpr int kInputs = 4;
+/// An Opcode as a program has it. Smaller numbers are rows of ops.def.
+constexpr u32 number(Opcode opcode) { return kFirstOpcode + static_cast<u32>(opcode); }
 
-/// Opcodes below these are rows of ops.def. A register holds codes or float32 bits.
-enum Opcode : u8 {
-  kLoad = 128, ///< input `a`, whose elements have `b` bytes
-  kConstant,   ///< p[0]
-  kDecode,     ///< codes of the format p[0] to float32
-  kEncode,     ///< float32 to codes of the format p[0]
-  kConvert,    ///< a Cast from p[0] to p[1] with the options `b` and the seed p[2], p[3]
-  kClassify,   ///< op::classify from p
-  kStore,      ///< to the output, whose elements have `b` bytes; the program ends
-};
-
+/// Writes the register `target`, which then holds codes or float32 bits. `a` and `b` are the
+/// registers that are read, and `p` has an op's parameters, except as follows.
+///
+///   load       input `a`, whose elements have `b` bytes
+///   constant   p[0]
+///   decode     codes of the format p[0] to float32
+///   encode     float32 to codes of the format p[0]
+///   convert    a Cast from p[0] to p[1] with the options `b` and the seed p[2], p[3]
+///   classify   op::classify from p
+///   store      to the output, whose elements have `b` bytes; the program ends
 struct Instruction {
   u32 opcode;
   u32 target;
@@ -33,30 +33,31 @@ struct Instruction {
 struct Launch {
   Extent extent;
   Rows<char> out;
-  Rows<const char> inputs[kInputs];
+  Rows<const char> inputs[kFusedInputs];
   u32 splats;
   u64 first_index;
   const Instruction* program;
 };
 
-/// `Float16` is Half or SoftHalf.
-template <class Shape, class Float16> class Tile {
+/// Up to kElements adjacent elements of a row, and the program's run on them. `Float16` is Half or
+/// SoftHalf.
+template <class Shape, class Float16> class Strip {
 public:
-  static constexpr int kLanes = is_cpu<Shape> ? 16 : 1;
-  static constexpr int kVectors = is_cpu<Shape> ? 32 : 4;
+  static constexpr int kLanes = is_cpu<Shape> ? kCpuLanes : 1;
+  static constexpr int kVectors = is_cpu<Shape> ? 32 : kGpuWideLanes;
   static constexpr u32 kElements = kLanes * kVectors;
 
   using U = Lanes<u32, kLanes>;
   using Register = U[kVectors];
 
-  LOWP_INLINE Tile(Register* registers, u32 row, u32 column, u32 count)
+  LOWP_INLINE Strip(Register* registers, u32 row, u32 column, u32 count)
       : registers_(registers), row_(row), column_(column), count_(static_cast<int>(count)) {}
 
   LOWP_INLINE void run(const Launch& launch) {
     for (const Instruction* next = launch.program;; ++next) {
       const Instruction step = *next;
-      if (step.opcode == kStore) {
-        for_size(step.b, [&](auto type) LOWP_LAMBDA { store<decltype(type)>(step, launch); });
+      if (step.opcode == number(Opcode::store)) {
+        with_bits(step.b, [&](auto type) LOWP_LAMBDA { store<decltype(type)>(step, launch); });
         return;
       }
       execute(step, launch);
@@ -90,16 +91,6 @@ private:
     return op::make<Op, Count>(p(0), p(1), p(2), p(3));
   }
 
-  template <class F> LOWP_INLINE static void for_size(u32 bytes, F f) {
-    if (bytes == 1) {
-      f(u8{});
-    } else if (bytes == 2) {
-      f(u16{});
-    } else {
-      f(u32{});
-    }
-  }
-
   template <class F> LOWP_INLINE auto at_span(int v, F f) const {
     const u32 column = column_ + v * kLanes;
     const int count = lowp::min(count_ - v * kLanes, kLanes);
@@ -112,7 +103,7 @@ private:
   }
 
   template <class T> LOWP_INLINE void load(const Instruction& step, const Launch& launch) {
-    // Selected field by field: an index would force all of `launch` into memory.
+    // Chosen by selects: indexing the array would move all of `launch` from registers to memory.
     const auto pick = [&](auto a, auto b, auto c, auto d) LOWP_LAMBDA {
       return step.a == 0 ? a : step.a == 1 ? b : step.a == 2 ? c : d;
     };
@@ -144,18 +135,6 @@ private:
     }
   }
 
-  /// Calls f(element type) for the format `word`, which is not float32.
-  template <class F> LOWP_INLINE static void for_format(u32 word, F f) {
-    const Format format = Format::unpack(word);
-    if (format.width() <= 8) {
-      f(Byte(word));
-    } else if (format.exponent_bits == 8) {
-      f(BFloat16());
-    } else {
-      f(Float16());
-    }
-  }
-
   LOWP_INLINE void execute(const Instruction& step, const Launch& launch) {
     switch (step.opcode) {
 #define CASE(name, method, count)                                                                  \
@@ -167,29 +146,27 @@ private:
 #define LOWP_ARITHMETIC(name) CASE(name, on_values, 0)
 #define LOWP_GATED(name, count) CASE(name, on_values, count)
 #include <lowp/ops.def>
-    case kLoad:
-      return for_size(step.b, [&](auto type) LOWP_LAMBDA { load<decltype(type)>(step, launch); });
-    case kConstant:
+    case number(Opcode::load):
+      return with_bits(step.b, [&](auto type) LOWP_LAMBDA { load<decltype(type)>(step, launch); });
+    case number(Opcode::constant):
       return assign(step, [&](int) LOWP_LAMBDA { return U(step.p[0]); });
-    case kDecode:
-      return for_format(step.p[0], [&](auto element) LOWP_LAMBDA {
+    case number(Opcode::decode):
+      return with_element(OneOf<Byte, BFloat16, Float16>(step.p[0]), [&](auto element) LOWP_LAMBDA {
         on_codes(step, [&](U a) LOWP_LAMBDA { return as<u32>(element.decode(a)); });
       });
-    case kEncode: {
-      const auto encode_as = [&](auto element) LOWP_LAMBDA {
-        on_codes(step, [&](U a) LOWP_LAMBDA { return encode(element, as<float>(a)); });
-      };
-      const bool is_float32 = Format::unpack(step.p[0]).width() == 32;
-      return is_float32 ? encode_as(Float32()) : for_format(step.p[0], encode_as);
-    }
-    case kConvert: {
+    case number(Opcode::encode):
+      return with_element(
+          OneOf<Float32, Byte, BFloat16, Float16>(step.p[0]), [&](auto element) LOWP_LAMBDA {
+            on_codes(step, [&](U a) LOWP_LAMBDA { return encode(element, as<float>(a)); });
+          });
+    case number(Opcode::convert): {
       const Cast cast(step.p[0], step.p[1], step.b, u64{step.p[3]} << 32 | step.p[2]);
       return assign(step, [&](int v) LOWP_LAMBDA {
         const Span<kLanes, Access::whole> span{row_, column_ + v * kLanes, kLanes};
         return cast(registers_[step.a][v], launch.first_index, Places{launch.extent}.load(span));
       });
     }
-    case kClassify:
+    case number(Opcode::classify):
       return on_codes(step, op::classify{step.p[0], step.p[1], step.p[2], step.p[3]});
     default:
       return;
@@ -203,7 +180,7 @@ private:
 };
 
 template <class Shape, class Float16> LOWP_INLINE void interpret(const Launch& launch) {
-  using Part = Tile<Shape, Float16>;
+  using Part = Strip<Shape, Float16>;
   typename Part::Register registers[kRegisters];
   if constexpr (is_cpu<Shape>) {
     for_each_segment(launch.extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {

@@ -1,5 +1,7 @@
 // Values to codes and back, under scales that are already in memory.
-#include <lowp/quant/scheme.hpp>
+#include <lowp/any_element.hpp>
+#include <lowp/cast.hpp>
+#include <lowp/quant/reader.hpp>
 
 using namespace lowp;
 using namespace lowp::quant;
@@ -13,19 +15,48 @@ LOWP_INLINE void encode_tile(Tile tile, u8* data, const typename Element::Bits* 
   for_each_scaled_span<Shape>(
       tile, packed.width >= 8 && streams(tile, data, packed.width / 8),
       [&](auto scales) LOWP_LAMBDA { return scheme.encoding(scheme.load(scales)); },
-      [&](auto span, auto by)
-          LOWP_LAMBDA { packed.store(span, scheme.encode(Element::decode(get(x, span)), by)); });
+      [&](auto span, auto by) LOWP_LAMBDA {
+        packed.store(span, scheme.encode(flat_reader<Element>(x).read(span), by));
+      });
+}
+
+/// `first` is the C-order index of the tile's first element in the whole array.
+template <class Shape, class Codec>
+LOWP_INLINE void encode_stochastically(Tile tile, u8* data, const char* x, AnyValue x_type,
+                                       const Scheme<Codec>& scheme, u64 seed, u64 first) {
+  const Packed packed = scheme.packed(data);
+  for_each_scaled_span<Shape>(
+      tile, false, [&](auto scales) LOWP_LAMBDA { return scheme.encoding(scheme.load(scales)); },
+      [&]<class S>(S span, auto by) LOWP_LAMBDA {
+        const auto values = with_element(x_type, [&]<class E>(E) LOWP_LAMBDA {
+          return flat_reader<E>(pointer_to<typename E::Bits>(x)).read(span);
+        });
+        const auto places = lane_numbers<Lanes<u32, S::lanes>>() + span.column;
+        packed.store(span, scheme.encode(values, by, noise_at(seed, first, places)));
+      });
 }
 
 template <class Shape, class Element, class Codec>
 LOWP_INLINE void decode_tile(Tile tile, u8* data, typename Element::Bits* x,
                              const Scheme<Codec>& scheme) {
-  const Packed packed = scheme.packed(data);
-  for_each_scaled_span<Shape>(
-      tile, streams(tile, x, sizeof(*x)),
-      [&](auto scales) LOWP_LAMBDA { return scheme.decoding(scheme.load(scales)); },
-      [&](auto span, auto by)
-          LOWP_LAMBDA { put(x, span, scheme.template decode<Element>(packed.load(span), by)); });
+  const Reader<Codec> reader(tile, data, scheme, sizeof(*x) == 2);
+  const auto store_values = [&](auto span, auto values) LOWP_LAMBDA {
+    put(x, moved_to(span, span.row * tile.columns + span.column), encode(Element(), values));
+  };
+  if constexpr (is_cpu<Shape>) {
+    const bool streaming = streams(tile, x, sizeof(*x));
+    for_each_segment(tile, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
+      if (!tile.by_column && streaming) {
+        reader.for_each(row, column, end, [&](auto span, auto values) LOWP_LAMBDA {
+          store_values(as_streamed(span), values);
+        });
+      } else {
+        reader.for_each(row, column, end, store_values);
+      }
+    });
+  } else {
+    with_gpu_span<u8>(tile, [&](auto span) LOWP_LAMBDA { store_values(span, reader.read(span)); });
+  }
 }
 
 } // namespace
@@ -39,5 +70,15 @@ LOWP_INLINE void decode_tile(Tile tile, u8* data, typename Element::Bits* x,
 #define CODING_OF(...) LOWP_FOR_SHAPES(CODING_IN_SHAPE, __VA_ARGS__)
 #define CODING(...) LOWP_FOR_VALUES(CODING_OF, __VA_ARGS__)
 
+#define STOCHASTIC(shape, codec_tag, Codec)                                                        \
+  LOWP_KERNEL_##shape(quant_stochastic_##codec_tag)(LOWP_TILE_ARGUMENTS, LOWP_OUT(data),           \
+                                                    LOWP_IN(x), LOWP_SCHEME_ARGUMENTS, u32 x_type, \
+                                                    u64 seed, u64 first) {                         \
+    encode_stochastically<shape>(LOWP_TILE, LOWP_AT(u8, data), LOWP_AT(char, x), AnyValue(x_type), \
+                                 LOWP_SCHEME(Codec), seed, first);                                 \
+  }
+
+LOWP_FOR_CODECS(STOCHASTIC, cpu)
+LOWP_FOR_CODECS(STOCHASTIC, gpu)
 LOWP_FOR_CODECS(CODING, encode)
 LOWP_FOR_CODECS(CODING, decode)

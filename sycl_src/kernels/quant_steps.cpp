@@ -1,4 +1,4 @@
-// The small steps around quantization: extremes, scales, packing, and the search for bad input.
+// The small steps around quantization: extremes, scales, packing, and finding a bad value.
 #include <lowp/quant/packed.hpp>
 #include <lowp/quant/scheme.hpp>
 
@@ -6,17 +6,6 @@ using namespace lowp;
 using namespace lowp::quant;
 
 namespace {
-
-/// Calls f(span) for this item's share of a single row.
-template <class Shape, class F> LOWP_INLINE void for_each_flat_span(Extent extent, F f) {
-  if constexpr (is_cpu<Shape>) {
-    for_each_segment(extent, [&](u32 /*row*/, u32 index, u32 end)
-                                 LOWP_LAMBDA { sweep(index, end, false, f); });
-  } else if (item_id() < ceil_div(extent.columns, kLanes<Shape>)) {
-    const u32 index = item_id() * kLanes<Shape>;
-    with_span<Shape>(index, lowp::min(extent.columns - index, kLanes<Shape>), f);
-  }
-}
 
 template <class Shape, class Codec>
 LOWP_INLINE void choose_scales(Extent extent, const u32* above, const u32* below,
@@ -40,10 +29,10 @@ LOWP_INLINE void find_outside(Extent extent, u32* first, const T* x, T mask, T l
   using W = Lanes<Word<T>, kLanes<Shape>>;
   for_each_flat_span<Shape>(extent, [&](auto span) LOWP_LAMBDA {
     const W distance = ((get(x, span) & W(mask)) - W(lowest)) & W(static_cast<T>(~T{0}));
-    const W lanes = distance > W(range) ? generate<W>([](int k) { return k; }) : W(kLanes<Shape>);
-    const auto k = static_cast<int>(fold(lanes, [](auto a, auto b) { return lowp::min(a, b); }));
-    if (k < span.count && span.column + k < Atomic(*first).load()) {
-      Atomic(*first).fetch_min(span.column + k);
+    const W lanes = distance > W(range) ? lane_numbers<W>() : W(kLanes<Shape>);
+    const auto k = static_cast<int>(fold(lanes, Min()));
+    if (k < span.count) {
+      atomic_lower(*first, span.column + k);
     }
   });
 }

@@ -9,7 +9,7 @@ using namespace lowp;
 namespace {
 
 template <class Op> LOWP_INLINE void fill_entry(char* table, Format f) {
-  const auto code = static_cast<u32>(this_item().get_global_id(0));
+  const auto code = item_id();
   const bool is_byte = f.width() <= 8;
   if (code >= (is_byte ? 1U << 8 : 1U << 16)) {
     return;

@@ -43,7 +43,7 @@ LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Ou
 }
 
 /// For GPUs, where a scattered load of each result would cost more than computing it. Only a result
-/// that is too close to call comes from the table.
+/// that is too near a rounding boundary comes from the table.
 template <class Element, class Op>
 LOWP_INLINE void compute_or_lookup(Extent extent, Rows<u16> out, Rows<const u16> x,
                                    const u16* table) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from lowp_sycl.check.cases import casts, elementwise, fused, half, quantized
+from lowp_sycl.check.cases import casts, elementwise, fused, half, products, quantized, rows
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.tensor_files import Part
 from lowp_sycl.errors import LowpValueError
@@ -13,13 +13,12 @@ from lowp_sycl.errors import LowpValueError
 #: The length of a row in the timed cases.
 TIMED_ROW = 4096
 #: The functions whose op has another name in ggml.
-_ALIASES = {"CLIP": "CLAMP", "CAST": "CPY"}
+_ALIASES = {"CLIP": "CLAMP", "CAST": "CPY", "LINEAR": "MUL_MAT", "MATMUL": "MUL_MAT"}
 
 
 def standard() -> list[Case]:
-    return [
-        case for kind in (half, elementwise, casts, fused, quantized) for case in kind.standard()
-    ]
+    kinds = (half, elementwise, casts, fused, quantized, rows, products)
+    return [case for kind in kinds for case in kind.standard()]
 
 
 def exhaustive() -> list[Case]:
@@ -28,7 +27,8 @@ def exhaustive() -> list[Case]:
 
 def timed(elements: int) -> list[Case]:
     ne = (TIMED_ROW, elements // TIMED_ROW, 1, 1)
-    return [case for kind in (elementwise, casts, fused, quantized) for case in kind.timed(ne)]
+    kinds = (elementwise, casts, fused, quantized, rows, products)
+    return [case for kind in kinds for case in kind.timed(ne)]
 
 
 def on_parts(parts: Iterable[Part]) -> list[Case]:

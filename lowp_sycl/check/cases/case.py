@@ -13,7 +13,7 @@ import numpy as np
 
 from lowp_sycl._support import supports
 from lowp_sycl.array.array import Array
-from lowp_sycl.check.bench import Bench
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Verdict, describe, nmse, same
 from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.check.rounding import Tensor, widen
@@ -58,10 +58,10 @@ class Job:
     elements: int
 
 
-def job_into(bench: Bench, out: Array, call: Callable[[], object], *read: Any) -> Job:
+def job_into(guarded: Guarded, out: Array, call: Callable[[], object], *read: Any) -> Job:
     """The job of a call that fills `out` from the arrays `read`."""
     nbytes = sum(x.nbytes for x in (out, *read))
-    return Job(call, lambda: {"output": bench.read(out)}, nbytes, out.size)
+    return Job(call, lambda: {"output": guarded.read(out)}, nbytes, out.size)
 
 
 class Case(abc.ABC):
@@ -83,7 +83,7 @@ class Case(abc.ABC):
         self._sources = sources
 
     def inputs(self, seed: int) -> list[Tensor]:
-        random = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
+        random = np.random.Generator(np.random.PCG64([seed, zlib.crc32(self.name.encode())]))
         return [source(random) for source in self._sources]
 
     @abc.abstractmethod
@@ -91,7 +91,7 @@ class Case(abc.ABC):
         """Either "native" or "emulated". Raises NotApplicable if the device does not run this."""
 
     @abc.abstractmethod
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job: ...
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job: ...
 
     @abc.abstractmethod
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:

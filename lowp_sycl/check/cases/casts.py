@@ -12,7 +12,6 @@ import numpy as np
 from lowp_sycl.array.casts import bitcast, cast
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.check import samples
-from lowp_sycl.check.bench import Bench
 from lowp_sycl.check.cases.case import (
     Case,
     Job,
@@ -24,6 +23,7 @@ from lowp_sycl.check.cases.case import (
     shape_of,
 )
 from lowp_sycl.check.cases.elementwise import FP8, WIDE
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, bits_of, judge, same
 from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.check.rounding import Tensor, round_once, spacing, widen
@@ -80,12 +80,12 @@ class Cast(Case):
     def path(self, context: Context) -> str:
         return path_of(context, "cast", self.dtype, to=self.target)
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        x, out = bench.put(inputs[0]), bench.output(inputs[0].shape, self.target)
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        x, out = guarded.put(inputs[0]), guarded.output(inputs[0].shape, self.target)
         options: dict[str, Any] = {"saturate": self.saturate, "rounding": self.rounding}
         if self.rounding == "stochastic":
             options["seed"] = _STOCHASTIC_SEED
-        return job_into(bench, out, lambda: cast(x, self.target, **options, out=out), x)
+        return job_into(guarded, out, lambda: cast(x, self.target, **options, out=out), x)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         x, actual = inputs[0], outputs["output"]
@@ -140,8 +140,8 @@ class Bitcast(Case):
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return [inputs[0][1:]]
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        x = bench.put(inputs[0])[1:]
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        x = guarded.put(inputs[0])[1:]
 
         def call() -> Any:
             return bitcast(x, self.target)

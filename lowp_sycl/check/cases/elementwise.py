@@ -10,7 +10,6 @@ import numpy as np
 
 import lowp_sycl as lp
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.bench import Bench
 from lowp_sycl.check.cases.case import (
     Case,
     Job,
@@ -21,6 +20,7 @@ from lowp_sycl.check.cases.case import (
     path_of,
     shape_of,
 )
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.check.rounding import Tensor, round_once, widen
@@ -144,14 +144,14 @@ class Elementwise(Case):
             return inputs
         return np.split(inputs[0], 2, axis=-1)[:: -1 if self.swapped else 1]
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
         shape = np.broadcast_shapes(*(x.shape for x in self.operands(inputs)))
         dtype = BOOL if self.function in PREDICATES else self.dtype
-        out = bench.output(shape, dtype, inputs[0] if self.in_place else None)
-        arrays = [out] if self.in_place else [bench.put(x) for x in inputs]
+        out = guarded.output(shape, dtype, inputs[0] if self.in_place else None)
+        arrays = [out] if self.in_place else [guarded.put(x) for x in inputs]
         keywords = {**self.parameters, **({"swapped": True} if self.swapped else {})}
         function = getattr(lp, self.function)
-        return job_into(bench, out, lambda: function(*arrays, **keywords, out=out), *arrays)
+        return job_into(guarded, out, lambda: function(*arrays, **keywords, out=out), *arrays)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         operands = self.operands(inputs)
@@ -186,10 +186,10 @@ class Mixed(Case):
     def path(self, context: Context) -> str:
         return path_of(context, self.function, self.dtype)
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        arrays, out = [bench.put(x) for x in inputs], bench.output(inputs[0].shape, self.result)
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        arrays, out = [guarded.put(x) for x in inputs], guarded.output(inputs[0].shape, self.result)
         function = getattr(lp, self.function)
-        return job_into(bench, out, lambda: function(*arrays, *self.scalars, out=out), *arrays)
+        return job_into(guarded, out, lambda: function(*arrays, *self.scalars, out=out), *arrays)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         operands: list[Any] = [round_once(widen(x), np.float32) for x in (*inputs, *self.scalars)]

@@ -12,9 +12,9 @@ from lowp_sycl.array.casts import bitcast, cast
 from lowp_sycl.array.functions import clip, silu, sqr
 from lowp_sycl.array.fuse import fuse
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.bench import Bench
 from lowp_sycl.check.cases.case import Case, Job, Outputs, Variables, job_into, path_of, shape_of
 from lowp_sycl.check.cases.elementwise import FP8, WIDE
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.rounding import Tensor, Values, round_once, widen
 from lowp_sycl.check.samples import Range, Source
@@ -101,10 +101,10 @@ class Fused(Case):
     def path(self, context: Context) -> str:
         return path_of(context, "fuse", self.dtype)
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        arrays, out = [bench.put(x) for x in inputs], bench.output(inputs[0].shape, self.result)
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        arrays, out = [guarded.put(x) for x in inputs], guarded.output(inputs[0].shape, self.result)
         fused = fuse(self.chain.traced)
-        return job_into(bench, out, lambda: fused(*arrays, out=out), *arrays)
+        return job_into(guarded, out, lambda: fused(*arrays, out=out), *arrays)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         with np.errstate(all="ignore"):

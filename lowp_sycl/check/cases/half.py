@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lowp_sycl.array import usm
+from lowp_sycl._constants import ENUMS
+from lowp_sycl.array.call import Call
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.bench import Bench
 from lowp_sycl.check.cases.case import Case, Job, NotApplicable, Outputs, job_into
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Source
-from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, DType, resolve
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, DType
+from lowp_sycl.ops.plan import Plan
 from lowp_sycl.runtime.context import Context
 
-#: In the order of `Probe` in half_probe.cpp.
-_PROBES = ("from_float", "to_float", "add", "sub", "mul", "div")
+_PROBES = ENUMS["HalfProbe"]
 _COUNT = 4096
 _SMALLEST_NORMAL = 2.0**-14
 
@@ -26,6 +27,12 @@ def _signed(dtype: DType, smallest: float, largest: float) -> Source:
         random.choice((-1, 1), _COUNT) * smallest * (largest / smallest) ** random.random(_COUNT),
         dtype,
     )
+
+
+def _plan(plan: Plan, probe: str) -> None:
+    out = plan.output("out", (_COUNT,), plan.input("out").dtype)
+    buffers = out, plan.input("a"), plan.input("b")
+    plan.launch("half_probe_gpu", _COUNT, *buffers, _COUNT, _PROBES.index(probe))
 
 
 class RawHalf(Case):
@@ -49,19 +56,15 @@ class RawHalf(Case):
     def path(self, context: Context) -> str:
         if not context.caps.fp16:
             raise NotApplicable(f"{context.caps.name} has no fp16 aspect")
-        if context.half_path != "native":
+        if context.settings.fp16 == "emulated":
             raise NotApplicable("LOWP_SYCL_FP16=emulated turns hardware half off")
         return "native"
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        arrays, out = [bench.put(x) for x in inputs], bench.output((_COUNT,), self.result)
-        buffers = [
-            usm.to_operand(x.bits.get_array(), resolve(x.dtype))
-            for x in (out, arrays[0], arrays[-1])
-        ]
-        arguments = (*buffers, _COUNT, _PROBES.index(self.probe))
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        arrays, out = [guarded.put(x) for x in inputs], guarded.output((_COUNT,), self.result)
+        named = {"a": arrays[0], "b": arrays[-1]}
         return job_into(
-            bench, out, lambda: bench.context.launch("half_probe_gpu", _COUNT, *arguments), *arrays
+            guarded, out, lambda: Call(None, named, out).run(_plan, self.probe), *arrays
         )
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:

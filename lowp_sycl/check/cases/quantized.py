@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import math
@@ -12,8 +14,7 @@ from typing import Any
 import numpy as np
 
 import lowp_sycl as lp
-from lowp_sycl.check import quant_references, samples
-from lowp_sycl.check.bench import Bench
+from lowp_sycl.check import ggml_hashes, quant_references, samples
 from lowp_sycl.check.cases.case import (
     Case,
     Job,
@@ -25,21 +26,31 @@ from lowp_sycl.check.cases.case import (
     shape_of,
 )
 from lowp_sycl.check.cases.elementwise import WIDE
+from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge, judge_parts, nmse
 from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.results import ROUND_TRIP
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Random, Source
 from lowp_sycl.check.tensor_files import Part
-from lowp_sycl.dtypes.formats import FLOAT32, DType
+from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.operand import Shape
-from lowp_sycl.quant import ggml as ggml_formats
-from lowp_sycl.quant.formats import FORMATS, Format
-from lowp_sycl.quant.layout import checked_layout
+from lowp_sycl.quant.format import Format
+from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.runtime.context import Context
 
-_OPTIONS = ("axis", "block_size", "symmetric", "scale", "scale_mode")
+_OPTIONS = (
+    "axis",
+    "block_size",
+    "symmetric",
+    "scale",
+    "scale_mode",
+    "scale_dtype",
+    "rounding",
+    "seed",
+)
 #: Nine blocks of 256 to a row, and a shape with no multiple of a block or of a vector.
 _WHOLE_BLOCKS, _RAGGED = (2304, 4, 2, 1), (77, 11, 3, 1)
 
@@ -48,7 +59,7 @@ def _by_gguf(direction: str, x: Tensor, fmt: Format) -> Tensor | None:
     """The gguf package's "quantize" or "dequantize", if it is installed and has this format."""
     with contextlib.suppress(ImportError, NotImplementedError), np.errstate(all="ignore"):
         gguf = importlib.import_module("gguf")
-        kind = gguf.GGMLQuantizationType(ggml_formats.FORMATS[fmt.name].type_id)
+        kind = gguf.GGMLQuantizationType(fmt.ggml_type)
         return np.asarray(getattr(gguf.quants, direction)(np.ascontiguousarray(x), kind))
     return None
 
@@ -62,12 +73,14 @@ def _where_ggml_is_defined(x: Tensor, fmt: Format) -> Tensor:
     return values
 
 
-def _round_trip(x: Tensor, back: Tensor, fmt: Format, reference: str) -> Verdict:
+def _round_trip(x: Tensor, back: Tensor, fmt: Format, way: str) -> Verdict:
     """Each block's RMS error is within 0.6 of an even step between its extremes. Rounding to such
     steps errs by 0.5 at most, and by 0.29 on average."""
     digit = next(int(c) for c in fmt.name if c.isdigit())
     # ggml_mxfp4's widest step is a quarter of its range.
     steps = 2 if fmt.name.startswith("tq") else 4 if "fp4" in fmt.name else 2**digit - 1
+    # iq3 has a point for one pattern of levels in 8 or 16, which costs it about two steps.
+    steps -= 2 * fmt.name.startswith("iq3")
     blocks, decoded = (widen(a).reshape(-1, fmt.block_size or 1) for a in (x, back))
     errors = np.sqrt(np.square(decoded - blocks).mean(axis=1))
     # The last term covers a float16 scale that is subnormal.
@@ -76,11 +89,19 @@ def _round_trip(x: Tensor, back: Tensor, fmt: Format, reference: str) -> Verdict
     problem = ""
     if not errors[worst] <= bounds[worst]:
         problem = f"block {worst} has an RMS error of {errors[worst]:.3g}, over {bounds[worst]:.3g}"
-    return Verdict(problem, None, nmse(back, x), reference)
+    note = "not judged byte for byte: no hash of libggml's is for these inputs"
+    return Verdict(problem, None, nmse(back, x), f"{ROUND_TRIP} {way}", note)
 
 
-class _Coding(Case):
+def _importance(columns: int) -> Tensor:
+    """Weights from 1/4 to 4, in a pattern that no block's size divides."""
+    return ((np.arange(columns) * 11 % 61 + 4) / 16).astype(np.float32)
+
+
+class Coding(Case):
     function: str
+    #: The output that a ggml format has.
+    output: str
 
     def __init__(self, fmt: Format, dtype: DType, variables: Variables, source: Source) -> None:
         """The options of lp.quantize are taken from `variables`."""
@@ -94,104 +115,159 @@ class _Coding(Case):
         return path_of(context, self.function, self.dtype, format=self.fmt.name)
 
     def _type_id(self, ggml: Ggml) -> int:
-        blocks = ggml_formats.FORMATS.get(self.fmt.name)
-        if blocks is None or not ggml.has_type(blocks.type_id):
+        if self.fmt.ggml_type is None or not ggml.has_type(self.fmt.ggml_type):
             raise NotApplicable(f"ggml has no {self.fmt.name}")
-        return blocks.type_id
+        return self.fmt.ggml_type
+
+    @abc.abstractmethod
+    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
+        """From the inputs to libggml's output. Raises NotApplicable if it lacks the format."""
+
+    @abc.abstractmethod
+    def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
+        """The comparison with NumPy or the gguf package, if either can compute the output."""
+
+    @abc.abstractmethod
+    def _loosely(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict: ...
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        verdict = self._exactly(inputs, outputs)
+        problem = ggml_hashes.problem(self.name, inputs, outputs[self.output])
+        if problem is None:
+            return verdict or self._loosely(context, inputs, outputs)
+        if verdict and verdict.problem:
+            # Unlike a hash, it shows the worst element.
+            return verdict
+        figures = verdict or Verdict()
+        return dataclasses.replace(figures, problem=problem, reference=ggml_hashes.REFERENCE)
 
 
-class Quantize(_Coding):
-    function = "quantize"
+class Quantize(Coding):
+    """With the variable importance=1, the columns have the weights of `_importance`."""
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
-        x = bench.put(inputs[0])
+    function, output = "quantize", "data"
+
+    def __init__(self, fmt: Format, dtype: DType, variables: Variables, source: Source) -> None:
+        self.is_weighted = fmt.needs_importance or bool(variables.get("importance"))
+        super().__init__(
+            fmt, dtype, {**variables, "importance": 1} if self.is_weighted else variables, source
+        )
+
+    def _weights_for(self, x: Tensor) -> Tensor | None:
+        return _importance(x.shape[-1]) if self.is_weighted else None
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        x = guarded.put(inputs[0])
         if not np.isfinite(inputs[0]).all():
             raise NotApplicable("the tensor holds NaN or infinity, which have no scale")
+        options = {**self.options, "importance": self._weights_for(inputs[0])}
         try:
-            model = lp.quantize(x, self.fmt.name, **self.options)
+            model = lp.quantize(x, self.fmt.name, **options)
         except LowpValueError as error:
             # A user's tensor may be past what the format's scales hold. Ours are not.
             if np.abs(widen(inputs[0])).max() > 65504:
                 raise NotApplicable(str(error)) from error
             raise
-        guarded = {name: bench.output(a.shape, a.dtype) for name, a in model._arrays.items()}
-        out = assemble(model._layout, guarded, bench.context.queue)
+        arrays = {name: guarded.output(a.shape, a.dtype) for name, a in model._arrays.items()}
+        out = assemble(model._layout, arrays, guarded.context.queue)
         return Job(
-            lambda: lp.quantize(x, self.fmt.name, **self.options, check=False, out=out),
-            lambda: {name: bench.read(array) for name, array in guarded.items()},
+            lambda: lp.quantize(x, self.fmt.name, **options, check=False, out=out),
+            lambda: {name: guarded.read(array) for name, array in arrays.items()},
             x.nbytes + out.nbytes,
             x.size,
         )
 
-    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+    def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
         x, data, fmt = inputs[0], outputs["data"], self.fmt
         if fmt.element is not None:
             codes = quant_references.unpack(data, x.shape, fmt.element.numpy)
-            expected = quant_references.quantize(x, fmt, **self.options)
+            expected = quant_references.quantize(x, fmt.name, **self.options)
             return judge_parts({**outputs, "codes": codes}, expected, inputs)
-        if (theirs := _by_gguf("quantize", _where_ggml_is_defined(x, fmt), fmt)) is not None:
+        if fmt.name in quant_references.FEW_BITS:
+            return judge_parts(outputs, {"data": quant_references.quantize_few_bits(x, fmt.name)})
+        # The gguf package takes no importance.
+        defined = _where_ggml_is_defined(x, fmt)
+        if not self.is_weighted and (theirs := _by_gguf("quantize", defined, fmt)) is not None:
             return judge_parts(outputs, {"data": theirs}, reference="gguf")
+        return None
+
+    def _loosely(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        x, data, fmt = inputs[0], outputs["data"], self.fmt
         if (back := _by_gguf("dequantize", data, fmt)) is not None:
-            return _round_trip(x, back, fmt, "round trip through gguf")
+            return _round_trip(x, back, fmt, "through gguf")
         q = lp.Quantized.from_bytes(data, fmt.name, x.shape, device=context.queue)
-        return _round_trip(x, lp.dequantize(q), fmt, "round trip on the device")
+        return _round_trip(x, lp.dequantize(q), fmt, "on the device")
+
+    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
+        type_id = self._type_id(ggml)
+        return lambda inputs: ggml.quantize(
+            _where_ggml_is_defined(inputs[0], self.fmt),
+            type_id,
+            importance=self._weights_for(inputs[0]),
+        )
 
     def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        type_id = self._type_id(ggml)
+        theirs = self.by_ggml(ggml)
         return lambda inputs, outputs: judge_parts(
-            outputs,
-            {"data": ggml.quantize(_where_ggml_is_defined(inputs[0], self.fmt), type_id)},
-            reference="ggml",
+            outputs, {"data": theirs(inputs)}, reference="ggml"
         )
 
 
-class Dequantize(_Coding):
+class Dequantize(Coding):
     """Its source gives the bytes of a ggml format, or values for the reference to quantize."""
 
-    function = "dequantize"
+    function, output = "dequantize", "output"
 
     def inputs(self, seed: int) -> list[Tensor]:
         (x,) = super().inputs(seed)
-        if self.fmt.family == "ggml":
+        if self.fmt.element is None:
             return [x]
-        fields = quant_references.quantize(x, self.fmt, **self.options)
+        fields = quant_references.quantize(x, self.fmt.name, **self.options)
         return [fields[name] for name in sorted(fields)]
 
     def _fields(self, inputs: list[Tensor]) -> dict[str, Tensor]:
-        third = "tensor_scale" if self.fmt.family == "nvfp4" else "zero_point"
+        third = "tensor_scale" if "tensor_scale" in self.fmt.takes else "zero_point"
         return dict(zip(("codes", "scale", third), inputs, strict=False))
 
-    def prepare(self, bench: Bench, inputs: list[Tensor]) -> Job:
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
         *outer, columns = inputs[0].shape
-        if self.fmt.family == "ggml":
-            blocks = ggml_formats.FORMATS[self.fmt.name]
-            shape = (*outer, columns // blocks.block_bytes * blocks.block_size)
-            q = lp.Quantized.from_bytes(bench.put(inputs[0]), self.fmt.name, shape)
+        if self.fmt.element is None:
+            size = self.fmt.block_size or 1
+            shape = (*outer, 8 * columns // self.fmt.data_bits(size) * size)
+            q = lp.Quantized.from_bytes(guarded.put(inputs[0]), self.fmt.name, shape)
         else:
             fields = self._fields(inputs)
-            layout = checked_layout(self.fmt, inputs[0].shape, *self.blocking)
+            layout = self.fmt.layout(inputs[0].shape, *self.blocking).keeping(
+                BY_NUMPY[fields["scale"].dtype]
+            )
             fields["data"] = quant_references.pack(fields.pop("codes")).reshape(layout.data_shape)
-            arrays = {name: bench.put(array) for name, array in fields.items()}
-            q = assemble(layout, arrays, bench.context.queue)
-        out = bench.output(q.shape, self.dtype)
-        return job_into(bench, out, lambda: lp.dequantize(q, self.dtype, out=out), q)
+            arrays = {name: guarded.put(array) for name, array in fields.items()}
+            q = assemble(layout, arrays, guarded.context.queue)
+        out = guarded.output(q.shape, self.dtype)
+        return job_into(guarded, out, lambda: lp.dequantize(q, self.dtype, out=out), q)
 
     def _beside(self, outputs: Outputs, values: Tensor, reference: str) -> Verdict:
         wanted = Expectation(round_once(widen(values), self.dtype.numpy), widen(values))
         return judge(outputs["output"], wanted, reference=reference)
 
-    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+    def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
         fmt = self.fmt
-        if fmt.family != "ggml":
-            values = quant_references.dequantize(self._fields(inputs), fmt, *self.blocking)
+        if fmt.element is not None:
+            values = quant_references.dequantize(self._fields(inputs), fmt.name, *self.blocking)
+            return self._beside(outputs, values, "numpy")
+        if fmt.name in quant_references.FEW_BITS:
+            values = quant_references.dequantize_few_bits(inputs[0], fmt.name)
             return self._beside(outputs, values, "numpy")
         if (theirs := _by_gguf("dequantize", inputs[0], fmt)) is not None:
             return self._beside(outputs, theirs, "gguf")
-        if not fmt.writable:
-            raise NotApplicable("its reference is the gguf package: pip install gguf")
-        x = samples.gaussian(outputs["output"].shape, self.dtype)(np.random.default_rng(0))
-        back = lp.dequantize(lp.quantize(x, fmt.name, device=context.queue), self.dtype)
-        return _round_trip(x, back, fmt, "round trip on the device")
+        return None
+
+    def _loosely(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        raise NotApplicable("with this seed, its reference is the gguf package: pip install gguf")
+
+    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
+        type_id, dtype = self._type_id(ggml), self.dtype.numpy
+        return lambda inputs: round_once(widen(ggml.dequantize(inputs[0], type_id)), dtype)
 
     def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
         type_id = self._type_id(ggml)
@@ -200,12 +276,12 @@ class Dequantize(_Coding):
         )
 
 
-def _weights(ne: Shape, dtype: DType) -> Source:
+def _weights(ne: Shape, dtype: DType, fmt: Format) -> Source:
     """Rows of different kinds in turn: ggml's uniform, Gaussian, heavy-tailed, full of ties,
     small, zero, constant, and of one sign."""
 
-    def make(random: Random) -> Tensor:
-        n = ne[0]
+    def make(generator: Random) -> Tensor:
+        n, random = ne[0], generator if fmt.ggml_type is None else samples.Portable(generator)
         kinds: list[Callable[[], Any]] = [
             lambda: random.uniform(-150, 150, n),
             lambda: random.standard_normal(n),
@@ -222,65 +298,75 @@ def _weights(ne: Shape, dtype: DType) -> Source:
     return make
 
 
-def _bytes(ne: Shape, fmt: Format, low: int = 0, high: int = 256) -> Source:
-    blocks = ggml_formats.FORMATS[fmt.name]
-    shape = shape_of((ne[0] // blocks.block_size * blocks.block_bytes, *ne[1:]))
-    return lambda random: random.integers(low, high, size=shape, dtype=np.uint8)
+def _bytes(ne: Shape, fmt: Format) -> Source:
+    shape = fmt.layout(shape_of(ne)).data_shape
+    return lambda random: samples.Portable(random).bytes(math.prod(shape)).reshape(shape)
+
+
+def _plain_bytes(ne: Shape, fmt: Format) -> Source:
+    """They make no scale NaN, infinite or so small that products are subnormal."""
+    shape = fmt.layout(shape_of(ne)).data_shape
+    return lambda random: random.integers(0x40, 0x7C, size=shape, dtype=np.uint8)
 
 
 def _variants(fmt: Format, dtype: DType) -> Iterator[Variables]:
     """Every type gets the usual layout, and float32 the other options too."""
     usual: Variables = {"ne": _WHOLE_BLOCKS, "v": 0}
     ragged: Variables = {"ne": _RAGGED, "v": 1}
-    yield {**usual, "axis": 2} if fmt.family == "scaled" else usual
+    yield {**usual, "axis": 2} if "scale" in fmt.takes else usual
     if dtype is not FLOAT32:
         return
-    if fmt.family == "ggml":
+    if fmt.name in ("int4", "float8_e4m3fn", "mxfp4", "nvfp4"):
+        yield {**ragged, "rounding": "stochastic", "seed": 7}
+    if fmt.name in ("int4", "float8_e4m3fn"):
+        yield {**ragged, "block_size": (4, 32), "scale_dtype": "bfloat16"}
+        yield {**usual, "axis": 3, "block_size": 128, "scale_dtype": "float16"}
+    if fmt.element is None:
         yield {"ne": (3 * (fmt.block_size or 1), 11, 1, 1), "v": 1}
-    elif fmt.family == "scaled":
+    elif "scale" in fmt.takes:
         yield from (usual, {**usual, "scale": 0.7}, {**usual, "axis": 3, "block_size": 32})
         yield from ({**ragged, "axis": 3}, {**ragged, "axis": 2, "block_size": 4})
         if fmt.element is not None and not fmt.element.is_float:
             yield {**usual, "axis": 3, "block_size": 128, "symmetric": False}
     else:
         yield from (ragged, {**ragged, "axis": 2})
-        if fmt.family == "mx":
+        if "scale_mode" in fmt.takes:
             yield from ({**usual, "scale_mode": mode} for mode in ("ceil", "even", "rceil"))
 
 
-def standard() -> Iterator[Case]:
-    for fmt, dtype in itertools.product(FORMATS.values(), WIDE):
-        for variables in _variants(fmt, dtype) if fmt.writable else ():
-            source = _weights(variables["ne"], dtype)
-            viewed = samples.viewed(source, (1, 1, 2, 3)) if variables["v"] else source
-            yield Quantize(fmt, dtype, variables, viewed)
+def standard() -> Iterator[Coding]:
     for fmt, dtype in itertools.product(FORMATS.values(), WIDE):
         for variables in _variants(fmt, dtype):
-            if not {"scale", "scale_mode"} & variables.keys():
+            source = _weights(variables["ne"], dtype, fmt)
+            viewed = samples.viewed(source, (1, 1, 2, 3)) if variables["v"] else source
+            yield Quantize(fmt, dtype, variables, viewed)
+            if fmt.uses_importance and not fmt.needs_importance and dtype is FLOAT32:
+                yield Quantize(fmt, dtype, {**variables, "importance": 1}, viewed)
+    for fmt, dtype in itertools.product(FORMATS.values(), WIDE):
+        for variables in _variants(fmt, dtype):
+            if not {"scale", "scale_mode", "rounding"} & variables.keys():
                 ne = variables["ne"]
-                source = _bytes(ne, fmt) if fmt.family == "ggml" else _weights(ne, FLOAT32)
+                source = _bytes(ne, fmt) if fmt.element is None else _weights(ne, FLOAT32, fmt)
                 shown = {name: value for name, value in variables.items() if name != "v"}
                 yield Dequantize(fmt, dtype, shown, source)
 
 
 def _per_row(fmt: Format, axis: int) -> Variables:
-    return {"axis": axis} if fmt.family == "scaled" else {}
+    return {"axis": axis} if "scale" in fmt.takes else {}
 
 
 def timed(ne: Shape) -> Iterator[Case]:
     values = samples.gaussian(shape_of(ne), FLOAT32)
     for fmt in FORMATS.values():
-        if fmt.writable:
-            yield Quantize(fmt, FLOAT32, {"ne": ne, "v": 0, **_per_row(fmt, 2)}, values)
+        yield Quantize(fmt, FLOAT32, {"ne": ne, "v": 0, **_per_row(fmt, 2)}, values)
     for fmt in FORMATS.values():
-        # Bytes of 0x40 to 0x7B make no scale NaN, infinite or so small that products are subnormal.
-        source = _bytes(ne, fmt, 0x40, 0x7C) if fmt.family == "ggml" else values
+        source = _plain_bytes(ne, fmt) if fmt.element is None else values
         yield Dequantize(fmt, FLOAT32, {"ne": ne, **_per_row(fmt, 2)}, source)
 
 
 def on_part(part: Part) -> Iterator[Case]:
     dtype = next((t for t in part.own_type if t in WIDE), FLOAT32)
     for fmt in FORMATS.values():
-        fits = fmt.family != "ggml" or part.values.shape[1] % (fmt.block_size or 1) == 0
-        if fmt.writable and fits:
+        fits = fmt.element is not None or part.values.shape[1] % (fmt.block_size or 1) == 0
+        if fits:
             yield Quantize(fmt, dtype, {**part.variables, **_per_row(fmt, 0)}, part.source(dtype))

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
 
 from lowp_sycl.check.device_facts import device_facts
-from lowp_sycl.check.results import describe_device
+from lowp_sycl.check.results import describe_listed
+from lowp_sycl.cli import absent_gpus
+from lowp_sycl.cli.long_job import notice
 from lowp_sycl.cli.text import for_terminal
-from lowp_sycl.runtime.context import context_for
-from lowp_sycl.runtime.devices import capabilities, devices
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("devices", help="list the devices and what they can do")
-    parser.add_argument("--json", action="store_true", help="print a JSON list")
-    parser.set_defaults(run=run)
+from lowp_sycl.runtime.devices import capabilities, devices, probed
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Before anything that can fail, since with no device at all they are needed most.
+    for reason in absent_gpus.reasons(probed()):
+        notice(reason)
     default = capabilities()
-    found = [
-        {**describe_device(context_for(caps)), "default": caps == default} for caps in devices()
-    ]
+    found = [{**describe_listed(caps), "default": caps == default} for caps in devices()]
     if arguments.json:
         print(json.dumps(found, indent=1))
         return 0

@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from lowp_sycl.dtypes.formats import DTYPES, DType, resolve
 from lowp_sycl.dtypes.limits import limits_of
-
-
-def register(commands: Any) -> None:
-    parser = commands.add_parser("limits", help="show std::numeric_limits, with bit patterns")
-    parser.add_argument("dtype", nargs="?", metavar="DTYPE", help="default: every float format")
-    parser.set_defaults(run=run)
 
 
 def _table(dtype: DType) -> str:

@@ -3,129 +3,133 @@
 from __future__ import annotations
 
 import argparse
-import collections
-import re
+import contextlib
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from lowp_sycl.cli import long_job
-from lowp_sycl.cli.long_job import count, mebibytes, notice
-from lowp_sycl.cli.text import as_pattern, for_terminal
+from lowp_sycl.cli import long_job, quantize_folder, quantize_options
+from lowp_sycl.cli.flags import output_path
+from lowp_sycl.cli.long_job import notice
+from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import gguf_types
-from lowp_sycl.models.convert import Conversion, check_sources
-from lowp_sycl.models.gguf_file import GgufModel, open_gguf
+from lowp_sycl.models.gguf import budget, mixtures
+from lowp_sycl.models.gguf.convert import OutputFile, check_sources, output_fields, split_like
+from lowp_sycl.models.gguf.file import GgufModel, open_gguf
+from lowp_sycl.models.gguf.mixtures import Mixture
 from lowp_sycl.models.output import check_output, whole_file
-from lowp_sycl.models.plan import OUTPUT, TOKEN_EMBEDDINGS, Override, Step, plan
-from lowp_sycl.models.roles import roles
+from lowp_sycl.models.plan import Override, Step, TypePlanner
 from lowp_sycl.runtime.devices import queue_for
 
 
-def register(commands: Any) -> None:
-    summary = "write a GGUF model in another type, with the same bytes as llama-quantize"
-    parser = commands.add_parser("quantize", help=summary, description=summary)
-    add = parser.add_argument
-    add("input", metavar="IN.gguf", type=Path, help="an F32, F16 or BF16 model, or a part of one")
-    add("output", metavar="OUT.gguf", type=Path)
-    add("format", metavar="FORMAT", help="a tensor type, such as Q8_0, Q6_K, Q4_K or IQ4_XS")
-    add(
-        "--tensor-type",
-        metavar="REGEX=FORMAT",
-        action="append",
-        default=[],
-        help="the type of the tensors in whose names REGEX is found; the first match wins",
-    )
-    add("--token-embedding-type", metavar="FORMAT", help="the type of token_embd.weight")
-    add("--output-tensor-type", metavar="FORMAT", help="the type of output.weight")
-    add("--allow-requantize", action="store_true", help="convert quantized tensors too")
-    add("--pure", action="store_true", help="changes nothing: FORMAT never names a mixture")
-    add("--dry-run", action="store_true", help="list each tensor's type and size; write nothing")
-    add("--force", action="store_true", help="replace an existing output")
-    long_job.add_device(parser)
-    parser.set_defaults(run=run)
+def _named_mixture(arguments: argparse.Namespace) -> Mixture | None:
+    """None for a budget."""
+    if arguments.format is None:
+        return None
+    mixture = mixtures.parse(arguments.format, "FORMAT", arguments.mix)
+    return mixture._replace(uniform=True) if arguments.pure else mixture
 
 
-def _overrides(arguments: argparse.Namespace) -> list[Override]:
-    """In llama-quantize's order of precedence."""
-    overrides = []
-    for flag, pattern, text in (
-        ("--token-embedding-type", TOKEN_EMBEDDINGS, arguments.token_embedding_type),
-        ("--output-tensor-type", OUTPUT, arguments.output_tensor_type),
-    ):
-        if text is not None:
-            overrides.append(Override(pattern, gguf_types.parse(text, flag), f"{flag} {text}"))
-    for text in arguments.tensor_type:
-        option = f"--tensor-type {text}"
-        regex, _, name = text.rpartition("=")
-        if not (regex and name):
-            raise LowpValueError(f"{option} is not REGEX=FORMAT, such as attn_v=q8_0")
-        # llama-quantize puts the pattern in lower case.
-        pattern = as_pattern(regex, option, re.IGNORECASE)
-        overrides.append(Override(pattern, gguf_types.parse(name, "--tensor-type"), option))
-    return overrides
+def _budget(arguments: argparse.Namespace, files: list[OutputFile]) -> budget.Budget:
+    """`files` may have any types, since those do not change the size of a header."""
+    if arguments.bits is not None:
+        weights = sum(step.tensor.size for file in files for step in file.steps)
+        return budget.Budget(int(quantize_options.bits(arguments.bits) * weights / 8))
+    headers = sum(file.header_bytes for file in files)
+    alignment = max(file.alignment for file in files)
+    return budget.Budget(quantize_options.size(arguments.size) - headers, alignment, headers)
 
 
-def _notices(default: str, overrides: list[Override], steps: list[Step]) -> None:
-    if default in gguf_types.MIXTURE_ALIASES:
-        name = default.upper()
-        notice(f"{name} is uniform here; in llama-quantize it names the mixture {name}_M")
+def _option_notices(planner: TypePlanner, mixture: Mixture, steps: list[Step]) -> Iterator[str]:
+    namesake = mixtures.namesake(mixture.name)
+    if mixture.name in ("q3_k", "q4_k", "q5_k") and namesake:
+        yield (
+            f"{mixture.name.upper()} is uniform here; in llama-quantize it names the mixture "
+            f"{namesake.name}, which that name or --mix gives"
+        )
     used = {step.override for step in steps}
-    for override in overrides:
+    for override in planner.overrides:
         if override not in used:
-            tied = "; a model without output.weight uses token_embd.weight in its place"
-            notice(f"{override.option} applies to no tensor{tied * (override.pattern is OUTPUT)}")
+            yield f"{override.option} applies to no tensor"
 
 
-def _print_steps(steps: list[Step]) -> None:
-    names = [for_terminal(step.tensor.name) for step in steps]
-    width = min(max(map(len, names)), 64)
-    for name, step in zip(names, steps, strict=True):
-        shape = " x ".join(map(str, step.tensor.shape))
-        change = f"{step.tensor.type} -> {step.type}" if step.converts else f"{step.type} stays"
-        remark = f"  (fallback from {step.wanted})" if step.falls_back else ""
-        print(f"{name:{width}} {shape:>18}  {change:22} {mebibytes(step.nbytes):>13}{remark}")
+def _write(arguments: argparse.Namespace, planner: TypePlanner, files: list[OutputFile]) -> None:
+    """No part takes its name until all are written."""
+    with long_job.stoppable(), contextlib.ExitStack() as stack:
+        progress = stack.enter_context(long_job.working_through(planner.tensors))
+        queue, inputs = queue_for(arguments.device), _inputs(arguments, planner)
+        for file in files:
+            opened = stack.enter_context(whole_file(file.path, inputs, arguments.force))
+            file.write(opened, planner.imatrix, queue, progress)
 
 
-def _print_summary(model: GgufModel, output: Path, steps: list[Step], file_bytes: int) -> None:
-    weights = sum(step.tensor.size for step in steps)
-    before = sum(path.stat().st_size for path in model.files)
-    for label, path, size, tensor_bytes in (
-        ("input", model.path, before, sum(step.tensor.data.size for step in steps)),
-        ("output", output, file_bytes, sum(step.nbytes for step in steps)),
-    ):
-        bits = 8 * tensor_bytes / weights
-        print(f"{label:6} {mebibytes(size):>14} {bits:6.2f} bits per weight  {for_terminal(path)}")
-    groups = collections.defaultdict(list)
-    for step in steps:
-        groups[step.type, step.converts].append(step.nbytes)
-    for (name, converts), sizes in sorted(groups.items(), key=lambda item: -sum(item[1])):
-        unchanged = "" if converts else ", unchanged"
-        print(f"{mebibytes(sum(sizes)):>21} in {count(len(sizes))} of {name}{unchanged}")
-    for line in long_job.fallback_lines(steps):
-        print(line)
+def _inputs(arguments: argparse.Namespace, planner: TypePlanner) -> list[Path]:
+    return long_job.inputs_of(planner) + [r for r in arguments.rules if isinstance(r, Path)]
+
+
+def _planner(
+    arguments: argparse.Namespace, model: GgufModel, rules: list[Override]
+) -> tuple[TypePlanner, list[str]]:
+    """With its notices. They wait for the end, so that a run which fails prints only its error."""
+    imatrix, notices = long_job.imatrix_of(arguments, model), []
+    changes = map(quantize_options.key_change, arguments.override_kv)
+    planner = TypePlanner(model, imatrix, changes, file_order=arguments.keep_split)
+    planner.overrides = quantize_options.overrides(arguments, rules, planner.architecture.tied)
+    if arguments.leave_output_tensor and not planner.leave_alone("output.weight"):
+        notices.append("--leave-output-tensor applies to no tensor")
+    return planner, notices + long_job.importance_notices(planner)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    default, overrides = gguf_types.parse(arguments.format, "FORMAT"), _overrides(arguments)
-    model, output = open_gguf(arguments.input), arguments.output
-    found = roles(model)
-    steps = plan(found.matrices, found.kept, default, overrides)
+    if arguments.input.is_dir():
+        return quantize_folder.run(arguments)
+    output = output_path(arguments.output)
+    mixture, limit = _named_mixture(arguments), None
+    rules, model = quantize_options.rules_of(arguments), open_gguf(arguments.input)
+    planner, notices = _planner(arguments, model, rules)
+
+    def files_for(mixture: Mixture, steps: list[Step]) -> list[OutputFile]:
+        changes = [*planner.key_changes, *planner.imatrix.fields().items()]
+        fields = output_fields(model, mixture, changes)
+        if arguments.keep_split:
+            return split_like(model, output, fields, steps)
+        return [OutputFile(output, fields, steps)]
+
+    if mixture is None:
+        any_mixture = mixtures.MIXTURES["Q8_0"]
+        limit = _budget(arguments, files_for(any_mixture, planner.steps(any_mixture)))
+        mixture = budget.starting_mixture(planner, limit)
+    steps = planner.steps(mixture)
     check_sources(steps, arguments.allow_requantize)
-    check_output(output, model.files, arguments.force or arguments.dry_run)
-    conversion = Conversion(model, steps, default)
-    if arguments.dry_run:
-        _print_steps(steps)
-    else:
-        queue = queue_for(arguments.device)
-        with (
-            long_job.stoppable(),
-            whole_file(output, model.files, arguments.force) as file,
-            long_job.progress_line(model.tensors.values()) as progress,
-        ):
-            conversion.write(file, queue, progress)
-    # Only now, so that a failure is one line.
-    _notices(default, overrides, steps)
-    _print_summary(model, output, steps, conversion.file_bytes)
-    if arguments.dry_run:
-        print("dry run: nothing was written")
+    try:
+        planner.check_importance(steps, mixture)
+    except LowpValueError as error:
+        # A dry run can tell the size without importance.
+        if not arguments.dry_run:
+            raise
+        notices.append(str(error))
+    for file in files_for(mixture, steps):
+        check_output(file.path, _inputs(arguments, planner), arguments.force or arguments.dry_run)
+    if limit is not None:
+        with long_job.working_through(planner.tensors, "measuring ") as progress:
+            steps = budget.spend(planner, steps, limit, queue_for(arguments.device), progress)
+        check_sources(steps, arguments.allow_requantize)
+        blind = "" if planner.imatrix.entries else "; --imatrix would inform the choice"
+        notices.append(f"the budget was spent starting from {mixture.name}{blind}")
+    files = files_for(mixture, steps)
+    if not arguments.dry_run:
+        _write(arguments, planner, files)
+
+    for text in *notices, *_option_notices(planner, mixture, steps):
+        notice(text)
+    if limit is not None:
+        print(*budget.recipe(steps), sep="\n", flush=True)
+    # A recipe has standard output to itself, so that it can be sent to a file.
+    with contextlib.redirect_stdout(sys.stdout if limit is None else sys.stderr):
+        if arguments.dry_run:
+            print_steps(steps)
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        print_summary(model, f"{files[0].path}{more}", sum(file.nbytes for file in files), steps)
+        if arguments.dry_run:
+            print("dry run: nothing was written")
     return 0

@@ -5,27 +5,17 @@ from __future__ import annotations
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 from lowp_sycl.check import cases, page, results, timing
+from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
-from lowp_sycl.check.runner import Runner
+from lowp_sycl.check.runner import Runner, command_line
 from lowp_sycl.cli import runner_options
-from lowp_sycl.cli.long_job import stoppable
+from lowp_sycl.cli.long_job import notice, stoppable
 from lowp_sycl.cli.text import for_terminal
+from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpValueError
 from lowp_sycl.models.output import check_output, whole_file
-from lowp_sycl.runtime.context import context_for
 from lowp_sycl.runtime.devices import devices
-
-
-def register(commands: Any) -> None:
-    description = "write the probe, the comparison and the timings as one HTML page"
-    parser = commands.add_parser("report", help=description, description=description)
-    parser.add_argument("file", type=Path, metavar="FILE.html")
-    runner_options.add_selection(parser)
-    runner_options.add_size(parser)
-    parser.add_argument("--force", action="store_true", help="replace a file that is no report")
-    parser.set_defaults(run=run)
 
 
 def _holds_nothing_else(path: Path) -> bool:
@@ -49,22 +39,63 @@ def _run_all(runner: Runner, selected: list[Case]) -> list[results.Result]:
     return found
 
 
+def _baselines(arguments: argparse.Namespace, selected: list[Case]) -> dict[str, Baseline]:
+    """By mode."""
+    found: dict[str, Baseline] = {}
+    for path in arguments.baseline:
+        old = runner_options.read_baseline(path, ["test", "perf"], arguments.slowdown, selected)
+        if found.setdefault(old.mode, old) is not old:
+            raise LowpValueError(
+                f"--baseline: two runs are from `{old.mode}`; give at most one of test and one of "
+                "perf"
+            )
+    return found
+
+
 def run(arguments: argparse.Namespace) -> int:
-    path, seed, elements = arguments.file, arguments.seed or 0, 1 << arguments.log2_elements
+    path, elements = arguments.file, 1 << arguments.log2_elements
     replace = arguments.force or _holds_nothing_else(path)
-    check_output(path, [], replace)
-    standard, timed = cases.standard(), cases.timed(elements)
-    chosen = {case.name for case in cases.select(standard + timed, arguments.ops, arguments.params)}
-    context = context_for(arguments.device)
-    size = [f"--log2-elements={arguments.log2_elements}"]
-    # Opened first, so that a folder which cannot be written is known before the long part.
-    with stoppable(), whole_file(path, [], replace) as file:
-        tests = _run_all(Runner("test", context, seed), [c for c in standard if c.name in chosen])
-        bandwidth = timing.copy_bandwidth(context, elements)
-        timer = Runner("perf", context, seed, arguments=size)
-        timings = _run_all(timer, [case for case in timed if case.name in chosen])
-        head = results.heading("report", context, seed, copy_bytes_per_second=bandwidth)
-        others = [f"{c.name} ({c.filter_string})" for c in devices() if c != context.caps]
-        file.write(page.render(head, others, tests, timings).encode())
-    print(f"Wrote {for_terminal(path)}")
-    return results.exit_status("test", tests + timings)
+    check_output(path, arguments.baseline, replace)
+    listed = {"test": cases.standard(), "perf": cases.timed(elements)}
+    by_name_only: list[Case] = []
+    (listed["test"] if arguments.exhaustive else by_name_only).extend(cases.exhaustive())
+    everything = listed["test"] + listed["perf"]
+    selected = cases.select(everything, arguments.ops, arguments.params, by_name_only)
+    chosen = {case.name for case in selected}
+    listed["test"] += [case for case in by_name_only if case.name in chosen]
+    picked = {mode: [c for c in own if c.name in chosen] for mode, own in listed.items()}
+    baselines = _baselines(arguments, selected)
+    seeds = [arguments.seed, *(baselines[mode].seed for mode in listed if mode in baselines), 0]
+    seed = next(seed for seed in seeds if seed is not None)
+    # The file is opened first, so that a folder which cannot be written is known before the long
+    # part.
+    with (
+        runner_options.contestants(arguments) as (context, rival),
+        stoppable(),
+        whole_file(path, arguments.baseline, replace) as file,
+    ):
+        tester = Runner(
+            "test", context, seed, rival.reference, False, baselines.get("test"), rival.flags
+        )
+        found = {"test": _run_all(tester, picked["test"])}
+        head = results.heading("report", context, seed, against=rival.description)
+        try:
+            head["copy_bytes_per_second"] = timing.copy_bandwidth(context, elements)
+        except (DeviceError, LowpMemoryError) as error:
+            notice(f"nothing was timed: {error}")
+            picked["perf"] = []
+        size = [f"--log2-elements={arguments.log2_elements}"]
+        timer = Runner("perf", context, seed, baseline=baselines.get("perf"), arguments=size)
+        found["perf"] = _run_all(timer, picked["perf"])
+        conclusions = [for_terminal(old.conclusion(found[m])) for m, old in baselines.items()]
+        evidence = page.Evidence(
+            head,
+            command_line(arguments.words),
+            [results.describe_listed(caps) for caps in devices() if caps != context.caps],
+            found,
+            {mode: len(own) for mode, own in listed.items()},
+            conclusions,
+        )
+        file.write(page.render(evidence).encode(errors="backslashreplace"))
+    print(*conclusions, f"Wrote {for_terminal(path)}", sep="\n")
+    return results.exit_status("test", found["test"] + found["perf"])

@@ -103,3 +103,5 @@ template <class Element, class F> LOWP_INLINE Like<u32, F> encode(const Element&
   M(__VA_ARGS__, soft16, lowp::SoftHalf) M(__VA_ARGS__, bf16, lowp::BFloat16)
 #define LOWP_FOR_NARROW(M, ...) LOWP_FOR_16_BIT(M, __VA_ARGS__) M(__VA_ARGS__, byte, lowp::Byte)
 #define LOWP_FOR_ELEMENTS(M, ...) M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_NARROW(M, __VA_ARGS__)
+// Calls M(..., tag, Element) for each type that is quantized from and dequantized to.
+#define LOWP_FOR_VALUES(M, ...) M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_16_BIT(M, __VA_ARGS__)

@@ -10,8 +10,8 @@ struct Estimate {
   u32 code;
   bool is_settled;
 
-  /// It is, if the points 8 to 16 ulp either side of `y` round alike. For float16 they do for all
-  /// but about one value in 400.
+  /// The code is settled if the points 8 to 16 ulp either side of `y` round alike. For float16 they
+  /// do for all but about one value in 400.
   template <class Encode> LOWP_INLINE Estimate(float y, Encode encode_number) {
     const float margin = lowp::fma(lowp::abs(y), 0x1p-20F, 0x1p-145F);
     code = encode_number(y - margin);

@@ -1,20 +1,9 @@
 // The description of a number format, from which its codes and limits follow.
 #pragma once
 
-#include <lowp/lanes.hpp>
+#include <lowp/constants.hpp>
 
 namespace lowp {
-
-/// What a format does with the codes that are not ordinary numbers.
-enum class Kind : u8 {
-  ieee,         ///< the top exponent holds infinity and NaN
-  fn,           ///< no infinity; the top code of either sign is NaN
-  fnuz,         ///< no infinity and no -0; the code of -0 is NaN
-  finite,       ///< every code is a finite number
-  scale,        ///< an exponent alone: no sign and no zero; the top code is NaN
-  signed_int,   ///< two's complement of `mantissa_bits` bits
-  unsigned_int, ///< `mantissa_bits` bits
-};
 
 /// From the top: sign, exponent, mantissa. A code narrower than a byte is in the byte's low bits.
 struct Format {

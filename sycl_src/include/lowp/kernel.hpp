@@ -1,9 +1,8 @@
-// What every kernel entry point is made of: its declaration, its buffers, and access to memory.
+// What every kernel entry point is made of: its declaration, its buffers, and its items.
 #pragma once
 
-#include <lowp/lanes.hpp>
-
-#include <sycl/sycl.hpp>
+#include <lowp/constants.hpp>
+#include <lowp/memory.hpp>
 
 /// Declares a kernel, which becomes the module `name`. Arguments are buffers, 32 and 64-bit
 /// integers, and floats. It is inlined into its entry point: PoCL gives each work-group its own
@@ -38,66 +37,31 @@ struct cpu {};
 struct gpu {};
 template <class Shape> inline constexpr bool is_cpu = std::is_same_v<Shape, cpu>;
 
+/// The elements that an item takes at once.
+template <class Shape> inline constexpr int kLanes = is_cpu<Shape> ? kCpuLanes : kGpuLanes;
+static_assert(kCpuLanes == 16 && kGpuLanes == 8, "shuffles and packed codes assume these widths");
+
 LOWP_INLINE sycl::nd_item<1> this_item() {
   return sycl::ext::oneapi::this_work_item::get_nd_item<1>();
 }
 
-template <class T> LOWP_INLINE T* pointer_to(char* p) { return reinterpret_cast<T*>(p); }
-template <class T> LOWP_INLINE const T* pointer_to(const char* p) {
-  return reinterpret_cast<const T*>(p);
-}
+LOWP_INLINE u32 item_id() { return static_cast<u32>(this_item().get_global_id(0)); }
 
-LOWP_INLINE bool is_aligned(const void* p, u32 bytes) {
-  return (static_cast<u32>(reinterpret_cast<std::uintptr_t>(p)) & (bytes - 1)) == 0;
-}
+LOWP_INLINE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
-namespace detail {
-template <class V, int Alignment> struct [[gnu::packed, gnu::aligned(Alignment)]] Aligned {
-  V value;
+/// The indices from `first` up to `end`. There are none if `first` is not below `end`.
+struct Share {
+  u32 first;
+  u32 end;
 };
-} // namespace detail
 
-/// N lanes from an address that need only be aligned for T.
-template <int N, class T> LOWP_INLINE Lanes<T, N> load(const T* p) {
-  return reinterpret_cast<const detail::Aligned<Lanes<T, N>, alignof(T)>*>(p)->value;
-}
-
-template <class V> LOWP_INLINE void store(Lane<V>* p, V v) {
-  reinterpret_cast<detail::Aligned<V, alignof(Lane<V>)>*>(p)->value = v;
-}
-
-/// `load` from an address aligned to 4 bytes. A GPU moves 32-bit words in wide messages, and
-/// anything narrower one element at a time.
-template <int N, class T> LOWP_INLINE Lanes<T, N> load_words(const T* p) {
-  return __builtin_bit_cast(Lanes<T, N>, load<N * sizeof(T) / 4>(reinterpret_cast<const u32*>(p)));
-}
-
-template <class V> LOWP_INLINE void store_words(Lane<V>* p, V v) {
-  store(reinterpret_cast<u32*>(p), __builtin_bit_cast(Lanes<u32, sizeof(V) / 4>, v));
-}
-
-/// From this many bytes of output on, a CPU kernel writes with `stream`.
-inline constexpr u64 kStreamBytes = u64{1} << 24;
-
-/// A store that passes the CPU's caches by, which saves reading the line first. `p` is aligned to
-/// sizeof(V). Give it a loop of its own: the optimizer merges it with a plain store in an `else`.
-template <class V> LOWP_INLINE void stream(Lane<V>* p, V v) {
-  if constexpr (sizeof(Lane<V>) == 1 && sizeof(V) == 16) {
-    // As a vector this becomes AVX-512's narrowing store, which does not pass the caches by.
-    const auto halves = __builtin_bit_cast(Lanes<u64, 2>, v);
-    stream(reinterpret_cast<u64*>(p), u64{halves[0]});
-    stream(reinterpret_cast<u64*>(p) + 1, u64{halves[1]});
-  } else {
-    __builtin_nontemporal_store(v, reinterpret_cast<V*>(p));
-  }
-}
-
-/// Asks for `bytes` from `ahead` bytes past `p` on, which need not be valid. Intel's CPU driver
-/// makes this a real call, which saves every vector register, so ask seldom and for several lines.
-LOWP_INLINE void prefetch(const void* p, u32 ahead, u32 bytes) {
-  using sycl::access::address_space, sycl::access::decorated;
-  const char* first = static_cast<const char*>(p) + ahead;
-  sycl::address_space_cast<address_space::global_space, decorated::yes>(first).prefetch(bytes);
+/// CPU: this item's part, when the items divide `total` things equally. Each part starts at a
+/// multiple of `unit`, a power of two.
+LOWP_INLINE Share item_share(u32 total, u32 unit) {
+  const auto items = static_cast<u32>(this_item().get_global_range(0));
+  const u32 size = (ceil_div(total, items) + unit - 1) & -unit;
+  const u32 first = item_id() * size;
+  return {first, lowp::min(first + size, total)};
 }
 
 } // namespace lowp

@@ -1,4 +1,4 @@
-// The IEEE operations on lanes that have no operator. Each is exact or rounded once.
+// The operations on lanes that have no operator. The IEEE ones are exact or rounded once.
 //
 // `/` and `sqrt` are correctly rounded too: the build marks a module that holds either, and the
 // runtime then asks the driver for exact division, which is several times slower on a GPU.
@@ -22,13 +22,37 @@ template <class F> LOWP_INLINE F round(F x) {
   return lowp::trunc(x + lowp::copysign(F(0x1.fffffep-2F), x));
 }
 
+/// 0, 1, 2 and so on.
+template <class V> LOWP_INLINE V lane_numbers() {
+  return generate<V>([](int k) { return k; });
+}
+
+/// The type of `v.lo` and `v.hi`, the two halves of a vector.
+template <class V> using HalfOf = Lanes<Lane<V>, lane_count<V> / 2>;
+
+/// The lanes of `a`, then those of `b`. Each has 4 or 8.
+template <class V> LOWP_INLINE Lanes<Lane<V>, 2 * lane_count<V>> concatenate(V a, V b) {
+  if constexpr (lane_count<V> == 4) {
+    return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
+  } else {
+    return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  }
+}
+
+// `max` and `min` as arguments for a fold.
+struct Max {
+  template <class V> LOWP_INLINE V operator()(V a, V b) const { return lowp::max(a, b); }
+};
+struct Min {
+  template <class V> LOWP_INLINE V operator()(V a, V b) const { return lowp::min(a, b); }
+};
+
 /// Folds the lanes of `v` pairwise with `combine`, which takes two vectors or two scalars.
 template <class V, class Combine> LOWP_INLINE Lane<V> fold(V v, Combine combine) {
   if constexpr (lane_count<V> == 1) {
     return v;
   } else {
-    using Half = Lanes<Lane<V>, lane_count<V> / 2>;
-    return fold(combine(Half(v.lo), Half(v.hi)), combine);
+    return fold(combine(HalfOf<V>(v.lo), HalfOf<V>(v.hi)), combine);
   }
 }
 

@@ -1,7 +1,8 @@
 // One functor for each row of ops.def.
 //
 // operator() works on float32 lanes, to within 4 ulp. A tabled op also has `exact`, for finite x
-// other than zero within the function's domain, which decides where that is too close to call.
+// other than zero within the function's domain, which decides where the float32 result is too near
+// a rounding boundary.
 #pragma once
 
 #include <lowp/math.hpp>

@@ -8,8 +8,6 @@
 
 namespace lowp {
 
-enum class Rounding : u8 { nearest_even, toward_zero, stochastic };
-
 template <class U> struct Unpacked {
   using Bits = Lane<U>;
   using Signed = std::make_signed_t<Bits>;

@@ -14,7 +14,7 @@
 
 namespace lowp {
 
-/// A CPU kernel asks for its input this many elements at a time.
+/// A CPU kernel prefetches its input this many elements at a time.
 inline constexpr u32 kChunk = 128;
 
 /// How a span reaches memory.
@@ -122,11 +122,9 @@ struct Extent {
 
 /// Calls f(row, first column, end column) for the pieces of rows in this item's equal share.
 template <class F> LOWP_INLINE void for_each_segment(Extent extent, F f) {
-  const u32 total = extent.rows * extent.columns;
-  const auto items = static_cast<u32>(this_item().get_global_range(0));
-  const u32 share = ((total + items - 1) / items + 63U) & ~63U;
-  u32 position = static_cast<u32>(this_item().get_global_id(0)) * share;
-  const u32 end = lowp::min(position + share, total);
+  const Share share = item_share(extent.rows * extent.columns, 64);
+  const u32 end = share.end;
+  u32 position = share.first;
   u32 row = position / extent.columns;
   for (u32 column = position - row * extent.columns; position < end; column = 0, ++row) {
     const u32 length = lowp::min(extent.columns - column, end - position);
@@ -144,33 +142,33 @@ LOWP_INLINE bool is_streamed(Extent extent, u32 element_bytes) {
 /// CPU: calls f(span) for this item's spans, and look_ahead(span) before each chunk of them.
 template <class Out, class LookAhead, class F>
 LOWP_INLINE void for_each_cpu_span(Extent extent, Rows<Out> out, LookAhead look_ahead, F f) {
-  constexpr u32 kLanes = 16;
+  constexpr u32 N = kCpuLanes;
   const bool streaming = is_streamed(extent, sizeof(Out));
   // Anything smaller is likely to be in the cache.
   const bool is_large = extent.rows * extent.columns >= 1U << 19;
   for_each_segment(extent, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
     const auto address = reinterpret_cast<std::uintptr_t>(out.row(row) + column);
-    u32 to_boundary = streaming ? static_cast<u32>(-(address / sizeof(Out))) % kLanes : 0;
+    u32 to_boundary = streaming ? static_cast<u32>(-(address / sizeof(Out))) % N : 0;
     while (column < end) {
       const u32 left = end - column;
-      if (to_boundary != 0 || left < kLanes) [[unlikely]] {
+      if (to_boundary != 0 || left < N) [[unlikely]] {
         const u32 count = to_boundary != 0 ? lowp::min(to_boundary, left) : left;
-        f(Span<kLanes, Access::partial>{row, column, static_cast<int>(count)});
+        f(Span<N, Access::partial>{row, column, static_cast<int>(count)});
         column += count;
         to_boundary = 0;
         continue;
       }
-      const u32 stop = column + lowp::min(left / kLanes * kLanes, kChunk);
+      const u32 stop = column + lowp::min(left / N * N, kChunk);
       if (is_large) {
-        look_ahead(Span<kLanes, Access::whole>{row, column, kLanes});
+        look_ahead(Span<N, Access::whole>{row, column, N});
       }
       if (streaming) {
-        for (; column < stop; column += kLanes) {
-          f(Span<kLanes, Access::streamed>{row, column, kLanes});
+        for (; column < stop; column += N) {
+          f(Span<N, Access::streamed>{row, column, N});
         }
       } else {
-        for (; column < stop; column += kLanes) {
-          f(Span<kLanes, Access::whole>{row, column, kLanes});
+        for (; column < stop; column += N) {
+          f(Span<N, Access::whole>{row, column, N});
         }
       }
     }
@@ -180,14 +178,14 @@ LOWP_INLINE void for_each_cpu_span(Extent extent, Rows<Out> out, LookAhead look_
 /// GPU: calls f(span) for this item's span, if it has one. `Widest` is the widest type that the
 /// kernel loads or stores: an item takes 16 bytes of it, but at least 4 and at most 8 elements.
 template <class Widest, class F> LOWP_INLINE void with_gpu_span(Extent extent, F f) {
-  constexpr u32 kLanes = sizeof(Widest) >= 4 ? 4 : 8;
-  const auto id = static_cast<u32>(this_item().get_global_id(0));
-  const u32 spans_in_row = (extent.columns + kLanes - 1) / kLanes;
+  constexpr u32 N = sizeof(Widest) >= 4 ? kGpuWideLanes : kGpuLanes;
+  const auto id = item_id();
+  const u32 spans_in_row = (extent.columns + N - 1) / N;
   const u32 row = extent.rows == 1 ? 0 : id / spans_in_row;
-  const u32 column = (id - row * spans_in_row) * kLanes;
+  const u32 column = (id - row * spans_in_row) * N;
   if (row < extent.rows && column < extent.columns) {
-    const auto count = static_cast<int>(lowp::min(extent.columns - column, kLanes));
-    f(Span<kLanes, Access::checked>{row, column, count});
+    const auto count = static_cast<int>(lowp::min(extent.columns - column, N));
+    f(Span<N, Access::checked>{row, column, count});
   }
 }
 
@@ -206,12 +204,11 @@ LOWP_INLINE void transform(Extent extent, Rows<Out> out, F f, Inputs... inputs) 
         [&](auto span) LOWP_LAMBDA { out.store(span, f(inputs.load(span)...)); });
   } else {
     with_gpu_span<Wider<Widest, Out>>(extent, [&](auto span) LOWP_LAMBDA {
-      constexpr int kLanes = decltype(span)::lanes;
-      if (span.count == kLanes &&
-          (out.is_word_aligned(span) && ... && inputs.is_word_aligned(span))) {
-        const Span<kLanes, Access::words> words{span.row, span.column, kLanes};
+      constexpr int N = decltype(span)::lanes;
+      if (span.count == N && (out.is_word_aligned(span) && ... && inputs.is_word_aligned(span))) {
+        const Span<N, Access::words> words{span.row, span.column, N};
         const auto each_lane = [&](auto... lanes) LOWP_LAMBDA {
-          return generate<Lanes<Out, kLanes>>([&](int k) LOWP_LAMBDA { return f(lanes[k]...); });
+          return generate<Lanes<Out, N>>([&](int k) LOWP_LAMBDA { return f(lanes[k]...); });
         };
         out.store(words, each_lane(inputs.load(words)...));
       } else {
@@ -232,7 +229,7 @@ struct Places {
   template <class S> LOWP_INLINE bool is_word_aligned(S /*span*/) const { return true; }
   template <class S> LOWP_INLINE Lanes<u32, S::lanes> load(S span) const {
     const u32 first = span.row * extent.columns + span.column;
-    return generate<Lanes<u32, S::lanes>>([](int k) { return k; }) + first;
+    return lane_numbers<Lanes<u32, S::lanes>>() + first;
   }
 };
 

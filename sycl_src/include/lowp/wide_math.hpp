@@ -48,7 +48,7 @@ constexpr Wide tanh_of_half(Wide z) {
 }
 
 constexpr Wide sigmoid(Wide z) {
-  // Near 0, the small part must be added last to leave its mark. Far below, that sum would cancel.
+  // Near 0, the small part must be added last, or it is lost. Far below, that sum would cancel.
   const Exponential e = exponential(z);
   const Wide t = e.minus_one();
   const bool near_zero = z.under_pow2(0);

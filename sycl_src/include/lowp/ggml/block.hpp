@@ -1,15 +1,16 @@
-// What the codecs of ggml's formats are made of: sizes, half scales and planes of bits.
+// What the codecs of ggml's formats are made of: sizes, float16 scales and planes of bits.
 //
 // A codec is a struct that derives from its row of formats.def and has
 //
 //   header(block), scales(header)    the block's scales as stored, and as floats
 //   values<N>(block, scales, i)      N values from the i-th on; N is 8 or 16 and divides i
 //
-// and, if it is written too,
+// and, for writing,
 //
 //   encode(team, sub)                the codes and scales of a sub-block in each lane
-//   pack(writer, encoded)            for a block of one sub-block: every lane stores its own
-//   pack(staged)                     for a larger block, whose sub-blocks have met in memory
+//   encode(team, sub, guide)         the same, for a search; importance.hpp has the guide
+//   pack(writer, encoded)            for a block of one sub-block: each lane stores its block
+//   pack(staged)                     for a larger block, from its sub-blocks' codes in memory
 //
 // Each float operation is the one that ggml does, in its order, since the bytes must be the same.
 #pragma once
@@ -17,11 +18,12 @@
 #include <lowp/element.hpp>
 #include <lowp/kernel.hpp>
 #include <lowp/lane_math.hpp>
+#include <lowp/unroll.hpp>
 
 namespace lowp::ggml {
 
 namespace sizes {
-#define LOWP_GGML(name, type_id, size, sub_size, bytes, kind)                                      \
+#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance)                        \
   struct name {                                                                                    \
     static constexpr int kSize = size, kSubSize = sub_size, kSubs = size / sub_size;               \
     static constexpr int kBytes = bytes;                                                           \
@@ -30,52 +32,12 @@ namespace sizes {
 #undef LOWP_GGML
 } // namespace sizes
 
-/// Blocks follow each other without padding, so no field has any alignment.
-template <class V> LOWP_INLINE V read(const u8* p) {
-  return reinterpret_cast<const detail::Aligned<V, 1>*>(p)->value;
-}
-template <class V> LOWP_INLINE void write(u8* p, V v) {
-  reinterpret_cast<detail::Aligned<V, 1>*>(p)->value = v;
-}
-
-/// f(0) to f(Count - 1). `#pragma unroll` only reaches the driver, as a hint without its count;
-/// this lets the compiler fold the indices and keep arrays out of memory.
-template <int Count, class F> LOWP_INLINE void unrolled(F f) {
-  [&]<int... K>(std::integer_sequence<int, K...>)
-      LOWP_LAMBDA { (f(K), ...); }(std::make_integer_sequence<int, Count>());
-}
-
-/// The same calls, in a loop that makes `Step` of them at a time.
-template <int Count, int Step, class F> LOWP_INLINE void in_steps_of(F f) {
-  if constexpr (Step >= Count) {
-    unrolled<Count>(f);
-  } else {
-#pragma nounroll
-    for (int first = 0; first < Count; first += Step) {
-      unrolled<Step>([&](int k) LOWP_LAMBDA { f(first + k); });
-    }
-  }
-}
-
 /// Sixteen bytes.
 using Quad = Lanes<u32, 4>;
 inline constexpr u32 kEachByte = 0x01010101U;
 
-template <class V> LOWP_INLINE V lane_numbers() {
-  V numbers{};
-  unrolled<lane_count<V>>([&](int k) LOWP_LAMBDA { numbers[k] = k; });
-  return numbers;
-}
-
-template <class V> LOWP_INLINE Lanes<Lane<V>, 2 * lane_count<V>> concatenate(V a, V b) {
-  if constexpr (lane_count<V> == 4) {
-    return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
-  } else {
-    return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  }
-}
-
-/// Entry `index` of a table of 16 signed bytes. Selects and shifts outrun a gather.
+/// Entry `index` of a table of 16 signed bytes, by selects and shifts, which are faster than a
+/// gather.
 template <class U> LOWP_INLINE Like<float, U> look_up(const i8 (&table)[16], U index) {
   const auto word = [&](int k) LOWP_LAMBDA {
     const auto byte = [&](int j) { return static_cast<u32>(static_cast<u8>(table[4 * k + j])); };
@@ -98,12 +60,15 @@ template <class U> LOWP_INLINE Like<float, U> half_value(U bits) {
   return SoftHalf::decode(bits & 0xFFFFU);
 }
 
-/// The base of a codec whose blocks hold `Count` halves from byte `At` on.
+/// The kHeaderAt of a codec whose header is not a field of its own, so that `pack` stores it.
+inline constexpr int kNoField = -1;
+
+/// The base of a codec whose blocks hold `Count` float16 scales from byte `At` on.
 template <int At, int Count = 1> struct HalfScales {
   using Header = std::conditional_t<Count == 1, u16, u32>;
   static constexpr int kHeaderAt = At;
   static constexpr bool kHalfScales = true;
-  /// What a block that holds NaN or infinity is written as.
+  /// The header and the codes of a spoiled block, which is one that held NaN or infinity.
   static constexpr u32 kSpoiledHeader = formats::float16.nan_code(), kSpoiledCode = 0;
 
   LOWP_INLINE static u32 header(const u8* block) { return read<Header>(block + At); }
@@ -115,13 +80,13 @@ template <int At, int Count = 1> struct HalfScales {
 /// A sub-block in each lane.
 template <class F, int Size> struct SubBlock {
   F x[Size];
-  F largest;       ///< magnitude
+  F largest;       ///< the largest magnitude in x
   F block_largest; ///< the same, over the whole block
 };
 
 /// What `encode` makes of a sub-block.
 template <class U, int Size> struct Encoded {
-  U words[Size / 4]; ///< a code in each byte
+  U words[Size / 4]; ///< a code in each byte, unless the codec says otherwise
   U header;          ///< of the whole block
   U sub_scale;       ///< the sub-block's integer scale, with its minimum in the second byte
 
@@ -134,25 +99,27 @@ template <class U, int Size> struct Encoded {
   }
 };
 
-/// `Bits` bits of every code of a block, from byte `At` on. The first `Run` codes take the lowest
-/// bits of `Run` bytes, the next `Run` codes the bits above, and so on until those bytes are full.
-template <int At, int Bits, int Run> struct Plane {
+/// `Bits` bits of every code of a block, from byte `At` on. The first `Length` codes take the
+/// lowest bits of `Length` bytes, the next `Length` codes the bits above, and so on until those
+/// bytes are full.
+template <int At, int Bits, int Length> struct Plane {
   static constexpr u32 kPerByte = 8 / Bits;
   static constexpr u32 kMask = (1U << Bits) - 1;
 
   template <int N> LOWP_INLINE static Lanes<u32, N> codes(const u8* block, u32 i) {
-    const u8* bytes = block + At + i / (Run * kPerByte) * Run + i % Run;
-    return (to<u32>(read<Lanes<u8, N>>(bytes)) >> (i / Run % kPerByte * Bits)) & kMask;
+    const u8* bytes = block + At + i / (Length * kPerByte) * Length + i % Length;
+    return (to<u32>(read<Lanes<u8, N>>(bytes)) >> (i / Length % kPerByte * Bits)) & kMask;
   }
 
   /// Stores the bits of a staged block's codes from bit `lowest` up.
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged, int lowest = 0) {
     staged.template share_out<Staged::kSize / kPerByte / 16>([&](u32 piece) LOWP_LAMBDA {
       const u32 byte = 16 * piece;
-      const u32 first = byte / Run * Run * kPerByte + byte % Run;
+      const u32 first = byte / Length * Length * kPerByte + byte % Length;
       Quad packed(0);
       unrolled<kPerByte>([&](u32 k) LOWP_LAMBDA {
-        packed |= ((staged.codes(first + k * Run) >> lowest) & (kMask * kEachByte)) << (k * Bits);
+        packed |= ((staged.codes(first + k * Length) >> lowest) & (kMask * kEachByte))
+                  << (k * Bits);
       });
       write(staged.block + At + byte, packed);
     });
@@ -169,8 +136,32 @@ LOWP_INLINE void pack_nibbles(const Writer& writer, int at, const Encoded<U, 32>
   writer.put_quad(at, packed);
 }
 
+/// The bits of the largest magnitudes among the positive values, and among the negative ones. As
+/// integers, magnitudes keep their order, and infinity and NaN come last.
+template <class I> struct Peaks {
+  I above;
+  I below;
+};
+
+template <class F, int Size> LOWP_INLINE Peaks<Like<i32, F>> peaks_of(const F (&x)[Size]) {
+  Like<i32, F> highest(0);
+  Like<u32, F> lowest(kSignBit);
+  unrolled<Size>([&](int i) LOWP_LAMBDA {
+    highest = lowp::max(highest, as<i32>(x[i]));
+    lowest = lowp::max(lowest, as<u32>(x[i]));
+  });
+  return {highest, as<i32>(lowest & ~kSignBit)};
+}
+
 /// The first value of the largest magnitude, with its sign; +0 if all are zero.
 template <class F, int Size> LOWP_INLINE F extreme(const SubBlock<F, Size>& sub) {
+  if constexpr (lane_count<F> > 1) {
+    // The order matters only where both signs reach that magnitude.
+    const auto [above, below] = peaks_of(sub.x);
+    if (!any(above == below && above != 0)) [[likely]] {
+      return below > above && sub.largest != 0.0F ? -sub.largest : sub.largest;
+    }
+  }
   F found = sub.x[Size - 1];
   unrolled<Size - 1>([&](int k) LOWP_LAMBDA {
     const int i = Size - 2 - k;

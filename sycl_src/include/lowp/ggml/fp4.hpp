@@ -1,14 +1,15 @@
-// ggml's MXFP4 and NVFP4: float4_e2m1 codes, which it reads doubled, under halved scales.
+// ggml's MXFP4 and NVFP4. Their codes are float4_e2m1. Like ggml, these double each code's value,
+// which makes it an integer, and halve the scale.
 #pragma once
 
-#include <lowp/ggml/block.hpp>
+#include <lowp/ggml/search.hpp>
 
 namespace lowp::ggml {
 
-/// Code 8 is +0 here.
+/// Code 8, which is -0 in float4_e2m1, is +0 in ggml.
+inline constexpr i8 kDoubledE2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 template <class U> LOWP_INLINE Like<float, U> doubled_e2m1(U codes) {
-  constexpr i8 kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  return look_up(kTable, codes);
+  return look_up(kDoubledE2m1, codes);
 }
 
 /// An exponent byte e, nibbles. A value is e2m1 * 2^(e - 127), also for e = 255.
@@ -64,6 +65,16 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
 
 /// Four unsigned e4m3 scales, then 8 bytes of nibbles for each. The scale 0x7F is 0.
 struct ggml_nvfp4 : sizes::ggml_nvfp4 {
+  static constexpr int kHeaderAt = kNoField;
+  static constexpr bool kHalfScales = false;
+  /// The format has neither NaN nor infinity, so a block that held one decodes to zeros.
+  static constexpr u32 kSpoiledHeader = 0, kSpoiledCode = 0;
+
+  /// Half the scale that a code below 0x7F stands for.
+  template <class U> LOWP_INLINE static Like<float, U> halved_scale(U code) {
+    return code < 8U ? to<float>(as<i32>(code)) * 0x1p-10F : as<float>((code << 20) + (119U << 23));
+  }
+
   LOWP_INLINE static u32 header(const u8* /*block*/) { return 0; }
   template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U /*header*/) { return {}; }
 
@@ -71,14 +82,51 @@ struct ggml_nvfp4 : sizes::ggml_nvfp4 {
   LOWP_INLINE static Lanes<float, N> values(const u8* block, Scales<float>, u32 i) {
     using Nibbles = Plane<4, 4, 8>;
     const u32 byte = block[i / 16];
-    const u32 code = byte == 0x7F ? 0 : byte & 0x7F;
-    const float d = code < 8 ? to<float>(code) * 0x1p-10F : as<float>((code << 20) + (119U << 23));
+    const float d = halved_scale(byte == 0x7F ? 0 : byte & 0x7F);
     if constexpr (N == 8) {
       return doubled_e2m1(Nibbles::codes<8>(block, i)) * d;
     } else {
       const auto codes = concatenate(Nibbles::codes<8>(block, i), Nibbles::codes<8>(block, i + 8));
       return doubled_e2m1(codes) * d;
     }
+  }
+
+  /// ggml's rounding of a scale: ties go up, a subnormal stays one, and all from 248 on become 448.
+  template <class F> LOWP_INLINE static Like<u32, F> scale_code(F scale) {
+    const auto subnormal = lowp::min(to<i32>(lowp::min(scale, 1.0F) * 512.0F + 0.5F), 7);
+    const auto normal = (as<i32>(scale) + ((1 << 19) - (120 << 23))) >> 20;
+    return as<u32>(scale < 0x1p-6F ? subnormal : normal < 0x78 ? normal : Like<i32, F>(0x7E));
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 16>& sub) {
+    using U = Like<u32, F>;
+    constexpr float kDoubled[8] = {0, 1, 2, 3, 4, 6, 8, 12};
+    Encoded<U, 16> encoded{};
+    encoded.sub_scale = scale_code(sub.largest / 6.0F);
+    const F d = halved_scale(encoded.sub_scale);
+    U codes[16];
+    // The first of the least rounded distances. Far past the largest scale, they are all equal.
+    sweep<F, 16>([&](int i) LOWP_LAMBDA {
+      const F magnitude = lowp::abs(sub.x[i]);
+      F least = magnitude;
+      U code(0);
+      unrolled<7>([&](u32 k) LOWP_LAMBDA {
+        const F distance = lowp::abs(kDoubled[k + 1] * d - magnitude);
+        code = distance < least ? U(k + 1) : code;
+        least = lowp::min(least, distance);
+      });
+      codes[i] = code != 0U && sub.x[i] < 0.0F ? code | 8U : code;
+    });
+    encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
+    return encoded;
+  }
+
+  template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
+    staged.for_each_sub([&](u32 j, const u32* words) LOWP_LAMBDA {
+      staged.block[j] = staged.sub_scales[j];
+      write(staged.block + 4 + 8 * j, load<2>(words) | load<2>(words + 2) << 4);
+    });
   }
 };
 

@@ -1,7 +1,7 @@
 // iq4_nl and iq4_xs: nibbles that pick one of 16 unevenly spaced levels.
 #pragma once
 
-#include <lowp/ggml/search.hpp>
+#include <lowp/ggml/importance.hpp>
 
 namespace lowp::ggml {
 
@@ -30,16 +30,23 @@ struct UnevenLevels {
     encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
   }
 
-  /// The extreme goes to 127, then to -134, -133 and so on to -120.
+  /// The trials scale the extreme value to 127, then to -134, -133 and so on to -120.
   static constexpr int kTrials = 16;
+  static constexpr bool kLevelLast = false;
   template <class F> LOWP_INLINE static F inverse(int t, F peak) {
     return t == 0 ? 1.0F / (peak / 127.0F) : static_cast<float>(t - 135) / peak;
   }
   template <class F> LOWP_INLINE static F level(F x) {
     return pick(x, [](int k) { return F(kLevels[k]); });
   }
-  template <class F> LOWP_INLINE static F product(F w, F x, F level) { return w * level * x; }
   template <class F> LOWP_INLINE static auto usable(F sum) { return sum > 0.0F; }
+
+  template <class Team, class F>
+  LOWP_INLINE static F best_scale(const Team& team, const SubBlock<F, 32>& sub, const auto& guide) {
+    F weight[32];
+    usual_weights(team, guide, sub.x, 2, weight);
+    return fit_scale<UnevenLevels>(sub, weight).scale;
+  }
 };
 
 /// d, nibbles. A value is d * level.
@@ -49,8 +56,8 @@ struct iq4_nl : sizes::iq4_nl, HalfScales<0> {
   }
 
   template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
-    const F d = fit_scale<UnevenLevels>(sub).scale;
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub, const auto& guide) {
+    const F d = UnevenLevels::best_scale(team, sub, guide);
     Encoded<Like<u32, F>, 32> encoded;
     encoded.header = half_bits(d);
     UnevenLevels::set_codes(encoded, sub.x, d);
@@ -76,8 +83,8 @@ struct iq4_xs : sizes::iq4_xs, HalfScales<0> {
   }
 
   template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub) {
-    const F scale = fit_scale<UnevenLevels>(sub).scale;
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub, const auto& guide) {
+    const F scale = UnevenLevels::best_scale(team, sub, guide);
     const F d = block_extreme(team, scale) / -32.0F;
     const auto steps = lowp::clamp(nearest(reciprocal(d) * scale), -32, 31);
     Encoded<Like<u32, F>, 32> encoded;

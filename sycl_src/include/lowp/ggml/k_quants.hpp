@@ -1,27 +1,75 @@
-// q2_k to q6_k: blocks of 256, whose sub-blocks have small integer scales under the block's halves.
+// q2_k to q6_k: blocks of 256, whose sub-blocks have small integer scales under the block's float16
+// ones.
 //
 // Once the scales are rounded, the codes are chosen again to suit them. A sub-block whose scale has
 // become zero keeps the codes of its search.
 #pragma once
 
-#include <lowp/ggml/search.hpp>
+#include <lowp/ggml/importance.hpp>
+#include <lowp/ggml/refine.hpp>
 
 namespace lowp::ggml {
 
-/// The formats whose values are d * scale * code - dmin * min. Codec is fit_affine's plan, and
-/// has kTopScale and `sub_scale(scale, min)`, which narrows two integers to their stored bits.
+/// A sub-block's scale or minimum as a byte of steps, and the step as a half.
+template <class U> struct Stepped {
+  U steps;
+  U step;
+};
+
+/// Without importance, the block's largest `v` gets `Top` steps.
+template <int Top, class Team, class F>
+LOWP_INLINE Stepped<Like<u32, F>> step_by_largest(const Team& team, F v) {
+  const F top = block_max(team, v);
+  return {top > 0.0F ? as<u32>(nearest(float{Top} / top * v)) & 255U : Like<u32, F>(0),
+          half_bits(top / float{Top})};
+}
+
+/// With importance, the step is fitted to all the block's `v`, under the sub-blocks' total weights.
+template <class Codec, class Team, class F>
+LOWP_INLINE Stepped<Like<u32, F>> step_by_fit(const Team& team, F v,
+                                              const F (&totals)[Team::kSubs]) {
+  F all[Team::kSubs];
+  F steps[Team::kSubs];
+  collect(team, v, all);
+  const F step = fit_steps<Codec::kTopScale>(all, totals, steps);
+  const auto steps_of = [&](auto j) LOWP_LAMBDA { return as<u32>(to<i32>(choose(steps, j))); };
+  return {Codec::fitted_steps(steps_of, members<Team>()), half_bits(step)};
+}
+
+/// The formats whose values are d * scale * code - dmin * min. Codec is fit_affine's plan without
+/// importance, and has
+///
+///   kTopScale, kSpreadFactor     the largest integer scale; the factor for block_spread
+///   plain_weights(x, weight)     the weights without importance
+///   fitted_steps(steps_of, j)    what becomes of steps_of(j), a byte from fit_steps
+///   sub_scale(scale, min)        narrows two bytes to their stored bits
 template <class Codec, class Team, class F, int Size>
-LOWP_INLINE auto encode_affine(const Team& team, const F (&x)[Size], const F (&weight)[Size]) {
-  constexpr float kTopScale = Codec::kTopScale;
-  const AffineFit<F> fit = fit_affine<Codec>(x, weight);
-  const F top_scale = block_max(team, fit.scale);
-  const F top_min = block_max(team, -fit.min);
-  const auto as_steps = [&](F v, F top) LOWP_LAMBDA {
-    return top > 0.0F ? as<u32>(nearest(kTopScale / top * v)) & 255U : Like<u32, F>(0);
-  };
+LOWP_INLINE auto encode_affine(const Team& team, const F (&x)[Size], const auto& guide) {
+  F weight[Size];
+  AffineFit<F> fit;
+  Stepped<Like<u32, F>> scale;
+  Stepped<Like<u32, F>> min;
+  if constexpr (HasImportance<decltype(guide)>) {
+    guide.weigh(x, block_spread(team, x, Codec::kSpreadFactor), weight);
+    fit = fit_affine<FineAffine<Codec::kTop>>(x, weight);
+    F totals[Team::kSubs];
+    collect(team, sum_of(weight), totals);
+    // A loop, so that one copy of the code fits the minimums and then the scales.
+    scale = {};
+#pragma nounroll
+    for (int round = 0; round < 2; ++round) {
+      min = scale;
+      scale = step_by_fit<Codec>(team, round == 0 ? -fit.min : fit.scale, totals);
+    }
+  } else {
+    Codec::plain_weights(x, weight);
+    fit = fit_affine<Codec>(x, weight);
+    scale = step_by_largest<Codec::kTopScale>(team, fit.scale);
+    min = step_by_largest<Codec::kTopScale>(team, -fit.min);
+  }
   Encoded<Like<u32, F>, Size> encoded;
-  encoded.header = half_bits(top_scale / kTopScale) | half_bits(top_min / kTopScale) << 16;
-  encoded.sub_scale = Codec::sub_scale(as_steps(fit.scale, top_scale), as_steps(-fit.min, top_min));
+  encoded.header = scale.step | min.step << 16;
+  encoded.sub_scale = Codec::sub_scale(scale.steps, min.steps);
 
   const Scales<F> stored = Codec::scales(encoded.header);
   const F d = stored.d * to<float>(as<i32>(encoded.sub_scale & 255U));
@@ -41,7 +89,7 @@ template <class U> LOWP_INLINE auto affine_values(U codes, Scales<float> s, u32 
 struct q2_k : sizes::q2_k, HalfScales<80, 2> {
   using Codes = Plane<16, 2, 32>;
   static constexpr int kTop = 3, kTopScale = 15, kTrials = 16;
-  static constexpr float kFirstStretch = -0.5F;
+  static constexpr float kFirstStretch = -0.5F, kStretch = 0.1F, kSpreadFactor = 1;
   static constexpr bool kAbsoluteError = true;
 
   template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
@@ -54,11 +102,17 @@ struct q2_k : sizes::q2_k, HalfScales<80, 2> {
     return (scale & 15U) | (((scale >> 4) | min) & 15U) << 8;
   }
 
+  template <class Steps, class U> LOWP_INLINE static U fitted_steps(Steps steps_of, U j) {
+    return steps_of(j);
+  }
+
+  template <class F> LOWP_INLINE static void plain_weights(const F (&x)[16], F (&weight)[16]) {
+    unrolled<16>([&](int i) LOWP_LAMBDA { weight[i] = lowp::abs(x[i]); });
+  }
+
   template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub) {
-    F weight[16];
-    unrolled<16>([&](int i) LOWP_LAMBDA { weight[i] = lowp::abs(sub.x[i]); });
-    return encode_affine<q2_k>(team, sub.x, weight);
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub, const auto& guide) {
+    return encode_affine<q2_k>(team, sub.x, guide);
   }
 
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
@@ -78,7 +132,8 @@ template <int Bits> struct SixBitScales : HalfScales<0, 2> {
   using FifthBits = Plane<16, 1, 32>;
   using Nibbles = Plane<Bits == 5 ? 48 : 16, 4, 32>;
   static constexpr int kTop = (1 << Bits) - 1, kTopScale = 63, kTrials = Bits == 5 ? 16 : 21;
-  static constexpr float kFirstStretch = Bits == 5 ? -0.5F : -1.0F;
+  static constexpr float kFirstStretch = Bits == 5 ? -0.5F : -1.0F, kStretch = 0.1F;
+  static constexpr float kSpreadFactor = 2;
   static constexpr bool kAbsoluteError = false;
 
   template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
@@ -98,14 +153,26 @@ template <int Bits> struct SixBitScales : HalfScales<0, 2> {
     return lowp::min(scale, 63U) | lowp::min(min, 63U) << 8;
   }
 
-  template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub) {
+  /// For q4_k ggml does not clamp these, so a negative one among the first four spills into the top
+  /// bits of the fourth after it.
+  template <class Steps, class U> LOWP_INLINE static U fitted_steps(Steps steps_of, U j) {
+    if constexpr (Bits == 5) {
+      return steps_of(j);
+    } else {
+      return (steps_of(j) & 63U) | (j >= 4U ? steps_of(j - 4U) >> 6 << 4 : U(0));
+    }
+  }
+
+  template <class F> LOWP_INLINE static void plain_weights(const F (&x)[32], F (&weight)[32]) {
     F squares(0);
-    sweep<F, 32>([&](int i) LOWP_LAMBDA { squares += sub.x[i] * sub.x[i]; });
+    sweep<F, 32>([&](int i) LOWP_LAMBDA { squares += x[i] * x[i]; });
     const F rms = lowp::sqrt(squares / 32.0F);
-    F weight[32];
-    sweep<F, 32>([&](int i) LOWP_LAMBDA { weight[i] = rms + lowp::abs(sub.x[i]); });
-    return encode_affine<SixBitScales>(team, sub.x, weight);
+    sweep<F, 32>([&](int i) LOWP_LAMBDA { weight[i] = rms + lowp::abs(x[i]); });
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub, const auto& guide) {
+    return encode_affine<SixBitScales>(team, sub.x, guide);
   }
 
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
@@ -149,18 +216,53 @@ struct q3_k : sizes::q3_k, HalfScales<108> {
     return to<float>(as<i32>(codes) - 4) * (s.d * to<float>(as<i32>(scale) - 32));
   }
 
-  template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub) {
-    using U = Like<u32, F>;
-    F levels[16];
+  // Each of these two gives the levels of its search, the header and the integer scale.
+
+  template <class Team, class F, class U>
+  LOWP_INLINE static void search_plainly(const Team& team, const SubBlock<F, 16>& sub,
+                                         F (&levels)[16], Encoded<U, 16>& encoded) {
     const F scale = refine_levels<4>(sub, levels);
     const F top = block_extreme(team, scale);
     const F inverse = -32.0F / top;
     const auto steps = lowp::clamp(as<i32>(as<u32>(nearest(inverse * scale)) << 24) >> 24, -32, 31);
-    Encoded<U, 16> encoded;
     encoded.header = top != 0.0F ? half_bits(1.0F / inverse) : U(0);
     encoded.sub_scale = top != 0.0F ? as<u32>(steps + 32) : U(0);
-    const F d = half_value(encoded.header) * to<float>(steps);
+  }
+
+  /// The block's scales are fitted as the values of a sub-block are.
+  template <class Team, class F, class U>
+  LOWP_INLINE static void search_with_importance(const Team& team, const SubBlock<F, 16>& sub,
+                                                 const auto& guide, F (&levels)[16],
+                                                 Encoded<U, 16>& encoded) {
+    F weight[16];
+    guide.weigh(sub.x, block_spread(team, sub.x, 2), weight);
+    const ScaleFit<F> fit = fit_scale<EvenLevels<4>>(sub, weight);
+    sweep<F, 16>([&](int i) LOWP_LAMBDA { levels[i] = EvenLevels<4>::level_of(fit, sub, i); });
+
+    SubBlock<F, 16> scales;
+    F totals[16];
+    collect(team, fit.scale, scales.x);
+    collect(team, sum_of(weight), totals);
+    scales.largest = 0;
+    sweep<F, 16>([&](int j) LOWP_LAMBDA {
+      scales.largest = lowp::max(scales.largest, lowp::abs(scales.x[j]));
+    });
+    const ScaleFit<F> block = fit_scale_together<EvenLevels<32>>(team, scales, totals);
+    const F steps = EvenLevels<32>::level(block.inverse * fit.scale);
+    encoded.header = half_bits(block.scale);
+    encoded.sub_scale = scales.largest < kNegligible ? U(0) : as<u32>(to<i32>(steps) + 32);
+  }
+
+  template <class Team, class F>
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub, const auto& guide) {
+    F levels[16];
+    Encoded<Like<u32, F>, 16> encoded;
+    if constexpr (HasImportance<decltype(guide)>) {
+      search_with_importance(team, sub, guide, levels, encoded);
+    } else {
+      search_plainly(team, sub, levels, encoded);
+    }
+    const F d = half_value(encoded.header) * to<float>(as<i32>(encoded.sub_scale) - 32);
     set_centred_codes<4>(encoded, sub.x, d, [&](int i) LOWP_LAMBDA { return levels[i]; });
     return encoded;
   }
@@ -188,22 +290,16 @@ struct q6_k : sizes::q6_k, HalfScales<208> {
     return to<float>(as<i32>(codes) - 32) * (s.d * to<float>(read<i8>(block + 192 + i / 16)));
   }
 
-  /// The extreme goes to -32, then to -31.1, -31.2 and so on to -32.9.
-  struct Plan {
-    static constexpr int kTrials = 19;
-    template <class F> LOWP_INLINE static F inverse(int t, F peak) {
-      const int tenths = t == 0 ? 0 : t < 10 ? t - 10 : t - 9;
-      return -(32.0F + 0.1F * static_cast<float>(tenths)) / peak;
-    }
-    template <class F> LOWP_INLINE static F level(F x) { return ggml::level(x, -32, 31); }
-    template <class F> LOWP_INLINE static F product(F w, F x, F level) { return w * x * level; }
-    template <class F> LOWP_INLINE static auto usable(F sum) { return sum != 0.0F; }
-  };
-
   template <class Team, class F>
-  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub) {
+  LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub, const auto& guide) {
     using U = Like<u32, F>;
-    const ScaleFit<F> fit = fit_scale<Plan>(sub);
+    F weight[16];
+    if constexpr (HasImportance<decltype(guide)>) {
+      guide.read_importance(weight);
+    } else {
+      unrolled<16>([&](int i) LOWP_LAMBDA { weight[i] = sub.x[i] * sub.x[i]; });
+    }
+    const ScaleFit<F> fit = fit_scale<EvenLevels<32>>(sub, weight);
     const F top = block_extreme(team, fit.scale);
     const auto blank = lowp::abs(top) < kNegligible;
     const F inverse = -128.0F / top;

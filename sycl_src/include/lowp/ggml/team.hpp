@@ -1,12 +1,16 @@
 // A team quantizes whole blocks with one sub-block in each lane, which keeps ggml's order of
 // summation. On a CPU it is the 16 lanes of one item; on a GPU, neighbouring items of a work-group.
 //
-//   get_quad(source, stride, words)   16 bytes for each lane, `stride` bytes from lane to lane
-//   fold(v, start, f)                 f over the values of the block's sub-blocks, in their order
-//   store(encoded)                    packs the blocks
+//   member(lane)                      the number of a lane's sub-block within its block
+//   get_quad(address, words)          16 bytes for each lane, from address(lane)
+//   exchange(v, f)                    calls f(of), where of(j) is the v of the block's j-th
+//   sub-block fold(v, start, f)                 f over the values of the block's sub-blocks, in
+//   their order store(encoded)                    packs the blocks
 #pragma once
 
+#include <lowp/any_element.hpp>
 #include <lowp/ggml/block.hpp>
+#include <lowp/team.hpp>
 
 namespace lowp::ggml {
 
@@ -16,12 +20,13 @@ template <class Codec, int Members> struct Staged {
   u8* block;
   const u32* words;
   const u32* sub_scales;
+  u32 header;
   u32 member;
 
   /// Sixteen codes from the i-th on.
   LOWP_INLINE Quad codes(u32 i) const { return load<4>(words + i / 4); }
 
-  /// Has f(0) to f(Count - 1) called once each.
+  /// Divides the calls f(0) to f(Count - 1) among the members.
   template <u32 Count, class F> LOWP_INLINE void share_out(F f) const {
     unrolled<(Count + Members - 1) / Members>([&](u32 round) LOWP_LAMBDA {
       if (round * Members + member < Count) {
@@ -30,18 +35,31 @@ template <class Codec, int Members> struct Staged {
     });
   }
 
-  /// Has f() called once, by the last member, which has the least to do.
+  /// The words of the j-th sub-block.
+  LOWP_INLINE const u32* words_of(u32 j) const { return words + j * (Codec::kSubSize / 4); }
+
+  /// Has f(j, words_of(j)) called once for each sub-block.
+  template <class F> LOWP_INLINE void for_each_sub(F f) const {
+#pragma nounroll
+    for (u32 j = member; j < Codec::kSubs; j += Members) {
+      f(j, words_of(j));
+    }
+  }
+
+  /// Only the last member calls f(): share_out gives that one the least to do.
   template <class F> LOWP_INLINE void once(F f) const {
     if (member == Members - 1) {
       f();
     }
   }
 
-  LOWP_INLINE void pack(u32 header) const {
+  LOWP_INLINE void pack() const {
     Codec::pack(*this);
-    once([&]() LOWP_LAMBDA {
-      write(block + Codec::kHeaderAt, static_cast<typename Codec::Header>(header));
-    });
+    if constexpr (Codec::kHeaderAt != kNoField) {
+      once([&]() LOWP_LAMBDA {
+        write(block + Codec::kHeaderAt, static_cast<typename Codec::Header>(header));
+      });
+    }
   }
 };
 
@@ -50,8 +68,10 @@ template <class Shape, class Codec> struct Team;
 template <class Codec> struct Team<cpu, Codec> {
   using U = Lanes<u32, 16>;
   using F = Lanes<float, 16>;
-  static constexpr int kBlocks = 16 / Codec::kSubs;
+  static constexpr int kSubs = Codec::kSubs, kBlocks = 16 / kSubs;
   u8* blocks;
+
+  LOWP_INLINE static u32 member(int lane) { return lane % kSubs; }
 
   /// Transposes each of the four 4 x 4 matrices. These shuffles stay within 128 bits, so each is
   /// one instruction with AVX-512 and two with AVX2.
@@ -70,9 +90,9 @@ template <class Codec> struct Team<cpu, Codec> {
 #undef LOWP_PICK
   }
 
-  LOWP_INLINE static void get_quad(const u8* source, int stride, U (&words)[4]) {
+  template <class Address> LOWP_INLINE static void get_quad(Address address, U (&words)[4]) {
     unrolled<4>([&](int k) LOWP_LAMBDA {
-      const auto row = [&](int j) LOWP_LAMBDA { return read<Quad>(source + (k + j) * stride); };
+      const auto row = [&](int j) LOWP_LAMBDA { return read<Quad>(address(k + j)); };
       words[k] = concatenate(concatenate(row(0), row(4)), concatenate(row(8), row(12)));
     });
     transpose(words);
@@ -98,17 +118,25 @@ template <class Codec> struct Team<cpu, Codec> {
                      LOWP_LAMBDA { write(blocks + k * Codec::kBytes + at, static_cast<T>(v[k])); });
   }
 
+  template <class V> LOWP_INLINE static V from_member(V v, int j) {
+    if constexpr (kBlocks == 16) {
+      return v;
+    } else if constexpr (kBlocks == 4) {
+      const auto of = [&](int block) LOWP_LAMBDA { return Lanes<Lane<V>, 4>(v[4 * block + j]); };
+      return concatenate(concatenate(of(0), of(1)), concatenate(of(2), of(3)));
+    } else if constexpr (kBlocks == 2) {
+      return concatenate(HalfOf<V>(v[j]), HalfOf<V>(v[8 + j]));
+    } else {
+      return V(v[j]);
+    }
+  }
+
+  template <class V, class Use> LOWP_INLINE void exchange(V v, Use f) const {
+    f([&](int j) LOWP_LAMBDA { return from_member(v, j); });
+  }
+
   template <class V, class Combine> LOWP_INLINE V fold(V v, V start, Combine combine) const {
-    unrolled<Codec::kSubs>([&](int j) LOWP_LAMBDA {
-      if constexpr (kBlocks == 16) {
-        start = combine(start, v);
-      } else if constexpr (kBlocks == 2) {
-        using Half = Lanes<Lane<V>, 8>;
-        start = combine(start, concatenate(Half(v[j]), Half(v[8 + j])));
-      } else {
-        start = combine(start, V(v[j]));
-      }
-    });
+    unrolled<kSubs>([&](int j) LOWP_LAMBDA { start = combine(start, from_member(v, j)); });
     return start;
   }
 
@@ -126,31 +154,31 @@ template <class Codec> struct Team<cpu, Codec> {
       unrolled<kBlocks>([&](int b) LOWP_LAMBDA {
         const int first = b * Codec::kSubs;
         Staged<Codec, 1>{blocks + b * Codec::kBytes, words + b * Codec::kSize / 4,
-                         sub_scales + first, 0}
-            .pack(encoded.header[first]);
+                         sub_scales + first, encoded.header[first], 0}
+            .pack();
       });
     }
   }
 };
 
-/// The largest work-group of a quantize kernel; the smallest is the sub-blocks of one block.
-inline constexpr int kMaxGroup = 256;
-
 template <class Codec> struct Team<gpu, Codec> {
   using U = u32;
   using F = float;
+  static constexpr int kSubs = Codec::kSubs;
 
   struct Local {
-    u32 words[kMaxGroup * Codec::kSubSize / 4];
-    u32 values[kMaxGroup];
+    u32 words[kMaxTeamGroup * Codec::kSubSize / 4];
+    u32 values[kMaxTeamGroup];
   };
 
   u8* block;
   Local* local; ///< null if a block is one sub-block
-  bool active;  ///< an item past the end still meets every barrier
+  bool active;  ///< false past the last block: such an item stores nothing, but passes each barrier
 
-  LOWP_INLINE static void get_quad(const u8* source, int /*stride*/, U (&words)[4]) {
-    const Quad quad = load<4>(reinterpret_cast<const u32*>(source));
+  LOWP_INLINE static u32 member(int /*lane*/) { return local_id() % kSubs; }
+
+  template <class Address> LOWP_INLINE static void get_quad(Address address, U (&words)[4]) {
+    const Quad quad = load<4>(reinterpret_cast<const u32*>(address(0)));
     unrolled<4>([&](int k) LOWP_LAMBDA { words[k] = quad[k]; });
   }
   LOWP_INLINE void put_quad(int at, const U* words) const { write(block + at, load<4>(words)); }
@@ -158,19 +186,29 @@ template <class Codec> struct Team<gpu, Codec> {
     write(block + at, static_cast<T>(v));
   }
 
-  LOWP_INLINE static u32 place() { return static_cast<u32>(this_item().get_local_id(0)); }
-  LOWP_INLINE static u32 leader() { return place() / Codec::kSubs * Codec::kSubs; }
-  LOWP_INLINE static void meet() { sycl::group_barrier(this_item().get_group()); }
+  LOWP_INLINE static u32 leader() { return local_id() / Codec::kSubs * Codec::kSubs; }
+
+  template <class V, class Use> LOWP_INLINE void exchange(V v, Use f) const {
+    if constexpr (kSubs == 1) {
+      f([&](int /*j*/) { return v; });
+    } else {
+      local->values[local_id()] = as<u32>(v);
+      barrier();
+      // Unless it is volatile, PoCL repeats a load after later barriers instead of keeping its
+      // value.
+      const volatile u32* values = local->values + leader();
+      f([&](int j) LOWP_LAMBDA { return as<V>(u32{values[j]}); });
+      barrier();
+    }
+  }
 
   template <class V, class Combine> LOWP_INLINE V fold(V v, V start, Combine combine) const {
     if constexpr (Codec::kSubs == 1) {
       return combine(start, v);
     } else {
-      local->values[place()] = as<u32>(v);
-      meet();
-      unrolled<Codec::kSubs>(
-          [&](int j) LOWP_LAMBDA { start = combine(start, as<V>(local->values[leader() + j])); });
-      meet();
+      start = fold_items(local->values, std::integral_constant<u32, Codec::kSubs>(), 1, v, start,
+                         combine);
+      barrier();
       return start;
     }
   }
@@ -183,17 +221,72 @@ template <class Codec> struct Team<gpu, Codec> {
       }
     } else {
       constexpr int kWords = Codec::kSubSize / 4;
-      unrolled<kWords>([&](int k)
-                           LOWP_LAMBDA { local->words[place() * kWords + k] = encoded.words[k]; });
-      local->values[place()] = encoded.sub_scale;
-      meet();
+      unrolled<kWords>(
+          [&](int k) LOWP_LAMBDA { local->words[local_id() * kWords + k] = encoded.words[k]; });
+      local->values[local_id()] = encoded.sub_scale;
+      barrier();
       if (active) {
         Staged<Codec, Codec::kSubs>{block, local->words + leader() * kWords,
-                                    local->values + leader(), place() - leader()}
-            .pack(encoded.header);
+                                    local->values + leader(), encoded.header, member(0)}
+            .pack();
       }
     }
   }
 };
+
+/// Reads a sub-block into each lane, from the element index(lane) of `source` on.
+template <class Team, int Size, class Element, class F, class Index>
+LOWP_INLINE void read_values(const u8* source, Element element, F (&x)[Size], Index index) {
+  with_element(element, [&]<class E>(E e) LOWP_LAMBDA {
+    constexpr int kWidth = sizeof(typename E::Bits);
+    const u8* starts[lane_count<F>];
+    unrolled<lane_count<F>>([&](int k) LOWP_LAMBDA { starts[k] = source + index(k) * kWidth; });
+    unrolled<Size * kWidth / 16>([&](int q) LOWP_LAMBDA {
+      typename Team::U words[4];
+      Team::get_quad([&](int k) LOWP_LAMBDA { return starts[k] + 16 * q; }, words);
+      unrolled<4>([&](int k) LOWP_LAMBDA {
+        if constexpr (kWidth == 4) {
+          x[4 * q + k] = e.decode(words[k]);
+        } else {
+          x[8 * q + 2 * k] = e.decode(words[k] & 0xFFFFU);
+          x[8 * q + 2 * k + 1] = e.decode(words[k] >> 16);
+        }
+      });
+    });
+  });
+}
+
+/// The sum of term(0) to term(Size - 1) of every sub-block, added one by one in the block's order.
+/// In round j, every lane goes on from the sum so far, and the j-th sub-block's result is kept.
+template <int Size, class Team, class Term>
+LOWP_INLINE typename Team::F sum_over_block(const Team& team, Term term) {
+  typename Team::F sum(0);
+#pragma nounroll
+  for (int j = 0; j < Team::kSubs; ++j) {
+    unrolled<Size>([&](int i) LOWP_LAMBDA { sum += term(i); });
+    team.exchange(sum, [&](auto of) LOWP_LAMBDA { sum = of(j); });
+  }
+  return sum;
+}
+
+/// Gives every lane the `v` of each sub-block of its block.
+template <class Team, class V>
+LOWP_INLINE void collect(const Team& team, V v, V (&all)[Team::kSubs]) {
+  team.exchange(v, [&](auto of) LOWP_LAMBDA {
+    unrolled<Team::kSubs>([&](int j) LOWP_LAMBDA { all[j] = of(j); });
+  });
+}
+
+/// Each lane's member(lane).
+template <class Team> LOWP_INLINE typename Team::U members() {
+  return generate<typename Team::U>([](int lane) { return Team::member(lane); });
+}
+
+/// all[j] in each lane, which has its own j.
+template <class V, int Count, class U> LOWP_INLINE V choose(const V (&all)[Count], U j) {
+  V chosen = all[0];
+  unrolled<Count>([&](u32 k) LOWP_LAMBDA { chosen = j == k ? all[k] : chosen; });
+  return chosen;
+}
 
 } // namespace lowp::ggml

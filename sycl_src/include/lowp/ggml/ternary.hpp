@@ -28,8 +28,8 @@ struct tq2_0 : sizes::tq2_0, HalfScales<64>, Ternary {
   }
 };
 
-/// A byte is a fraction of 256 whose digits in base 3 are codes. 32 bytes hold five runs of 32
-/// codes, 16 bytes five runs of 16, and 4 bytes four runs of 4. Then d.
+/// A byte is a fraction of 256 whose digits in base 3 are codes. 32 bytes hold five slices of 32
+/// codes, 16 bytes five slices of 16, and 4 bytes four slices of 4. Then d.
 struct tq1_0 : sizes::tq1_0, HalfScales<52>, Ternary {
   /// 3^n for n up to 4.
   template <class U> LOWP_INLINE static U power_of_3(U n) {
@@ -63,16 +63,17 @@ struct tq1_0 : sizes::tq1_0, HalfScales<52>, Ternary {
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
     staged.template share_out<3>([&](u32 piece) LOWP_LAMBDA {
       const u32 first = piece < 2 ? 16 * piece : 160;
-      const u32 run = piece < 2 ? 32 : 16;
+      const u32 length = piece < 2 ? 32 : 16;
       Quad numbers(0);
-      unrolled<5>([&](u32 digit)
-                      LOWP_LAMBDA { numbers = numbers * 3U + staged.codes(first + digit * run); });
+      unrolled<5>([&](u32 digit) LOWP_LAMBDA {
+        numbers = numbers * 3U + staged.codes(first + digit * length);
+      });
       write(staged.block + 16 * piece, as_fractions(numbers));
     });
     staged.once([&]() LOWP_LAMBDA {
-      const Quad runs = staged.codes(240);
+      const Quad slices = staged.codes(240);
       write(staged.block + 48,
-            as_fractions(runs[0] * 81 + runs[1] * 27 + runs[2] * 9 + runs[3] * 3));
+            as_fractions(slices[0] * 81 + slices[1] * 27 + slices[2] * 9 + slices[3] * 3));
     });
   }
 };

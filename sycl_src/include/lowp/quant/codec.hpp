@@ -11,10 +11,13 @@ public:
       : mask_((1U << f.mantissa_bits) - 1),
         sign_(f.kind == Kind::signed_int ? 1U << (f.mantissa_bits - 1) : 0) {}
 
-  /// The largest magnitude on both sides of the middle code.
+  /// How far the codes reach both above and below the middle one: 127 for int8 and uint8.
   constexpr float largest() const { return static_cast<float>(mask_ >> 1); }
   constexpr float lowest_code() const { return -static_cast<float>(sign_); }
   constexpr float highest_code() const { return static_cast<float>(mask_ - sign_); }
+
+  /// The distance between the values on either side of `magnitude`.
+  template <class F> LOWP_INLINE F step_at(F /*magnitude*/) const { return 1; }
 
   /// The zero point is added after rounding. NaN gets the code of 0.
   template <class F, class Z> LOWP_INLINE Like<u32, F> encode(F x, Z zero_point) const {
@@ -34,56 +37,47 @@ private:
   u32 sign_;
 };
 
-/// For formats of 8 bits or fewer. It holds what `narrow` and `widen` would derive from the format
-/// in each turn of a loop that has branches.
+/// For formats of 8 bits or fewer.
 class FloatCodec {
 public:
   constexpr explicit FloatCodec(Format f)
-      : dropped_(23 - f.mantissa_bits), sign_shift_(32 - f.width()), sign_(f.sign_mask()),
-        max_code_(f.max_code()), nan_code_(f.nan_code()),
-        infinity_code_(f.has_infinity() ? f.max_code() + 1 : ~0U),
-        unsigned_code_(f.kind == Kind::fnuz ? 0 : ~0U), largest_(widen(f.max_code(), f)),
-        smallest_normal_(as<u32>(pow2(f.min_exponent()))),
-        smallest_(pow2(f.min_exponent() - f.mantissa_bits)) {}
+      : converter_(f), rounder_(f, true), nan_code_(f.nan_code()),
+        largest_(converter_.widen(f.max_code())) {}
 
   constexpr float largest() const { return largest_; }
 
+  template <class F> LOWP_INLINE F step_at(F magnitude) const {
+    return rounder_.step_at(magnitude);
+  }
+
   template <class F, class Z> LOWP_INLINE Like<u32, F> encode(F x, Z /*zero_point*/) const {
-    using U = Like<u32, F>;
-    const U magnitude = lowp::min(as<u32>(x) & ~kSignBit, as<u32>(largest_));
-    // Adding a number with the ulp of the result leaves the rounded significand in the low bits.
-    // Those start from an even number, which takes the bias out of the exponent added next.
-    const U power = lowp::max(magnitude, smallest_normal_) & kInfinityBits;
-    const U anchor = power + ((dropped_ << 23) + (-(smallest_normal_ >> dropped_) & 0xFFU));
-    const U code =
-        (as<u32>(as<float>(magnitude) + as<float>(anchor)) + (power >> dropped_)) & 0xFFU;
-    const U with_sign =
-        code == unsigned_code_ ? code : code | ((as<u32>(x) >> sign_shift_) & sign_);
-    return x != x ? U(nan_code_) : with_sign;
+    return x != x ? Like<u32, F>(nan_code_) : rounder_.code(x);
   }
 
   template <class U> LOWP_INLINE Like<float, U> decode(U codes) const {
-    const U magnitude = codes & (sign_ - 1);
-    const U normal = (magnitude << dropped_) + (smallest_normal_ - (1U << 23));
-    const U subnormal = as<u32>(to<float>(as<i32>(magnitude)) * smallest_);
-    U bits = as<i32>(normal) < as<i32>(smallest_normal_) ? subnormal : normal;
-    bits = as<i32>(magnitude) > as<i32>(max_code_) ? U(kQuietNanBits) : bits;
-    bits = magnitude == infinity_code_ ? U(kInfinityBits) : bits;
-    bits = codes == (sign_ | unsigned_code_) ? U(kQuietNanBits) : bits;
-    return as<float>(bits | ((codes << sign_shift_) & kSignBit));
+    return converter_.widen(codes);
   }
 
 private:
-  u32 dropped_;
-  u32 sign_shift_;
-  u32 sign_;
-  u32 max_code_;
+  Converter converter_;
+  ByteRounder rounder_;
   u32 nan_code_;
-  u32 infinity_code_; ///< no code, if there is no infinity
-  u32 unsigned_code_; ///< the magnitude that takes no sign: 0 if -0 is NaN, else none
   float largest_;
-  u32 smallest_normal_; ///< as the bits of a float32
-  float smallest_;
 };
+
+/// One of the codec's two values around `x`, by the rule of lp.cast: the one further from zero if
+/// the way to it that `x` has covered, as a fraction of 2^32, exceeds `noise`. Saturating is left
+/// to `encode`.
+template <class Codec, class F>
+LOWP_INLINE F round_stochastically(const Codec& codec, F x, Like<u32, F> noise) {
+  // This is past every codec's range, and keeps infinity out of the conversions.
+  constexpr float kFar = 0x1p20F;
+  const F magnitude = lowp::abs(x) < kFar ? lowp::abs(x) : F(kFar);
+  const F step = codec.step_at(magnitude);
+  const F steps = magnitude / step;
+  const F whole = to<float>(to<i32>(steps));
+  const F rounded = (to<u32>((steps - whole) * 0x1p32F) > noise ? whole + 1.0F : whole) * step;
+  return x != x ? x : as<float>(as<u32>(rounded) | (as<u32>(x) & kSignBit));
+}
 
 } // namespace lowp::quant

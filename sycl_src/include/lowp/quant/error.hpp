@@ -1,9 +1,9 @@
 // The sums behind lp.error, in float32 alone.
 #pragma once
 
-#include <lowp/element.hpp>
-#include <lowp/lane_math.hpp>
+#include <lowp/any_element.hpp>
 #include <lowp/quant/walk.hpp>
+#include <lowp/reader.hpp>
 
 namespace lowp::quant {
 
@@ -28,17 +28,16 @@ template <class W> LOWP_INLINE auto split_float64(W codes) {
 /// A dense array of float16, bfloat16, float32 or float64.
 struct Floats {
   const char* data;
-  Format format;
+  u32 word; ///< Format::unpack's argument
 
   template <class S> LOWP_INLINE TwoFloats<Lanes<float, S::lanes>> load(S span) const {
-    if (format.width() == 32) {
-      return {as<float>(get(pointer_to<u32>(data), span)), 0};
-    }
-    if (format.width() == 64) {
+    if (Format::unpack(word).width() == 64) {
       return split_float64(get(pointer_to<u64>(data), span));
     }
-    const auto codes = get(pointer_to<u16>(data), span);
-    return {format.exponent_bits == 8 ? BFloat16::decode(codes) : SoftHalf::decode(codes), 0};
+    const auto widened = [&]<class E>(E) LOWP_LAMBDA {
+      return flat_reader<E>(pointer_to<typename E::Bits>(data)).read(span);
+    };
+    return {with_element(AnyValue(word), widened), 0};
   }
 };
 
@@ -48,12 +47,16 @@ template <class F> struct Squares {
   F sum = 0;
   F lost = 0; ///< Kahan's compensation
   F largest = 0;
+  F largest_difference = 0; ///< without its factor, and without a positive shift
   I shift = 0;
 
-  /// Adds the term a - b + rest. Scaling down comes first, so that the difference cannot overflow.
-  LOWP_INLINE void add(F a, F b, F rest) {
+  /// Adds the term (a - b + rest) * factor, for a factor from 0 to 1. Scaling down comes first, so
+  /// that the difference cannot overflow.
+  LOWP_INLINE void add(F a, F b, F rest, F factor) {
     const F down = pow2(lowp::min(shift, 0));
-    const F term = ((a * down - b * down) + rest * down) * pow2(lowp::max(shift, 0));
+    const F difference = (a * down - b * down) + rest * down;
+    const F term = difference * (factor * pow2(lowp::max(shift, 0)));
+    largest_difference = lowp::max(largest_difference, lowp::abs(difference));
     largest = lowp::max(largest, lowp::abs(term));
     const F addend = lowp::fma(term, term, -lost);
     const F total = sum + addend;
@@ -63,30 +66,31 @@ template <class F> struct Squares {
 
   /// The shift that brings `largest` into [2^-54, 2^55], where 2^14 squares sum within range.
   LOWP_INLINE I needed_shift(bool across_lanes) const {
-    const F top =
-        across_lanes ? F(fold(largest, [](auto a, auto b) { return lowp::max(a, b); })) : largest;
+    // A difference that has overflowed counts even under the factor 0.
+    const F own = largest_difference < kInfinity ? largest : largest_difference;
+    const F top = across_lanes ? F(fold(own, Max())) : own;
     return top > 0x1p40F ? I(-84) : (top < 0x1p-40F && top > 0.0F ? I(95) : I(0));
   }
 };
 
-/// The planes of the output, which has a column for each item, or by column for each lane.
-enum Plane : u8 { kSignal, kSignalShift, kNoise, kNoiseShift, kLargest, kNonFinite };
-
-template <class Shape>
-LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_size,
-                         Floats reference, Floats x) {
-  // More lanes of all these sums would not fit a GPU's registers.
-  constexpr u32 N = is_cpu<Shape> ? 16 : 2;
+/// `out` has a row of `row_size` floats for each ErrorSum. An item fills one column of it, or one
+/// for each of its lanes if the tile is by column. If `Weighted`, each element's terms are
+/// multiplied by its entry of `factors`, the square root of its importance.
+template <class Shape, bool Weighted>
+LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 row_size, Floats reference,
+                         Floats x, const u32* factors) {
+  constexpr u32 N = is_cpu<Shape> ? kCpuLanes : kGpuErrorLanes;
   using F = Lanes<float, N>;
   const u32 column = tile.by_column ? item_id() * N : item_id();
-  if (column >= plane_size) {
+  if (column >= row_size) {
     return;
   }
   const Walk<Shape, N> walk(tile, team, steps);
   Squares<F> signal;
   Squares<F> noise;
   F non_finite;
-  // Ordinary data takes one pass. That also finds the shifts for a second, if it is not ordinary.
+  // Most data takes one pass. If that meets magnitudes whose squares would overflow or underflow,
+  // a second pass sums them again, multiplied by a power of two.
 #pragma nounroll
   for (bool shifted = false;; shifted = true) {
     non_finite = 0;
@@ -95,8 +99,12 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_s
       const auto v = x.load(span);
       const auto finite = lowp::abs(r.high) < kInfinity && lowp::abs(v.high) < kInfinity;
       const F wanted = finite ? r.high : F(0);
-      signal.add(wanted, F(0), F(0));
-      noise.add(finite ? v.high : F(0), wanted, finite ? v.low - r.low : F(0));
+      F factor(1);
+      if constexpr (Weighted) {
+        factor = flat_reader<Float32>(factors).read(span);
+      }
+      signal.add(wanted, F(0), F(0), factor);
+      noise.add(finite ? v.high : F(0), wanted, finite ? v.low - r.low : F(0), factor);
       non_finite += finite ? F(0) : F(1);
     });
     const auto signal_shift = signal.needed_shift(!tile.by_column);
@@ -108,8 +116,8 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_s
     noise = {.shift = noise_shift};
   }
 
-  const auto write = [&](Plane plane, F lanes, auto combine) LOWP_LAMBDA {
-    float* place = out + u64{plane} * plane_size + column;
+  const auto report = [&](ErrorSum sum, F lanes, auto combine) LOWP_LAMBDA {
+    float* place = out + static_cast<u64>(sum) * row_size + column;
     if (tile.by_column) {
       store(place, lanes);
     } else {
@@ -117,13 +125,12 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 plane_s
     }
   };
   const auto plus = [](auto a, auto b) { return a + b; };
-  const auto larger = [](auto a, auto b) { return lowp::max(a, b); };
-  write(kSignal, signal.sum, plus);
-  write(kSignalShift, to<float>(signal.shift), larger);
-  write(kNoise, noise.sum, plus);
-  write(kNoiseShift, to<float>(noise.shift), larger);
-  write(kLargest, noise.largest, larger);
-  write(kNonFinite, non_finite, plus);
+  report(ErrorSum::signal, signal.sum, plus);
+  report(ErrorSum::signal_shift, to<float>(signal.shift), Max());
+  report(ErrorSum::noise, noise.sum, plus);
+  report(ErrorSum::noise_shift, to<float>(noise.shift), Max());
+  report(ErrorSum::largest, noise.largest_difference, Max());
+  report(ErrorSum::non_finite, non_finite, plus);
 }
 
 } // namespace lowp::quant

@@ -3,8 +3,9 @@
 // They are kept as bits: integer order is then that of the magnitudes, with infinity and NaN last.
 #pragma once
 
-#include <lowp/lane_math.hpp>
 #include <lowp/quant/walk.hpp>
+#include <lowp/reader.hpp>
+#include <lowp/team.hpp>
 
 namespace lowp::quant {
 
@@ -46,41 +47,27 @@ template <int Count = 16> LOWP_INLINE Lanes<u32, 16> largest_of_each(const Lanes
   }
 }
 
-/// The largest work-group of a kernel that calls `across_team`.
-inline constexpr u32 kMaxGroup = 512;
-
 /// The extremes of all lanes of a team, for each of its items. The whole work-group must call this.
 template <class Shape, class U>
 LOWP_INLINE Extremes<u32> across_team(Extremes<U> lanes, u32 team, bool symmetric) {
-  const auto larger = [](auto a, auto b) { return lowp::max(a, b); };
-  Extremes<u32> own{fold(lanes.above, larger), fold(lanes.below, larger)};
+  Extremes<u32> own{fold(lanes.above, Max()), fold(lanes.below, Max())};
   if constexpr (!is_cpu<Shape>) {
-    const auto group = this_item().get_group();
-    auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<u32[2][kMaxGroup]>(group);
-    const auto id = static_cast<u32>(this_item().get_local_id(0));
+    auto& slots = *local_memory<u32[2][kMaxTeamGroup]>();
     // Each round combines up to 16 items that lie `step` apart.
 #pragma nounroll
-    for (u32 step = 1; step < team; step *= 16) {
+    for (u32 step = 1, left = team; left > 1; step *= 16, left /= 16) {
       if (step > 1) {
-        sycl::group_barrier(group);
+        barrier();
       }
-      shared[0][id] = own.above;
+      const u32 count = lowp::min(left, 16U);
+      own.above = fold_items(slots[0], count, step, own.above, 0U, Max());
       if (!symmetric) {
-        shared[1][id] = own.below;
-      }
-      sycl::group_barrier(group);
-#pragma nounroll
-      for (u32 distance = step; distance < lowp::min(team, 16 * step); distance += step) {
-        own.above = lowp::max(own.above, shared[0][id ^ distance]);
-        own.below = symmetric ? 0 : lowp::max(own.below, shared[1][id ^ distance]);
+        own.below = fold_items(slots[1], count, step, own.below, 0U, Max());
       }
     }
   }
   return own;
 }
-
-using Atomic = sycl::atomic_ref<u32, sycl::memory_order::relaxed, sycl::memory_scope::device,
-                                sycl::access::address_space::global_space>;
 
 /// Raises the extremes in `above` and `below`, one of each for a scale, to those of the tile.
 template <class Shape, class Element>
@@ -89,19 +76,13 @@ LOWP_INLINE void find_extremes(Tile tile, u32 team, u32 steps, u32* above, u32* 
   using U = Lanes<u32, kLanes<Shape>>;
   const Walk<Shape> walk(tile, team, steps);
   ExtremesFinder<U> finder(symmetric);
-  walk.for_each([&](auto span) LOWP_LAMBDA { finder.add(Element::decode(get(x, span))); });
+  walk.for_each([&](auto span) LOWP_LAMBDA { finder.add(flat_reader<Element>(x).read(span)); });
 
-  // Most items change nothing, and a read is much cheaper than an atomic update.
-  const auto raise = [](u32& slot, u32 value) LOWP_LAMBDA {
-    if (value > Atomic(slot).load()) {
-      Atomic(slot).fetch_max(value);
-    }
-  };
   const Extremes<u32> run = across_team<Shape>(finder.lanes(), team, symmetric);
   const auto merge = [&](u32* slots, U lanes, u32 of_run) LOWP_LAMBDA {
     if (!tile.by_column) {
       if ((item_id() & (team - 1)) == 0) {
-        raise(slots[walk.scale], of_run);
+        atomic_raise(slots[walk.scale], of_run);
       }
     } else if (tile.block <= steps) {
       // No other item of this launch has these scales.
@@ -112,7 +93,7 @@ LOWP_INLINE void find_extremes(Tile tile, u32 team, u32 steps, u32* above, u32* 
 #pragma unroll
       for (u32 k = 0; k < kLanes<Shape>; ++k) {
         if (k < walk.width) {
-          raise(slots[walk.scale + k], lanes[k]);
+          atomic_raise(slots[walk.scale + k], lanes[k]);
         }
       }
     }

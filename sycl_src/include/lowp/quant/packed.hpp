@@ -1,14 +1,28 @@
 // Codes of 4, 6, 8 or 16 bits as one stream of bits, the first code in the lowest bits.
 #pragma once
 
-#include <lowp/quant/tile.hpp>
+#include <lowp/spans.hpp>
 
 namespace lowp::quant {
 
 /// A span must start on a byte. If it ends inside one, a store clears the rest of that byte.
+/// `width` is the bits in a code.
 struct Packed {
   u8* bytes;
   int width;
+
+  /// The codes from `index` up to the first one that starts on a byte.
+  LOWP_INLINE u32 codes_to_boundary(u32 index) const {
+    return -index & (width == 4 ? 1U : width == 6 ? 3U : 0U);
+  }
+
+  /// One code, which may start inside a byte.
+  LOWP_INLINE u32 code(u32 index) const {
+    const u32 bit = index % 4 * width;
+    const u8* p = bytes + index / 4 * (width / 2) + bit / 8;
+    const u32 pair = bit % 8 + width > 8 ? p[0] | p[1] << 8 : p[0];
+    return (pair >> bit % 8) & ((1U << width) - 1);
+  }
 
   template <int N, Access A> LOWP_INLINE Lanes<u32, N> load(Span<N, A> span) const {
     if (width == 8) {
@@ -25,7 +39,7 @@ struct Packed {
     Bytes dense;
     if constexpr (Span<N, A>::is_whole) {
       const u8* p = bytes + span.column / 4 * 3;
-      const Lanes<u32, 4> words = {load_word(p), load_word(p + 4), load_word(p + 8), 0};
+      const Lanes<u32, 4> words = {read<u32>(p), read<u32>(p + 4), read<u32>(p + 8), 0};
       dense = __builtin_bit_cast(Bytes, words);
     } else {
       dense = to<u8>(get(bytes, sextet_bytes(span)));
@@ -48,7 +62,7 @@ struct Packed {
     }
     using Bytes = Lanes<u8, N>;
     if constexpr (!Span<N, A>::is_whole) {
-      const auto lanes = generate<Lanes<i32, N>>([](int k) { return k; });
+      const auto lanes = lane_numbers<Lanes<i32, N>>();
       codes = lanes < span.count ? codes : Lanes<u32, N>(0);
     }
     if (width == 4) {
@@ -70,10 +84,6 @@ struct Packed {
   }
 
 private:
-  LOWP_INLINE static u32 load_word(const u8* p) {
-    return __builtin_bit_cast(u32, lowp::load<4>(p));
-  }
-
   template <int N, Access A> LOWP_INLINE static auto nibble_bytes(Span<N, A> span) {
     constexpr Access kAccess = A == Access::streamed ? Access::whole : A;
     return Span<N / 2, kAccess>{0, span.column / 2, (span.count + 1) / 2};

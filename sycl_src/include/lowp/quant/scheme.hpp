@@ -1,4 +1,5 @@
-// Each family's arithmetic: from extremes to a scale, and with that from values to codes and back.
+// The arithmetic of each Scaling: from extremes to a scale, and with that from values to codes and
+// back.
 #pragma once
 
 #include <lowp/element.hpp>
@@ -6,42 +7,38 @@
 #include <lowp/quant/extremes.hpp>
 #include <lowp/quant/packed.hpp>
 
-/// `extra` holds the zero points, or nvfp4's tensor scale.
+/// `extra` holds the zero points, or nvfp4's tensor scale. `element` is the format of the codes.
 #define LOWP_SCHEME_ARGUMENTS                                                                      \
   LOWP_OUT(scales), LOWP_OUT(extra), lowp::u32 element, lowp::u32 options
 
 namespace lowp::quant {
 
-enum class Family : u8 {
-  scaled,       ///< float32 scales and optional zero points, as in ONNX
-  mx,           ///< e8m0 scales
-  nvfp4,        ///< e4m3 scales under a tensor scale
-  nvfp4_tensor, ///< that tensor scale itself
-};
-enum class ScaleMode : u8 { floor, ceil, even, rceil };
-
 struct Options {
-  Family family;
+  Scaling scaling;
   ScaleMode mode;
   bool has_zero_point;
   bool symmetric;
   /// Whether codes narrower than a byte take a byte each.
   bool unpacked;
+  /// Whether a scaled format stores its scales in 16 bits, and if so, whether as bfloat16.
+  bool short_scales;
+  bool bfloat16_scales;
 
-  /// From bit 0: two bits of family, two of mode, then the flags.
+  /// From bit 0: two bits of scaling, two of mode, then the flags.
   constexpr explicit Options(u32 word)
-      : family(static_cast<Family>(word & 3U)), mode(static_cast<ScaleMode>((word >> 2) & 3U)),
+      : scaling(static_cast<Scaling>(word & 3U)), mode(static_cast<ScaleMode>((word >> 2) & 3U)),
         has_zero_point((word & 16U) != 0), symmetric((word & 32U) != 0),
-        unpacked((word & 64U) != 0) {}
+        unpacked((word & 64U) != 0), short_scales((word & 128U) != 0),
+        bfloat16_scales((word & 256U) != 0) {}
 };
 
-/// A scale and a zero point as they are stored.
-template <class U> struct Stored {
+/// A scale and a zero point as they are stored, but that a scale of 16 bits is widened to float32.
+template <class U> struct ScaleCodes {
   U scale;
   U zero_point;
 };
 
-/// A value is divided by `factor` in the scaled family, and multiplied by it in the others.
+/// A value is divided by `factor` under Scaling::scaled, and multiplied by it under the others.
 template <class F> struct Encoding {
   F factor;
   F zero_point;
@@ -79,20 +76,21 @@ template <class Codec> class Scheme {
   static constexpr int kMxFractionBits = kInteger ? 6 : 0;
 
 public:
-  LOWP_INLINE Scheme(char* scales, char* extra, Format element, Options options)
-      : scales_(scales), extra_(extra), element_(element), options_(options), codec_(element),
+  LOWP_INLINE Scheme(char* scales, char* extra, Format format, Options options)
+      : scales_(scales), extra_(extra), format_(format), options_(options), codec_(format),
         tensor_scale_(is_nvfp4() ? *pointer_to<float>(extra) : 1.0F) {}
 
   LOWP_INLINE bool symmetric() const { return !kInteger || options_.symmetric; }
 
-  /// Spelt out, so that a kernel has no code for the widths that its codec lacks.
+  /// The width is chosen among constants, so that the compiler drops the widths that this codec
+  /// never has.
   LOWP_INLINE Packed packed(u8* data) const {
-    const int width = options_.unpacked ? 8 : element_.width();
+    const int width = options_.unpacked ? 8 : format_.width();
     return {data, width == 8 ? 8 : width == 4 ? 4 : kInteger ? 16 : 6};
   }
 
-  template <class U> LOWP_INLINE Stored<U> choose(Extremes<U> extremes) const {
-    if (options_.family == Family::mx) {
+  template <class U> LOWP_INLINE ScaleCodes<U> choose(Extremes<U> extremes) const {
+    if (options_.scaling == Scaling::mx) {
       return {choose_mx(extremes.above), 0};
     }
     if (is_nvfp4()) {
@@ -102,34 +100,39 @@ public:
     return choose_scaled(extremes);
   }
 
-  template <class S, class U> LOWP_INLINE void store(S span, Stored<U> stored) const {
+  template <class S, class U> LOWP_INLINE void store(S span, ScaleCodes<U> stored) const {
     if (has_byte_scales()) {
       put(pointer_to<u8>(scales_), span, stored.scale);
       return;
     }
-    put(pointer_to<u32>(scales_), span, stored.scale);
-    if (has_zero_point() && element_.width() == 16) {
+    if (options_.short_scales) {
+      put(pointer_to<u16>(scales_), span, shortened(as<float>(stored.scale)));
+    } else {
+      put(pointer_to<u32>(scales_), span, stored.scale);
+    }
+    if (has_zero_point() && format_.width() == 16) {
       put(pointer_to<u16>(extra_), span, stored.zero_point);
     } else if (has_zero_point()) {
       put(pointer_to<u8>(extra_), span, stored.zero_point);
     }
   }
 
-  template <class S> LOWP_INLINE Stored<Lanes<u32, S::lanes>> load(S span) const {
+  template <class S> LOWP_INLINE ScaleCodes<Lanes<u32, S::lanes>> load(S span) const {
     if (has_byte_scales()) {
       return {get(pointer_to<u8>(scales_), span), 0};
     }
-    const auto scale = get(pointer_to<u32>(scales_), span);
+    const auto scale = options_.short_scales ? as<u32>(widened(get(pointer_to<u16>(scales_), span)))
+                                             : get(pointer_to<u32>(scales_), span);
     if (!has_zero_point()) {
       return {scale, 0};
     }
-    return {scale, element_.width() == 16 ? get(pointer_to<u16>(extra_), span)
-                                          : get(pointer_to<u8>(extra_), span)};
+    return {scale, format_.width() == 16 ? get(pointer_to<u16>(extra_), span)
+                                         : get(pointer_to<u8>(extra_), span)};
   }
 
-  template <class U> LOWP_INLINE Encoding<Like<float, U>> encoding(Stored<U> stored) const {
+  template <class U> LOWP_INLINE Encoding<Like<float, U>> encoding(ScaleCodes<U> stored) const {
     using F = Like<float, U>;
-    if (options_.family == Family::mx) {
+    if (options_.scaling == Scaling::mx) {
       // The reciprocal of 2^127 is a subnormal.
       const U bits = stored.scale == 254U ? U(1U << 22) : (254U - stored.scale) << 23;
       return {stored.scale == kMxNan ? F(kQuietNan) : as<float>(bits), 0};
@@ -142,15 +145,19 @@ public:
   }
 
   template <class F, class G> LOWP_INLINE Like<u32, F> encode(F x, Encoding<G> by) const {
-    if (options_.family == Family::scaled) {
-      return codec_.encode(x / by.factor, by.zero_point);
-    }
-    return codec_.encode(x * by.factor * pow2(kMxFractionBits), 0.0F);
+    return encode_after(x, by, [](F scaled) LOWP_LAMBDA { return scaled; });
   }
 
-  template <class U> LOWP_INLINE Decoding<Like<float, U>> decoding(Stored<U> stored) const {
+  /// With stochastic rounding. `noise` is uniform over its 32 bits.
+  template <class F, class G>
+  LOWP_INLINE Like<u32, F> encode(F x, Encoding<G> by, Like<u32, F> noise) const {
+    return encode_after(
+        x, by, [&](F scaled) LOWP_LAMBDA { return round_stochastically(codec_, scaled, noise); });
+  }
+
+  template <class U> LOWP_INLINE Decoding<Like<float, U>> decoding(ScaleCodes<U> stored) const {
     using F = Like<float, U>;
-    if (options_.family == Family::mx) {
+    if (options_.scaling == Scaling::mx) {
       // 2^-127, the scale of a block of zeros, is split in two: a subnormal factor is slow.
       const F scale = as<float>(lowp::max(stored.scale, 1U) << 23);
       const F half = stored.scale == 0U ? F(0.5F) : F(1);
@@ -162,31 +169,51 @@ public:
     return {zero_point(stored), 1, as<float>(stored.scale)};
   }
 
-  /// The codes of `Element` that are nearest to the values of `codes`.
-  template <class Element, class U, class G> LOWP_INLINE U decode(U codes, Decoding<G> by) const {
+  /// The values of `codes`, rounded to nearest or to odd.
+  template <class U, class G>
+  LOWP_INLINE Like<float, U> decode(U codes, Decoding<G> by, bool to_odd = false) const {
     using F = Like<float, U>;
     const F value = codec_.decode(codes);
     const F exact = (kInteger ? value - by.zero_point : value) * by.exact;
     // A product with a power of two is exact already.
-    const bool direct = std::is_same_v<Element, Float32> || options_.family == Family::mx;
-    return lowp::encode(Element(), direct ? exact * by.scale : product_to_odd(exact, F(by.scale)));
+    const bool direct = !to_odd || options_.scaling == Scaling::mx;
+    return direct ? exact * by.scale : product_to_odd(exact, F(by.scale));
   }
 
 private:
-  LOWP_INLINE bool is_nvfp4() const { return !kInteger && options_.family == Family::nvfp4; }
-  LOWP_INLINE bool has_byte_scales() const { return options_.family == Family::mx || is_nvfp4(); }
+  LOWP_INLINE bool is_nvfp4() const { return !kInteger && options_.scaling == Scaling::nvfp4; }
+  LOWP_INLINE bool has_byte_scales() const { return options_.scaling == Scaling::mx || is_nvfp4(); }
   LOWP_INLINE bool has_zero_point() const { return kInteger && options_.has_zero_point; }
 
-  template <class U> LOWP_INLINE Like<float, U> zero_point(Stored<U> stored) const {
+  template <class U> LOWP_INLINE Like<float, U> zero_point(ScaleCodes<U> stored) const {
     return kInteger ? codec_.decode(stored.zero_point) : Like<float, U>(0);
   }
 
-  /// NaN or infinity among the values makes the scale NaN.
-  template <class U> LOWP_INLINE Stored<U> choose_scaled(Extremes<U> extremes) const {
+  /// The codes of `x`, which goes through `round` once it is scaled.
+  template <class F, class G, class Round>
+  LOWP_INLINE Like<u32, F> encode_after(F x, Encoding<G> by, Round round) const {
+    if (options_.scaling == Scaling::scaled) {
+      return codec_.encode(round(x / by.factor), by.zero_point);
+    }
+    return codec_.encode(round(x * by.factor * pow2(kMxFractionBits)), 0.0F);
+  }
+
+  /// Between float32 and the codes of a scale of 16 bits.
+  template <class F> LOWP_INLINE Like<u32, F> shortened(F scale) const {
+    return options_.bfloat16_scales ? lowp::encode(BFloat16(), scale)
+                                    : lowp::encode(SoftHalf(), scale);
+  }
+  template <class U> LOWP_INLINE Like<float, U> widened(U codes) const {
+    return options_.bfloat16_scales ? BFloat16::decode(codes) : widen(codes, formats::float16);
+  }
+
+  /// NaN or infinity among the values makes the scale NaN, and so does a scale past its type's
+  /// range.
+  template <class U> LOWP_INLINE ScaleCodes<U> choose_scaled(Extremes<U> extremes) const {
     using F = Like<float, U>;
     const F below = as<float>(extremes.below);
     F range = as<float>(extremes.above);
-    F steps = codec_.largest() * (options_.family == Family::nvfp4_tensor ? 448.0F : 1.0F);
+    F steps = codec_.largest() * (options_.scaling == Scaling::nvfp4_tensor ? 448.0F : 1.0F);
     if (!symmetric()) {
       // Halving both sides keeps the quotient when the range passes float32's.
       const F half = range + below < kInfinity ? F(1) : F(0.5F);
@@ -195,6 +222,10 @@ private:
     }
     F scale = range / steps;
     scale = scale == 0.0F ? F(1) : scale;
+    if (options_.short_scales) {
+      // One that would round to zero becomes the smallest of its type.
+      scale = widened(lowp::max(shortened(scale), 1U));
+    }
     scale = scale < kInfinity ? scale : F(kQuietNan);
     if constexpr (kInteger) {
       const F middle = codec_.highest_code() - codec_.largest();
@@ -220,11 +251,11 @@ private:
       const auto fraction = to<float>(as<i32>(bits & kMantissa)) * 0x1.715476p-23F;
       exponent = whole + fraction > whole ? exponent + 1 : exponent;
     } else {
-      const int fraction_bits = kInteger ? kMxFractionBits : element_.mantissa_bits;
+      const int fraction_bits = kInteger ? kMxFractionBits : format_.mantissa_bits;
       const u32 carry = options_.mode == ScaleMode::ceil   ? kMantissa
                         : options_.mode == ScaleMode::even ? 1U << (22 - fraction_bits)
                                                            : 0;
-      exponent = as<i32>((largest + carry) >> 23) - (kInteger ? 0 : element_.max_exponent());
+      exponent = as<i32>((largest + carry) >> 23) - (kInteger ? 0 : format_.max_exponent());
       if constexpr (kInteger) {
         // Only mxint8 has a scale that tells subnormals apart. They reach 2^-127 at half of 2^-126.
         const u32 subnormal_carry = options_.mode == ScaleMode::ceil ? kMantissa >> 1 : carry >> 1;
@@ -236,7 +267,7 @@ private:
 
   char* scales_;
   char* extra_;
-  Format element_;
+  Format format_;
   Options options_;
   Codec codec_;
   float tensor_scale_;
@@ -247,8 +278,6 @@ private:
 // Calls M(..., tag, Codec) for each codec.
 #define LOWP_FOR_CODECS(M, ...)                                                                    \
   M(__VA_ARGS__, integer, lowp::quant::IntegerCodec) M(__VA_ARGS__, float, lowp::quant::FloatCodec)
-// Calls M(..., tag, Element) for each type that is quantized from and dequantized to.
-#define LOWP_FOR_VALUES(M, ...) M(__VA_ARGS__, f32, lowp::Float32) LOWP_FOR_16_BIT(M, __VA_ARGS__)
 #define LOWP_SCHEME(Codec)                                                                         \
   lowp::quant::Scheme<Codec>(LOWP_AT(char, scales), LOWP_AT(char, extra),                          \
                              lowp::Format::unpack(element), lowp::quant::Options(options))

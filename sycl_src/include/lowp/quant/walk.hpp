@@ -1,4 +1,4 @@
-// How the items of a reduction share a tile out.
+// How the items of a reduction divide a tile among themselves.
 #pragma once
 
 #include <lowp/quant/tile.hpp>

@@ -1,0 +1,57 @@
+"""What every element-wise function does with its arguments: trace them, or run a planned call."""
+
+from __future__ import annotations
+
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.kinds import ArrayLike, storage_of
+from lowp_sycl.array.repeat import result_of
+from lowp_sycl.array.traced import Traced
+from lowp_sycl.ops import elementwise, rules
+from lowp_sycl.ops.table import Op
+from lowp_sycl.runtime.devices import DeviceLike
+
+_NOT_ARRAYS = Traced, *rules.SCALAR_TYPES
+
+
+@uncompiled
+def unary(
+    op: Op, x: ArrayLike, out: ArrayLike, device: DeviceLike, *parameters: float | None
+) -> ArrayLike:
+    if isinstance(x, Traced):
+        return x.derived(x.graph_for(out, device).unary(op, x.value, parameters))
+    numbers = parameters and rules.functor_parameters(op, storage_of(x, "x").dtype, parameters)
+    return result_of(device, {"x": x}, out, elementwise.plan_unary, (op,), numbers)
+
+
+@uncompiled
+def predicate(name: str, x: ArrayLike, out: ArrayLike, device: DeviceLike) -> ArrayLike:
+    if isinstance(x, Traced):
+        return x.derived(x.graph_for(out, device).classify(name, x.value))
+    return result_of(device, {"x": x}, out, elementwise.plan_predicate, (name,))
+
+
+@uncompiled
+def binary(
+    op: Op, a: ArrayLike, b: ArrayLike, out: ArrayLike, device: DeviceLike, *parameters: float
+) -> ArrayLike:
+    arrays, scalar = {"a": a, "b": b}, 0.0
+    if isinstance(a, _NOT_ARRAYS) or isinstance(b, _NOT_ARRAYS):
+        for name, x in ("a", a), ("b", b):
+            if isinstance(x, Traced):
+                graph = x.graph_for(out, device)
+                return x.derived(graph.binary(op, x.beside(a, "a"), x.beside(b, "b"), parameters))
+            if rules.is_scalar(x):
+                scalar = rules.number(arrays.pop(name), name)
+    return result_of(device, arrays, out, elementwise.plan_binary, (op,), (scalar, *parameters))
+
+
+@uncompiled
+def halves(
+    op: Op, a: ArrayLike, swapped: bool, out: ArrayLike, device: DeviceLike, *parameters: float
+) -> ArrayLike:
+    """A gated op on one array. As in ggml, `swapped` has no meaning for two."""
+    if isinstance(a, Traced):
+        gate, up = (a.derived(a.graph.half(a.value, k)) for k in ((1, 0) if swapped else (0, 1)))
+        return binary(op, gate, up, out, device, *parameters)
+    options, numbers = (op, bool(swapped)), (0.0, *parameters)
+    return result_of(device, {"a": a}, out, elementwise.plan_halves, options, numbers)

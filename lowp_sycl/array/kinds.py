@@ -1,0 +1,204 @@
+"""One adapter for each kind of array. Array's is in array.py, and PyTorch's in tensors.py."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+from lowp_sycl.array.storage import OnDevice, OnHost, Storage
+from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT16, FLOAT64, DType, resolve
+from lowp_sycl.errors import LowpMemoryError, LowpTypeError
+from lowp_sycl.ops.operand import Shape
+from lowp_sycl.runtime import interop, recycling
+from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime.interop import dpnp
+
+ArrayLike = Any
+"""A NumPy array, a torch.Tensor, a dpnp array or an lp.Array."""
+
+#: An array's queue, its USM allocation, its offset in bytes, and all else that a call looks at.
+Located = tuple[Any, Any, int, Any]
+
+_KINDS = "a NumPy, PyTorch, dpnp or lp.Array array"
+
+#: By name. Stored pickles use these names.
+ADAPTERS: dict[str, Adapter] = {}
+
+
+class Adapter(abc.ABC):
+    """Recognises one kind of array, finds its storage, and makes one around a storage."""
+
+    name: ClassVar[str]
+    #: With mixed kinds, the result is of the one with the highest rank.
+    rank: ClassVar[int]
+    #: Whether a new result of this kind goes into host memory.
+    on_host: ClassVar[bool] = False
+    #: Whether it gives the result its kind beside a Quantized of any rank.
+    outranks_bundles: ClassVar[bool] = False
+    #: Whether its device memory is also worked on outside our queues, so that a call must finish.
+    needs_wait: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        ADAPTERS[cls.name] = cls()
+
+    @abc.abstractmethod
+    def recognises(self, array_type: type) -> bool: ...
+
+    def variant(self, x: ArrayLike) -> Adapter:
+        """The adapter for `x`, where that depends on more than its Python type."""
+        return self
+
+    def for_devices(self) -> Adapter:
+        """The adapter of what an array of this kind becomes in a device's memory."""
+        return ADAPTERS["lowp_sycl"] if self.on_host else self
+
+    @abc.abstractmethod
+    def read(self, x: ArrayLike, name: str) -> Storage:
+        """The elements of the argument `name`."""
+
+    def write(self, x: ArrayLike, name: str) -> Storage:
+        """As `read`, but never a copy."""
+        return self.read(x, name)
+
+    def locate(self, x: ArrayLike, is_output: bool) -> Located | None:
+        """A quick `read`, for a kind whose memory only work on its queue touches. With this and
+        `maker`, a repeated call skips its checks."""
+        return None
+
+    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
+        """A quick `make`, of dense arrays at the start of USM allocations."""
+        raise NotImplementedError
+
+    def refuse_gradient(self, x: ArrayLike, name: str) -> None:  # noqa: B027
+        """Raise if an op on `x` would have to record a gradient."""
+
+    def note_write(self, x: ArrayLike) -> None:  # noqa: B027
+        """Tell the library of `x` that its elements are about to change."""
+
+    @abc.abstractmethod
+    def make(self, storage: Any) -> ArrayLike:
+        """A view of `storage`. It is of another kind if this one cannot hold the type."""
+
+    def new_on_host(self, shape: Shape, dtype: DType) -> tuple[ArrayLike, OnHost]:
+        """An uninitialized array in host memory, and its storage."""
+        try:
+            host = recycling.empty_host(shape, dtype.numpy, math.prod(shape) * dtype.itemsize)
+        except (MemoryError, ValueError) as error:
+            raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}") from error
+        storage = OnHost(host, dtype)
+        return self.make(storage), storage
+
+    def bitcast(self, x: ArrayLike, storage: Storage, dtype: DType) -> ArrayLike:
+        """A view of `x`, whose elements are `storage`, as another type of the same size."""
+        return self.make(storage.viewed_as(dtype))
+
+
+class NumPyAdapter(Adapter):
+    """It also takes whatever numpy.asarray does, such as lists and numbers."""
+
+    name, rank, on_host = "numpy", 0, True
+
+    def recognises(self, array_type: type) -> bool:
+        return issubclass(array_type, np.ndarray)
+
+    def read(self, x: ArrayLike, name: str) -> Storage:
+        host = self.aligned(x, name)
+        return OnHost(host, BY_NUMPY.get(host.dtype) or resolve(host.dtype, name))
+
+    @staticmethod
+    def aligned(x: ArrayLike, name: str) -> npt.NDArray[Any]:
+        """`x` as an aligned NumPy array in native byte order."""
+        if isinstance(x, np.ma.MaskedArray):
+            raise LowpTypeError(
+                f"{name} is a masked array, whose mask would be lost; pass .filled()"
+            )
+        try:
+            host = np.asarray(x)
+        except (TypeError, ValueError) as error:
+            raise LowpTypeError(f"{name}: {type(x).__name__} is not an array ({error})") from error
+        if host.dtype.hasobject:
+            raise LowpTypeError(f"{name} must be {_KINDS}, not {type(x).__name__}")
+        if not (host.dtype.isnative and host.flags.aligned):
+            host = host.astype(host.dtype.newbyteorder("="))
+        return host
+
+    def write(self, x: ArrayLike, name: str) -> Storage:
+        if not isinstance(x, np.ndarray):
+            raise LowpTypeError(f"{name} must be {_KINDS}, not {type(x).__name__}")
+        if isinstance(x, np.ma.MaskedArray):
+            raise LowpTypeError(f"{name} is a masked array, whose mask would be stale; pass .data")
+        try:
+            return OnHost(np.asarray(x), BY_NUMPY[x.dtype])
+        except KeyError:
+            raise LowpTypeError(f"{name} has dtype {x.dtype}, which no result has") from None
+
+    def make(self, storage: OnHost) -> ArrayLike:
+        return storage.array
+
+
+class DpnpAdapter(Adapter):
+    name, rank = "dpnp", 3
+    _ALWAYS_HELD = frozenset(
+        {"float32", "bool", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
+    )
+
+    def recognises(self, array_type: type) -> bool:
+        return interop.may_have_dpnp_arrays() and issubclass(
+            array_type, (dpnp.ndarray, dpnp.usm_ndarray)
+        )
+
+    def read(self, x: ArrayLike, name: str) -> Storage:
+        array = x if isinstance(x, dpnp.usm_ndarray) else x.get_array()
+        return OnDevice.of(array, BY_NUMPY.get(array.dtype) or resolve(array.dtype, name))
+
+    def locate(self, x: ArrayLike, is_output: bool) -> Located | None:
+        array = interop.as_usm_ndarray(x) if isinstance(x, dpnp.ndarray) else x
+        memory, address = array.usm_data, interop.address_of(array)
+        facts = array.dtype, array.shape, array.strides, address % 4, type(memory)
+        if is_output and not array.flags.writable:
+            return None
+        return array.sycl_queue, memory, address - interop.address_of(memory), facts
+
+    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
+        return dpnp_maker(shape, dtype.numpy)
+
+    @classmethod
+    def holds(cls, dtype: DType, queue: Any) -> bool:
+        if dtype is FLOAT16:
+            return context_of(queue).caps.fp16
+        return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in cls._ALWAYS_HELD
+
+    def make(self, storage: OnDevice) -> ArrayLike:
+        if self.holds(storage.dtype, storage.queue):
+            return storage.to_dpnp(storage.dtype.numpy)
+        return ADAPTERS["lowp_sycl"].make(storage)
+
+
+def dpnp_maker(shape: Shape, dtype: np.dtype[Any]) -> Callable[[Any], ArrayLike]:
+    wrap, new = dpnp.from_usm_ndarray, dpnp.usm_ndarray
+    return lambda memory: wrap(new(shape, dtype, None, memory))
+
+
+NUMPY, DPNP = ADAPTERS["numpy"], DpnpAdapter()
+
+
+class _ByType(dict[type, Adapter]):
+    def __missing__(self, array_type: type) -> Adapter:
+        found = next((a for a in ADAPTERS.values() if a.recognises(array_type)), NUMPY)
+        return self.setdefault(array_type, found)
+
+
+BY_TYPE = _ByType()
+
+
+def adapter_of(x: ArrayLike) -> Adapter:
+    return BY_TYPE[type(x)].variant(x)
+
+
+def storage_of(x: ArrayLike, name: str) -> Storage:
+    return adapter_of(x).read(x, name)

@@ -1,0 +1,151 @@
+"""The public row ops: rms_norm, layer_norm, softmax and rope.
+
+Each takes float32, float16 or bfloat16 and returns the type of `x`. It computes in float32 and
+rounds once, and a row's bits do not depend on the other rows. `out` may be `x` itself.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.repeat import result_of
+from lowp_sycl.array.traced import Traced
+from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.ops import rules
+from lowp_sycl.ops.operand import ceil_div
+from lowp_sycl.ops.rope import plan_rope
+from lowp_sycl.ops.row_ops import plan_norm, plan_softmax
+from lowp_sycl.runtime.devices import DeviceLike
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _inputs(op: str, x: ArrayLike, **others: ArrayLike) -> dict[str, ArrayLike]:
+    inputs = {"x": x}
+    for name, array in others.items():
+        if array is not None:
+            inputs[name] = array
+    for array in inputs.values():
+        if isinstance(array, Traced):
+            raise LowpTypeError(
+                f"{op} works on whole rows, and a fused function only element by element; call "
+                f"lp.{op} outside it"
+            )
+    return inputs
+
+
+def _eps(eps: Any) -> tuple[float]:
+    value = rules.number(eps, "eps")
+    if not 0.0 <= value <= _FLOAT32_MAX:
+        raise LowpValueError(f"eps must be zero or more, and finite in float32, not {value}")
+    return (value,)
+
+
+@uncompiled
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike = None,
+    *,
+    eps: float = 1e-6,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """x / sqrt(mean(x^2) + eps) * weight, along the last axis. `weight` is as long as a row."""
+    inputs = _inputs("rms_norm", x, weight=weight)
+    return result_of(device, inputs, out, plan_norm, ("rms_norm",), _eps(eps))
+
+
+@uncompiled
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike = None,
+    bias: ArrayLike = None,
+    *,
+    eps: float = 1e-5,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, along the last axis.
+
+    The variance divides by the length of a row. `weight` and `bias` are as long as a row.
+    """
+    inputs = _inputs("layer_norm", x, weight=weight, bias=bias)
+    return result_of(device, inputs, out, plan_norm, ("layer_norm",), _eps(eps))
+
+
+@uncompiled
+def softmax(
+    x: ArrayLike,
+    *,
+    scale: float = 1.0,
+    mask: ArrayLike = None,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """The softmax of x * scale + mask, along the last axis.
+
+    `mask` broadcasts to the shape of `x`, and hides an element with -inf. A row that is all -inf
+    gives zeros.
+    """
+    factor = rules.number(scale, "scale")
+    if not -_FLOAT32_MAX <= factor <= _FLOAT32_MAX:
+        raise LowpValueError(f"scale must be finite in float32, not {factor}")
+    return result_of(device, _inputs("softmax", x, mask=mask), out, plan_softmax, (), (factor,))
+
+
+def _check_int64(*positions: int) -> None:
+    if positions and (min(positions) < -(1 << 63) or max(positions) >= 1 << 63):
+        raise LowpValueError("positions must lie in the range of int64")
+
+
+def _listed(positions: list[Any] | tuple[Any, ...]) -> ArrayLike:
+    """NumPy alone would make floats of an empty list, and of integers past int64."""
+    if not all(isinstance(p, (int, np.integer)) and type(p) is not bool for p in positions):
+        return positions
+    _check_int64(*map(int, positions))
+    if len(positions) == 1:
+        return range(int(positions[0]), int(positions[0]) + 1)
+    return np.array([*map(int, positions)], np.int64)
+
+
+@uncompiled
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike,
+    *,
+    base: float = 10000.0,
+    dims: int | None = None,
+    neox: bool = False,
+    freq_factors: ArrayLike = None,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """Rotary position embedding, as in ggml. `x` is (..., tokens, heads, head size).
+
+    In the first `dims` elements of each head (all by default), pair k is turned by the angle
+    position * base^(-2k / dims) / freq_factors[k]. It is elements 2k and 2k + 1, or with `neox`,
+    k and k + dims / 2. `positions` has an integer for each token. A range is quickest: it needs no
+    memory, and so no wait for the device.
+    """
+    base = rules.number(base, "base")
+    if not 0.0 < base < math.inf:
+        raise LowpValueError(f"base must be positive and finite, not {base}")
+    if dims is not None:
+        dims = rules.integer(dims, "dims")
+    if positions is None:
+        raise LowpTypeError("positions must be integers, one for each token, not None")
+    if isinstance(positions, (list, tuple)):
+        positions = _listed(positions)
+    count, numbers = None, (0, 0)
+    if type(positions) is range:
+        start, stop, step = positions.start, positions.stop, positions.step
+        # len() fails on a very long range.
+        count, numbers, positions = max(ceil_div(stop - start, step), 0), (start, step), None
+        _check_int64(start, start + (count - 1) * step)
+    inputs = _inputs("rope", x, positions=positions, freq_factors=freq_factors)
+    return result_of(device, inputs, out, plan_rope, (base, dims, bool(neox), count), numbers)

@@ -1,0 +1,37 @@
+"""Brings an array of any kind, or a number, to a device in a given type."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lowp_sycl.array.kinds import adapter_of, storage_of
+from lowp_sycl.array.storage import OnDevice, Storage, moved
+from lowp_sycl.dtypes.formats import BOOL, FLOAT64, DType
+from lowp_sycl.errors import LowpTypeError
+from lowp_sycl.ops import cast, rules
+from lowp_sycl.runtime.context import Context
+
+
+def to_device(storage: Storage, dtype: DType | None, context: Context) -> OnDevice:
+    """On the context's queue, rounded once to `dtype` if that is given. A view, if it can be."""
+    there = moved(storage, context)
+    if dtype is None or dtype is there.dtype:
+        return there
+    if dtype is BOOL:
+        raise LowpTypeError(f"dtype: {cast.NO_BOOL}")
+    return OnDevice(cast.converted(context, there.operand, dtype), context.queue)
+
+
+def hand_back(x: Any, context: Context) -> None:
+    """Wait for the kernels that read `x`, if its own library would not know to."""
+    if adapter_of(x).needs_wait:
+        context.wait()
+
+
+def assigned(value: Any, dtype: DType, context: Context) -> OnDevice:
+    """`to_device` for a value to be stored, which may be an integer of any size."""
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        value = rules.number(value, "value", last_rounding=dtype is FLOAT64)
+    if dtype is BOOL and storage_of(value, "value").shape == ():
+        value = bool(value)
+    return to_device(storage_of(value, "value"), dtype, context)

@@ -1,0 +1,285 @@
+"""Cases for linear, matmul and get_rows, under the names of ggml's tests."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import lowp_sycl as lp
+from lowp_sycl.check import quant_references, samples
+from lowp_sycl.check.cases.case import (
+    Case,
+    Job,
+    NotApplicable,
+    Outputs,
+    Variables,
+    path_of,
+    shape_of,
+)
+from lowp_sycl.check.guards import Guarded
+from lowp_sycl.check.judge import Expectation, Verdict, judge, nmse
+from lowp_sycl.check.libggml import Blocks, Ggml
+from lowp_sycl.check.rounding import Tensor, round_once, widen
+from lowp_sycl.check.samples import Source
+from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, VALUE_TYPES, DType
+from lowp_sycl.ops.operand import Shape
+from lowp_sycl.quant.format import Format
+from lowp_sycl.quant.formats import FORMATS
+from lowp_sycl.quant.quantized import assemble
+from lowp_sycl.runtime.context import Context
+
+OPS = ("MUL_MAT", "GET_ROWS")
+#: Our promise for a float32 result, and the bound of ggml's own test.
+_MAX_NMSE, _GGML_MAX_NMSE = 1e-8, 5e-4
+#: Larger weights repeat this many rows, so that they are quick to make.
+_DISTINCT_ROWS = 32
+
+_FLOATS = (*VALUE_TYPES, DTYPES["float8_e4m3fn"], DTYPES["float8_e3m4"])
+#: The type of the weights, with the options of lp.quantize.
+WeightType = tuple[DType | Format, dict[str, int]]
+
+
+def _weight_types() -> Iterator[WeightType]:
+    yield from ((dtype, {}) for dtype in _FLOATS)
+    for fmt in FORMATS.values():
+        yield fmt, {} if fmt.block_size else {"axis": 0}
+    yield FORMATS["int4"], {"axis": 1, "block_size": 128}
+    yield FORMATS["int8"], {"axis": 1}
+
+
+def _uniform(shape: Shape, dtype: DType) -> Source:
+    return lambda random: samples.stored(random.uniform(-1, 1, shape), dtype)
+
+
+class _OnWeights(Case):
+    """The first input is the weights' values, which the device quantizes. The stored arrays are
+    among the outputs, so the judge knows exactly what the kernel read."""
+
+    function: str
+
+    def __init__(
+        self,
+        op: str,
+        variables: Variables,
+        weights: WeightType,
+        shape: Shape,
+        other: Source,
+        dtype: DType,
+    ) -> None:
+        (self.stored_as, self.options), self.shape, self.dtype = weights, shape, dtype
+        distinct = (*shape[:-2], min(shape[-2], _DISTINCT_ROWS), shape[-1])
+        source = _uniform(
+            distinct, self.stored_as if isinstance(self.stored_as, DType) else FLOAT32
+        )
+        super().__init__(op, {**variables, **self.options}, [source, other])
+
+    def path(self, context: Context) -> str:
+        return path_of(context, self.function, self.dtype, format=self.stored_as.name)
+
+    def _put_weights(self, guarded: Guarded, values: Tensor) -> tuple[Any, Outputs]:
+        fmt = self.stored_as
+        if isinstance(fmt, DType):
+            whole = values if values.shape == self.shape else np.resize(values, self.shape)
+            return guarded.put(whole), {}
+        importance = np.ones(self.shape[1], np.float32) if fmt.needs_importance else None
+        options: dict[str, Any] = {**self.options, "importance": importance, "check": False}
+        part = lp.quantize(values, fmt.name, device=guarded.context.queue, **options)
+        layout = part._layout._replace(shape=self.shape)
+        arrays = {
+            name: np.resize(part._arrays[name], shape)
+            for name, (shape, _) in fmt.arrays(layout, part.zero_point is not None).items()
+        }
+        there = {name: guarded.put(array) for name, array in arrays.items()}
+        return assemble(layout, there, guarded.context.queue), arrays
+
+    def _values(
+        self, context: Context, inputs: list[Tensor], stored: Outputs
+    ) -> tuple[Tensor, str]:
+        """The weights in float64, and what decoded them."""
+        fmt = self.stored_as
+        if isinstance(fmt, DType):
+            return np.resize(widen(inputs[0]), self.shape), "numpy"
+        if fmt.element is not None:
+            codes = quant_references.unpack(stored["data"], self.shape, fmt.element.numpy)
+            fields = {**stored, "codes": codes}
+            return quant_references.dequantize(fields, fmt.name, **self.options), "numpy"
+        with contextlib.suppress(ImportError, ValueError, NotImplementedError):
+            gguf = importlib.import_module("gguf")
+            kind = gguf.GGMLQuantizationType(fmt.ggml_type)
+            return widen(gguf.quants.dequantize(stored["data"], kind)), "gguf"
+        q = lp.Quantized.from_bytes(stored["data"], fmt.name, self.shape, device=context.queue)
+        return widen(lp.dequantize(q)), "the device's dequantize"
+
+    def _for_ggml(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Tensor | Blocks]:
+        """What gives the weights as ggml takes them."""
+        fmt = self.stored_as
+        if fmt in VALUE_TYPES and self.dtype is FLOAT32:
+            return lambda inputs, _: np.resize(inputs[0], self.shape)
+        type_id = fmt.ggml_type if isinstance(fmt, Format) else None
+        if type_id is None or not ggml.has_type(type_id) or self.dtype is not FLOAT32:
+            raise NotApplicable(f"ggml has no {self.op} of {fmt.name} with {self.dtype}")
+        return lambda _, stored: Blocks(stored["data"], type_id, self.shape)
+
+
+def _type_name(stored_as: DType | Format) -> Any:
+    """ggml writes the K of its K-quants large."""
+    return stored_as if isinstance(stored_as, DType) else re.sub("_k$", "_K", stored_as.name)
+
+
+class MulMat(_OnWeights):
+    """With batches, or with weights that are `transposed`, it is lp.matmul; otherwise lp.linear."""
+
+    function = "linear"
+    is_reproducible = False
+
+    def __init__(
+        self,
+        weights: WeightType,
+        dtype: DType,
+        sizes: tuple[int, int, int],
+        batches: tuple[int, int] = (1, 1),
+        repeats: int = 1,
+        transposed: bool = False,
+    ) -> None:
+        """`repeats` matrices of activations share each matrix of weights."""
+        m, n, k = sizes
+        variables = {
+            **{"type_a": _type_name(weights[0]), "type_b": dtype, "m": m, "n": n, "k": k},
+            **{
+                "bs": batches,
+                "nr": (repeats, 1),
+                "per": (1, 0, 2, 3) if transposed else (0, 1, 2, 3),
+            },
+            **{"k_v": 0, "o": 1},
+        }
+        outer = () if (*batches, repeats) == (1, 1, 1) else shape_of(batches)
+        shape = (*outer, 1, m, k) if outer else (m, k)
+        x = _uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
+        super().__init__("MUL_MAT", variables, weights, shape, x, dtype)
+        self.transposed = transposed
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        values, x = inputs[0], guarded.put(inputs[1])
+        out = guarded.output((*x.shape[:-1], self.shape[-2]), FLOAT32)
+        function: Callable[..., Any] = lp.linear
+        stored: Outputs
+        if self.transposed or len(self.shape) > 2:
+            b = np.resize(values, self.shape).swapaxes(-1, -2)
+            function, w, stored = lp.matmul, guarded.put(b.copy() if self.transposed else b), {}
+        else:
+            w, stored = self._put_weights(guarded, values)
+        return Job(
+            lambda: function(x, w, dtype="float32", out=out),
+            lambda: {**stored, "output": guarded.read(out)},
+            x.nbytes + w.nbytes + out.nbytes,
+            out.size * self.shape[-1],
+        )
+
+    @staticmethod
+    def _verdict(actual: Tensor, wanted: Tensor, bound: float, reference: str) -> Verdict:
+        error = nmse(actual, wanted) if np.isfinite(actual).all() else math.inf
+        passes = error is not None and error <= bound
+        return Verdict(
+            "" if passes else f"the NMSE is not within {bound:g}", None, error, reference
+        )
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        values, reference = self._values(context, inputs, outputs)
+        exact = widen(inputs[1]) @ values.swapaxes(-1, -2)
+        return self._verdict(outputs["output"], exact, _MAX_NMSE, reference)
+
+    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
+        weights_of = self._for_ggml(ggml)
+
+        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
+            ours, w, x = outputs["output"], weights_of(inputs, outputs), inputs[1]
+            if isinstance(w, np.ndarray):
+                # ggml repeats each matrix of weights by itself.
+                w, x = w.reshape(-1, *w.shape[-2:]), x.reshape(-1, *x.shape[-2:])
+            theirs = ggml.apply("mul_mat", [w, x], like=ours)
+            return self._verdict(ours, theirs, _GGML_MAX_NMSE, "ggml")
+
+        return compare
+
+
+class GetRows(_OnWeights):
+    function = "get_rows"
+
+    def __init__(self, weights: WeightType, dtype: DType, n: int, m: int, r: int) -> None:
+        """As in ggml: `r` of `m` rows, each of `n` weights."""
+        variables = {"type": _type_name(weights[0]), "n": n, "m": m, "r": r, "be1": 1, "be2": 1}
+        variables |= {"v": 0} if dtype is FLOAT32 else {"v": 0, "type_dst": dtype}
+        super().__init__(
+            "GET_ROWS",
+            variables,
+            weights,
+            (m, n),
+            lambda g: g.integers(m, size=r, dtype="i4"),
+            dtype,
+        )
+
+    def operands(self, inputs: list[Tensor]) -> list[Tensor]:
+        return []
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        (w, stored), indices = self._put_weights(guarded, inputs[0]), inputs[1]
+        out = guarded.output((indices.size, self.shape[1]), self.dtype)
+        return Job(
+            lambda: lp.get_rows(w, indices, self.dtype, out=out),
+            lambda: {**stored, "output": guarded.read(out)},
+            w.nbytes * indices.size // self.shape[0] + out.nbytes,
+            out.size,
+        )
+
+    def _beside(self, outputs: Outputs, values: Tensor, reference: str) -> Verdict:
+        wanted = Expectation(round_once(values, self.dtype.numpy), values)
+        return judge(outputs["output"], wanted, reference=reference)
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        values, reference = self._values(context, inputs, outputs)
+        return self._beside(outputs, values[inputs[1]], reference)
+
+    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
+        weights_of = self._for_ggml(ggml)
+
+        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
+            arrays = [weights_of(inputs, outputs), inputs[1]]
+            theirs = ggml.apply("get_rows", arrays, like=outputs["output"])
+            return self._beside(outputs, widen(theirs), "ggml")
+
+        return compare
+
+
+def standard() -> Iterator[Case]:
+    for weights in _weight_types():
+        for sizes in (16, 1, 256), (16, 8, 256), (17, 3, 4352):
+            yield MulMat(weights, FLOAT32, sizes)
+    some: list[DType | Format] = [*VALUE_TYPES, FORMATS["q4_0"], FORMATS["q4_k"]]
+    for stored_as, dtype in itertools.product(some, (FLOAT16, BFLOAT16)):
+        yield from (MulMat((stored_as, {}), dtype, (16, n, 256)) for n in (1, 9))
+    for stored_as in FLOAT16, FORMATS["q4_k"]:
+        yield MulMat((stored_as, {}), FLOAT32, (256, 260, 256))
+    for dtype, transposed in itertools.product(_FLOATS, (False, True)):
+        yield MulMat((dtype, {}), FLOAT32, (19, 5, 77), transposed=transposed)
+        yield MulMat((dtype, {}), FLOAT32, (16, 1, 256), (3, 2), 2, transposed)
+    for weights in _weight_types():
+        yield from (GetRows(weights, dtype, 256, 5, 4) for dtype in (FLOAT32, BFLOAT16))
+
+
+def timed(ne: Shape) -> Iterator[Case]:
+    """Products have the shapes of ggml's own timings, whatever the size of the other cases."""
+    for weights in _weight_types():
+        if weights[1] != {"axis": 1}:
+            yield MulMat(weights, FLOAT32, (4096, 1, 14336))
+    some: list[DType | Format] = [FLOAT16, FORMATS["q4_0"], FORMATS["q4_k"]]
+    for stored_as, n in itertools.product(some, (8, 512)):
+        yield MulMat((stored_as, {}), FLOAT32, (4096, n, 14336))
+    for stored_as in some:
+        yield GetRows((stored_as, {}), FLOAT32, ne[0], ne[1], ne[1])

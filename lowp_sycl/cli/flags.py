@@ -1,0 +1,108 @@
+"""The flags that several commands share. Like parser.py, this imports nothing slow."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from lowp_sycl.cli.text import as_pattern
+from lowp_sycl.errors import LowpError, LowpValueError
+
+DEFAULT_SLOWDOWN = 1.5
+
+
+def output_path(text: str) -> Path:
+    """Path alone would drop a final slash, and so make a file of a folder's name."""
+    if os.path.basename(text) in ("", ".", ".."):
+        # Not a ValueError, whose message argparse would replace.
+        raise LowpError(f"'{text}' names a folder; give the output a file's name")
+    return Path(text)
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return as_pattern(text, repr(text))
+    except LowpValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _integer_in(low: int, high: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
+        return int(text)
+
+    return integer
+
+
+def _ratio(text: str) -> float:
+    if not float(text) > 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a ratio above 1")
+    return float(text)
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--ops",
+        action="append",
+        metavar="OPS",
+        help="op names or whole case names, separated by commas",
+    )
+    add_device(parser)
+    parser.add_argument(
+        "-p",
+        "--params",
+        type=_pattern,
+        metavar="REGEX",
+        help="only the cases whose variables match, such as type=f16",
+    )
+    parser.add_argument(
+        "--seed",
+        type=_integer_in(0, 2**53),
+        help="of the inputs (default: 0, or that of the baseline)",
+    )
+
+
+def add_timing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--log2-elements",
+        type=_integer_in(12, 28),
+        default=24,
+        metavar="N",
+        help="time arrays of 2^N elements (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--slowdown",
+        type=_ratio,
+        default=DEFAULT_SLOWDOWN,
+        metavar="RATIO",
+        help="a case this many times slower than its baseline fails (default: %(default)s)",
+    )
+
+
+def add_exhaustive(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--exhaustive", action="store_true", help="add every input of 16 bits or fewer"
+    )
+
+
+def add_against(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--against", metavar="DEVICE|ggml", help="compare with another device, or ggml")
+    add("--ggml-library", metavar="PATH", help="libggml's folder (default: $LOWP_SYCL_GGML)")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-b", "--device", help="a filter string, or part of a device's name")
+
+
+def add_imatrix(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--imatrix", metavar="FILE", help="an importance matrix, as llama-imatrix writes it")
+    for verb, which in ("include", "only for"), ("exclude", "for all but"):
+        text = f"use the importance matrix {which} the tensors whose names hold TEXT; repeatable"
+        add(f"--{verb}-weights", metavar="TEXT", action="append", default=[], help=text)

@@ -1,0 +1,170 @@
+"""The commands and their flags. It imports nothing slow, so help and usage errors come at once.
+
+Each command sets `module`, the name of its module in commands/.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import lowp_sycl
+from lowp_sycl.cli import flags
+from lowp_sycl.errors import LowpValueError
+
+DEFAULT_FORMATS = "q8_0,q6_k,q5_k,q5_0,q4_k,q4_0,iq4_xs,q3_k,q2_k"
+_ABOUT_QUANTIZE = """Quantize a GGUF model, or the folder of a Hugging Face model.
+In a GGUF, a mixture such as Q4_K_M gives each tensor the
+type and the bytes that llama-quantize (build 9222, without FMA) gives it with the same options;
+docs/models.md lists the exceptions. A name that is also a tensor type, such as Q4_K or IQ4_XS,
+gives that type to every matrix, which llama-quantize does not: add --mix for its mixture."""
+_MODES = {
+    "test": "compare the kernels' results with a reference",
+    "perf": "time the kernels",
+    "support": "show which cases a device runs, and by which path",
+}
+
+
+def _add_compare(commands: Any) -> None:
+    summary = "show the size and the error that each format gives a model"
+    parser = commands.add_parser("compare", help=summary, description=summary)
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="a .safetensors file, its folder, or a GGUF")
+    add(
+        "--formats",
+        metavar="LIST",
+        help=f"GGUF types, mixtures such as Q4_K_M and formats of lp.quantize, with commas "
+        f"(default: {DEFAULT_FORMATS}); a scaled format has a scale for each row, or for each "
+        "block as in int4:32",
+    )
+    add("--mix", action="store_true", help="a GGUF type's name means llama-quantize's mixture")
+    add(
+        "--against",
+        metavar="ORIGINAL",
+        type=Path,
+        help="score MODEL, tensor by tensor, against the model that it was made from",
+    )
+    flags.add_imatrix(parser)
+    add("--output", choices=["console", "csv", "json"], default="console")
+    add(
+        "--plot", metavar="FILE.png", type=flags.output_path, help="draw the error against the size"
+    )
+    add("--force", action="store_true", help="replace an existing plot")
+    flags.add_device(parser)
+    parser.set_defaults(module="compare")
+
+
+def _add_devices(commands: Any) -> None:
+    parser = commands.add_parser("devices", help="list the devices and what they can do")
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+    parser.set_defaults(module="devices")
+
+
+def _add_limits(commands: Any) -> None:
+    parser = commands.add_parser("limits", help="show std::numeric_limits, with bit patterns")
+    parser.add_argument("dtype", nargs="?", metavar="DTYPE", help="default: every float format")
+    parser.set_defaults(module="limits")
+
+
+def _add_quantize(commands: Any) -> None:
+    summary = "quantize a GGUF model, to a type, a mixture or a size, or a Hugging Face model"
+    parser = commands.add_parser("quantize", help=summary, description=_ABOUT_QUANTIZE)
+    add = parser.add_argument
+    add(
+        "input",
+        metavar="IN",
+        type=Path,
+        help="an F32, F16 or BF16 GGUF, a part of one, or a folder",
+    )
+    add("output", metavar="OUT", help="a GGUF file, or a folder for a folder")
+    # With nargs="?", argparse would not find a FORMAT that follows an option.
+    add(
+        "format",
+        metavar="FORMAT",
+        help="a mixture, such as Q4_K_M or IQ2_M, or a tensor type, such as Q8_0 or Q4_K; left out "
+        "with --bits or --size; for a folder, float8_e4m3fn, float8_e4m3fn:128x128, int8, "
+        "int4:128, nvfp4 or mxfp4",
+    ).required = False
+    add("--bits", metavar="BITS", help="choose the types for at most so many bits per weight")
+    add("--size", metavar="SIZE", help="choose the types for a file of at most, say, 7.5GiB")
+    add("--mix", action="store_true", help="a type's name means llama-quantize's mixture")
+    add("--pure", action="store_true", help="give every matrix the mixture's main type")
+    flags.add_imatrix(parser)
+    # Both kinds of rule go into one list, since the first match wins.
+    rules: dict[str, Any] = {"action": "append", "dest": "rules", "default": []}
+    text = "the type of the tensors in whose names REGEX is found; the first match wins"
+    add("--tensor-type", metavar="REGEX=FORMAT", help=text, **rules)
+    add("--tensor-type-file", metavar="FILE", type=Path, help="a file of such rules", **rules)
+    add("--token-embedding-type", metavar="FORMAT", help="the type of token_embd.weight")
+    text = "the type of output.weight, or of token_embd.weight where that serves as both"
+    add("--output-tensor-type", metavar="FORMAT", help=text)
+    add("--leave-output-tensor", action="store_true", help="copy output.weight as it is")
+    text = "set a key of the metadata; TYPE is int, float, bool or str"
+    add("--override-kv", metavar="KEY=TYPE:VALUE", action="append", default=[], help=text)
+    add("--keep-split", action="store_true", help="write a part for each part of the input")
+    add("--allow-requantize", action="store_true", help="convert quantized tensors too")
+    add("--dry-run", action="store_true", help="list each tensor's type and size; write nothing")
+    add("--force", action="store_true", help="replace an existing output")
+    flags.add_device(parser)
+    parser.set_defaults(module="quantize")
+
+
+def _check_quantize(arguments: argparse.Namespace) -> None:
+    """For a GGUF. A folder takes fewer flags, and has its own check."""
+    if [arguments.format, arguments.bits, arguments.size].count(None) != 2:
+        raise LowpValueError("give one of FORMAT (such as Q4_K_M), --bits and --size")
+    if arguments.pure and (arguments.mix or arguments.format is None):
+        raise LowpValueError("--pure asks for one type, so it goes with no --mix, --bits or --size")
+
+
+def _add_report(commands: Any) -> None:
+    description = "write the probe, the comparison and the timings as one HTML page"
+    parser = commands.add_parser("report", help=description, description=description)
+    parser.add_argument("file", type=flags.output_path, metavar="FILE.html")
+    flags.add_selection(parser)
+    flags.add_timing(parser)
+    flags.add_exhaustive(parser)
+    flags.add_against(parser)
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        type=Path,
+        default=[],
+        metavar="OLD.json",
+        help="compare with an earlier run of test or of perf; give it twice for both",
+    )
+    parser.add_argument("--force", action="store_true", help="replace a file that is no report")
+    parser.set_defaults(module="report")
+
+
+def _add_runner(commands: Any) -> None:
+    for mode, description in _MODES.items():
+        parser = commands.add_parser(mode, help=description, description=description)
+        parser.set_defaults(module="runner", exhaustive=False, against=None, ggml_library=None)
+        flags.add_selection(parser)
+        add = parser.add_argument
+        add("--list-ops", action="store_true", help="print the op names and stop")
+        add("--output", choices=["console", "ops", "csv", "json"], default="console")
+        add("--input", type=Path, metavar="FILE", help="use the tensors of a .npy or .safetensors")
+        add("--baseline", type=Path, metavar="OLD.json", help="compare with an earlier run")
+        add("--require", choices=["native"], help="fail where float16 is emulated or refused")
+        if mode == "perf":
+            flags.add_timing(parser)
+        else:
+            parser.set_defaults(slowdown=flags.DEFAULT_SLOWDOWN)
+            flags.add_exhaustive(parser)
+        if mode == "test":
+            flags.add_against(parser)
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="lowp-sycl", description=lowp_sycl.__doc__)
+    parser.add_argument("--version", action="version", version=lowp_sycl.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in _add_devices, _add_limits, _add_runner, _add_report, _add_quantize, _add_compare:
+        add(commands)
+    arguments = parser.parse_args(words, argparse.Namespace(words=words))
+    if arguments.command == "quantize" and not arguments.input.is_dir():
+        _check_quantize(arguments)
+    return arguments

@@ -1,0 +1,1 @@
+"""Products and row look-ups, on float or quantized weights."""

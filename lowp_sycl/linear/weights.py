@@ -1,0 +1,109 @@
+"""A matrix of weights while a call is planned, whether it is quantized or an array of floats."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops import rules
+from lowp_sycl.ops.cast import cast
+from lowp_sycl.ops.operand import Operand, Shape
+from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.quant.format import Layout
+from lowp_sycl.quant.scaled.launch import widens_as_half
+
+#: The size and the stride of each axis of a batch of matrices.
+BatchAxes = list[tuple[int, int]]
+#: A kernel's stem, and its arguments that describe the weights.
+Reading = tuple[str, tuple[Any, ...]]
+
+
+class Weights(abc.ABC):
+    shape: Shape
+    is_ggml = False
+
+    @abc.abstractmethod
+    def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
+        """There are at most two batch axes."""
+
+    @abc.abstractmethod
+    def for_rows(self, plan: Plan) -> Reading: ...
+
+    @abc.abstractmethod
+    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
+        """The rows from `first_row` on, in the dense float32 `memory`, which has their shape."""
+
+    def moved(self, elements: int) -> Weights:
+        """Another matrix of the batch, this far on."""
+        raise NotImplementedError
+
+
+class FloatWeights(Weights):
+    def __init__(self, w: Operand) -> None:
+        self._w, self.shape = w, w.shape
+
+    @property
+    def _lies_by_rows(self) -> bool:
+        return self._w.strides[1] == 1 or self.shape[1] <= 1
+
+    def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
+        w, tag = self._w, plan.context.element(self._w.dtype)
+        (_, outer_step), (inner, inner_step) = [(1, 0), (1, 0), *batch][-2:]
+        steps = inner, outer_step, inner_step
+        if not self._lies_by_rows:
+            return f"linear_by_columns_{tag}", (w, *w.strides, w.dtype.word, *steps)
+        if widens_as_half(plan, w.dtype):
+            tag = "half8"
+        return f"linear_{tag}", (w, w.strides[0], w.dtype.word, *steps)
+
+    def for_rows(self, plan: Plan) -> Reading:
+        return "get_rows_floats", (self._w, *self._w.strides, self._w.dtype.word)
+
+    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
+        rows = self._w.sliced(0, first_row, first_row + memory.shape[0])
+        if self._lies_by_rows:
+            cast(plan, memory, rows)
+            return memory
+        # The copy keeps the weights' order in memory, which is much faster than transposing them.
+        transposed = memory.view(memory.shape[::-1])
+        cast(plan, transposed, rows.view(rows.shape[::-1], rows.strides[::-1]))
+        return memory.view(memory.shape, transposed.strides[::-1])
+
+    def moved(self, elements: int) -> Weights:
+        return FloatWeights(self._w.view(self.shape, self._w.strides, elements))
+
+
+class QuantizedWeights(Weights):
+    def __init__(self, layout: Layout, arrays: Operands) -> None:
+        self._layout, self._arrays, self.shape = layout, arrays, layout.shape
+        self.is_ggml = bool(layout.format.ggml_type)
+
+    def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
+        reader = self._layout.format.reader(plan, self._layout, self._arrays)
+        return f"linear_{reader.product_tag}", reader.arguments
+
+    def for_rows(self, plan: Plan) -> Reading:
+        reader = self._layout.format.reader(plan, self._layout, self._arrays)
+        return f"get_rows_{reader.tag}", reader.arguments
+
+    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
+        first = first_row * self.shape[1]
+        self._layout.format.decode(plan, self._layout, self._arrays, memory, first)
+        return memory
+
+
+def weights_of(plan: Plan, layout: Layout | None) -> Weights:
+    """The call's argument `w`, which has a `layout` if it is quantized."""
+    weights: Weights
+    if layout is None:
+        w = plan.input("w")
+        rules.require_computing(w.dtype, "w")
+        plan.context.element(w.dtype)
+        weights = FloatWeights(w)
+    else:
+        weights = QuantizedWeights(layout, plan.fields("w"))
+    if len(weights.shape) != 2:
+        hint = "; w[i] is one matrix of a stack" if len(weights.shape) > 2 else ""
+        raise LowpValueError(f"w must be a matrix, but has shape {weights.shape}{hint}")
+    return weights

@@ -1,0 +1,1 @@
+"""GGUF files: their header and types, and writing a model in other types."""

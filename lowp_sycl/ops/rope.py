@@ -1,0 +1,124 @@
+"""The planner of rope."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lowp_sycl._constants import CONSTANTS
+from lowp_sycl.dtypes.formats import BOOL
+from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes, upload
+from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.row_ops import rows_in_and_out, vector_arguments
+from lowp_sycl.ops.rows import extent, item_count
+
+#: On a GPU, a token's heads are divided among more items only to give each compute unit this many.
+_ITEMS_PER_COMPUTE_UNIT = 128
+
+
+def _frequencies(plan: Plan, base: float, pairs: int) -> Operand:
+    """The table of lowp::Frequencies. It lives as long as the plan does."""
+    with np.errstate(all="ignore"):
+        exact = base ** (-np.arange(pairs) / pairs) * (2 / math.pi)
+        high = exact.astype(np.float32)
+        return upload(plan.context, np.array([high, exact - high], np.float32))
+
+
+def _checked_dims(x: Operand, dims: int | None) -> int:
+    if len(x.shape) < 3:
+        raise LowpValueError(
+            f"x has shape {x.shape}, but rope needs (..., tokens, heads, head size); for one head, "
+            "pass x[:, None]"
+        )
+    if dims is None:
+        if x.shape[-1] % 2:
+            raise LowpValueError(
+                f"x has shape {x.shape}, but rope turns pairs, so the head size must be even; to "
+                "leave the last element as it is, pass an even dims"
+            )
+        return x.shape[-1]
+    if dims % 2 or not 2 <= dims <= x.shape[-1]:
+        raise LowpValueError(
+            f"dims is {dims}, but must be even and from 2 to the head size; x has shape {x.shape}"
+        )
+    return dims
+
+
+def _check_positions(x: Operand, positions: Operand | None, count: int | None) -> None:
+    if positions and (positions.dtype.is_float or positions.dtype is BOOL):
+        raise LowpTypeError(
+            f"positions must be integers, not {positions.dtype}; convert them with "
+            'lp.cast(positions, "int64")'
+        )
+    shape = positions.shape if positions else (count,)
+    if shape != x.shape[-3:-2]:
+        raise LowpValueError(
+            f"positions has shape {shape}, but x has {x.shape}; it must be ({x.shape[-3]},), one "
+            "for each token of (..., tokens, heads, head size)"
+        )
+
+
+def _batches(x: Operand) -> Operand:
+    return merge_axes([x.view(x.shape[:-3], x.strides[:-3])])[0]
+
+
+def _fits(x: Operand) -> bool:
+    return x.has_dense_rows and len(_batches(x).shape) == 1
+
+
+def _grid(x: Operand) -> tuple[Any, ...]:
+    return x, x.strides[-2], x.strides[-3], *_batches(x).strides
+
+
+def _launch(plan: Plan, x: Operand, pairs: int, *arguments: Any) -> None:
+    stem, (tokens, heads, columns) = f"rope_{plan.context.element(x.dtype)}", x.shape[-3:]
+    rows = x.size // columns
+    arguments = extent(rows, columns), extent(tokens, heads), *arguments
+    if plan.is_cpu:
+        plan.launch(stem, min(item_count(plan, rows, columns), rows), *arguments)
+        return
+    items = rows // heads * ceil_div(pairs, CONSTANTS["GpuWideLanes"])
+    wanted = _ITEMS_PER_COMPUTE_UNIT * plan.context.caps.compute_units
+    heads_per_item = ceil_div(heads, ceil_div(wanted, items))
+    plan.launch(stem, items * ceil_div(heads, heads_per_item), *arguments, heads_per_item)
+
+
+def plan_rope(plan: Plan, base: float, dims: int | None, neox: bool, count: int | None) -> None:
+    """If the call has no array `positions`, they are a range of `count` integers, and the call's
+    numbers are its start and its step."""
+    x, out = rows_in_and_out(plan)
+    pairs = _checked_dims(x, dims) // 2
+    positions = plan.optional("positions")
+    _check_positions(x, positions, count)
+    factors = vector_arguments(plan, "freq_factors", pairs, "one for each pair that is turned")
+    if not x.size:
+        return
+    table = _frequencies(plan, base, pairs)
+    tokens, heads, columns = x.shape[-3:]
+    for first, (target, source) in staging.in_parts(plan, [out], [x], _fits, whole=columns):
+        token = first // (heads * columns) % tokens
+        where: tuple[Any, ...] = source, 0, Number(1), Number(0), token
+        if positions:
+            where = (
+                positions.sliced(0, token, tokens),
+                positions.dtype.word,
+                *positions.strides,
+                0,
+                0,
+            )
+        _launch(
+            plan,
+            source,
+            pairs,
+            *_grid(target),
+            *_grid(source),
+            *where,
+            table,
+            pairs,
+            *factors,
+            neox,
+        )

@@ -1,0 +1,147 @@
+"""The planners of rms_norm, layer_norm and softmax, which work along the last axis.
+
+Their kernels see the other axes as a grid of rows; sycl_src/include/lowp/row_ops/grid.hpp is the
+other half of that contract.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lowp_sycl._constants import CONSTANTS
+from lowp_sycl.dtypes.formats import BOOL, FLOAT32, VALUE_TYPES, DType
+from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
+from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES, extent, item_count
+
+NAMES = ("rms_norm", "layer_norm", "softmax", "rope")
+#: The outer axes that a kernel has a stride argument for.
+_GRID_AXES = 3
+#: On a GPU, an item takes about this many spans of a long row, so that folding is a small part of
+#: its work. But a team has at least this many items if it can, so that it reads whole cache lines.
+_SPANS_PER_ITEM, _SMALL_TEAM = 4, 8
+
+
+def dtype_refusal(dtype: DType) -> str | None:
+    """Why the row ops do not take `dtype`, if they do not."""
+    if dtype in VALUE_TYPES:
+        return None
+    return (
+        f"the row ops take float32, float16 and bfloat16, not {dtype}; convert it with "
+        'lp.cast(x, "float32")'
+    )
+
+
+def element_of(plan: Plan, x: Operand, name: str) -> str:
+    """The tag of the element type of the argument `name`, which is checked."""
+    if refusal := dtype_refusal(x.dtype):
+        raise LowpTypeError(f"{name}: {refusal}")
+    return plan.context.element(x.dtype)
+
+
+def rows_in_and_out(plan: Plan) -> tuple[Operand, Operand]:
+    """The call's `x` and `out`, checked."""
+    x = plan.input("x")
+    element_of(plan, x, "x")
+    if not x.shape:
+        raise LowpValueError("x has shape (), but a row op works along a last axis; reshape it")
+    if x.shape[-1] > staging.LAUNCH_ELEMENTS:
+        raise LowpValueError(
+            f"x has shape {x.shape}, but a row holds at most {staging.LAUNCH_ELEMENTS:,} elements"
+        )
+    return x, plan.output("out", x.shape, x.dtype, in_place=["x"])
+
+
+def vector_arguments(plan: Plan, name: str, length: int, why: str) -> tuple[Operand, int]:
+    """The buffer and the word of an optional input of shape (length,)."""
+    vector = plan.optional(name)
+    if vector is None:
+        # The kernel needs a buffer, though it does not read it.
+        return plan.input("x"), 0
+    element_of(plan, vector, name)
+    if vector.shape != (length,):
+        raise LowpValueError(
+            f"{name} has shape {vector.shape}, but x has {plan.input('x').shape}; it must be "
+            f"({length},), {why}"
+        )
+    return staging.densified(plan, vector), vector.dtype.word
+
+
+def _outer_axes(operands: Sequence[Operand]) -> list[Operand]:
+    """The operands' first columns, on the fewest axes."""
+    return merge_axes([x.view(x.shape[:-1], x.strides[:-1]) for x in operands])
+
+
+def _grids(
+    plan: Plan, out: Operand, inputs: list[Operand]
+) -> Iterator[tuple[int, int, list[tuple[Any, ...]]]]:
+    """For each launch: its rows, lowp::Grid's `sizes`, and each operand's buffer and strides."""
+    usable = [x for x in (out, *inputs) if x.has_dense_rows]
+    axes_fit = not usable or len(_outer_axes(usable)[0].shape) <= _GRID_AXES
+
+    def fits(x: Operand) -> bool:
+        return x.is_dense or (axes_fit and x.has_dense_rows)
+
+    for _, parts in staging.in_parts(plan, [out], inputs, fits, whole=out.shape[-1]):
+        merged = _outer_axes(parts)
+        inner, middle, *_ = *reversed(merged[0].shape), 1
+        unused = (0,) * (_GRID_AXES - len(merged[0].shape))
+        buffers = [(x, *reversed(x.strides), *unused) for x in merged]
+        yield merged[0].size, extent(middle, inner), buffers
+
+
+def _launch(plan: Plan, op: str, rows: int, x: Operand, *arguments: Any) -> None:
+    columns, stem = x.shape[-1], f"{op}_{plan.context.element(x.dtype)}"
+    arguments = extent(rows, columns), *arguments
+    if not plan.is_cpu:
+        # The team's size fixes the order of sums, so it must not depend on the number of rows.
+        spans = ceil_div(columns, CONSTANTS["GpuWideLanes"] if x.dtype is FLOAT32 else GPU_LANES)
+        group = plan.team_group(stem)
+        wanted = min(spans, max(ceil_div(spans, _SPANS_PER_ITEM), _SMALL_TEAM), group)
+        team_bits = math.ceil(math.log2(wanted))
+        plan.launch(stem, rows << team_bits, *arguments, team_bits, group=group)
+    elif columns < CPU_LANES:
+        plan.launch(f"{op}_short", item_count(plan, rows, columns), *arguments, x.dtype.word)
+    else:
+        plan.launch(stem, min(item_count(plan, rows, columns), rows), *arguments)
+
+
+def plan_norm(plan: Plan, op: str) -> None:
+    """rms_norm or layer_norm. The call's number is eps."""
+    x, out = rows_in_and_out(plan)
+    vectors = [
+        argument
+        for name in (("weight", "bias") if op == "layer_norm" else ("weight",))
+        for argument in vector_arguments(plan, name, x.shape[-1], "as long as a row")
+    ]
+    for rows, sizes, (target, source) in _grids(plan, out, [x]):
+        _launch(plan, op, rows, x, sizes, *target, *source, Number(0), *vectors)
+
+
+def _broadcast_mask(plan: Plan, mask: Operand, x: Operand) -> Operand:
+    if mask.dtype is BOOL:
+        raise LowpTypeError(
+            "mask: it is added to x, so it cannot be bool; pass 0 to keep an element and -inf to "
+            'hide it, as in np.where(keep, 0, -np.inf).astype("float32")'
+        )
+    element_of(plan, mask, "mask")
+    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+    if len(mask.shape) > len(x.shape) or any(own not in (1, size) for own, size in sizes):
+        raise LowpValueError(
+            f"mask has shape {mask.shape}, which does not broadcast to the {x.shape} of x"
+        )
+    return mask.broadcast_to(x.shape)
+
+
+def plan_softmax(plan: Plan) -> None:
+    """The call's number is the scale."""
+    x, out = rows_in_and_out(plan)
+    mask = plan.optional("mask")
+    inputs = [x, _broadcast_mask(plan, mask, x)] if mask else [x]
+    for rows, sizes, (target, source, *masks) in _grids(plan, out, inputs):
+        added = (*masks[0], mask.dtype.word) if mask else (source[0], *(0,) * _GRID_AXES, 0)
+        _launch(plan, "softmax", rows, x, sizes, *target, *source, Number(0), *added)

@@ -1,0 +1,102 @@
+"""Finding the first bad value of an array, on the device."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowp_sycl.dtypes.formats import UINT32, DType
+from lowp_sycl.dtypes.limits import limits_of
+from lowp_sycl.errors import DeviceError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import Operand, Shape, download
+from lowp_sycl.ops.plan import Operands, Plan, in_run, run
+from lowp_sycl.ops.rows import extent, item_count
+from lowp_sycl.runtime.context import Context
+
+#: The codes c with low <= (c & mask) <= high, as (mask, low, high).
+CodeRange = tuple[int, int, int]
+
+_NOWHERE = (1 << 32) - 1
+
+
+class Findings:
+    """Where a plan's kernels report. Each lowers a word of its own to the first index it finds."""
+
+    def __init__(self) -> None:
+        self._words: list[tuple[Operand, range]] = []
+
+    def word(self, plan: Plan, indices: range) -> Operand:
+        """For a kernel that reports `indices[k]` as k."""
+        word = plan.temporary((), UINT32)
+        staging.fill(plan, word, _NOWHERE)
+        self._words.append((word, indices))
+        return word
+
+    def first(self, context: Context, operands: Operands) -> int | None:
+        """The first index that was reported in the run with these operands. It waits."""
+        for word, indices in self._words:
+            k = int(download(context, in_run(word, operands)))
+            if k < len(indices):
+                return indices[k]
+            if k != _NOWHERE:
+                raise unsound(context)
+        return None
+
+
+def unsound(context: Context) -> DeviceError:
+    """For a finding that cannot be true."""
+    return DeviceError(
+        f"{context.caps.name} reported a bad value that is not there, so its results cannot be "
+        "trusted; `lowp-sycl test` shows what works on it"
+    )
+
+
+def finite(dtype: DType) -> CodeRange:
+    return (1 << (dtype.width - 1)) - 1, 0, limits_of(dtype).bits["max"]
+
+
+def finite_and_not_zero(dtype: DType) -> CodeRange:
+    return (1 << (dtype.width - 1)) - 1, 1, limits_of(dtype).bits["max"]
+
+
+def finite_and_positive(dtype: DType) -> CodeRange:
+    return -1, 1, limits_of(dtype).bits["max"]
+
+
+def find_outside(plan: Plan, findings: Findings, x: Operand, allowed: CodeRange) -> None:
+    mask, low, high = allowed
+    for first, (part,) in staging.in_parts(plan, [], [x]):
+        word = findings.word(plan, range(first, first + part.size))
+        plan.launch(
+            f"quant_find_{x.dtype.bits_tag}",
+            item_count(plan, 1, part.size),
+            *(extent(1, part.size), word, part, mask, low, high - low),
+        )
+
+
+def _plan_find(plan: Plan, allowed: CodeRange) -> Findings:
+    findings = Findings()
+    find_outside(plan, findings, plan.input("x"), allowed)
+    return findings
+
+
+def first_outside(context: Context, x: Operand, allowed: CodeRange) -> Shape | None:
+    """The index of the first element whose code is not allowed. It waits for the device."""
+    findings, operands = run(context, _plan_find, allowed, x=x)
+    found = findings.first(context, operands)
+    return None if found is None else tuple(map(int, np.unravel_index(found, x.shape)))
+
+
+def element_at(x: Operand, index: Shape) -> Operand:
+    return x.at(sum(k * stride for k, stride in zip(index, x.strides, strict=True)))
+
+
+def value_at(context: Context, x: Operand, index: Shape) -> np.generic:
+    copy = run(context, staging.plan_copy, x=element_at(x, index))[1]["out"]
+    value: np.generic = download(context, copy)[()]
+    return value
+
+
+def describe(context: Context, name: str, x: Operand, index: Shape) -> str:
+    """Such as "x[3, 5] is nan"."""
+    return f"{name}{list(index) if index else ''} is {value_at(context, x, index)}"

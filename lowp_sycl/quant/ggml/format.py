@@ -1,0 +1,157 @@
+"""ggml's formats, read from the table that their kernels are built from."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lowp_sycl._files import read_table
+from lowp_sycl.dtypes.formats import UINT8, DType
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import Operand, Shape, ceil_div
+from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES
+from lowp_sycl.quant import faults
+from lowp_sycl.quant.format import Format, Layout, Options, Reader
+from lowp_sycl.quant.ggml import grids, searches
+from lowp_sycl.quant.ggml.faults import BadBlockError
+from lowp_sycl.runtime.context import Context
+
+
+class GgmlFormat(Format):
+    """A row of ggml/formats.def, which explains the fields. Rows of values are whole blocks."""
+
+    block_size: int
+    ggml_type: int
+    takes = frozenset({"importance"})
+
+    def __init__(
+        self,
+        name: str,
+        ggml_type: str,
+        size: str,
+        sub_size: str,
+        nbytes: str,
+        method: str,
+        importance: str,
+    ) -> None:
+        self.name, self.ggml_type, self.method = name, int(ggml_type), method
+        self.block_size, self.sub_block_size = int(size), int(sub_size)
+        self.block_bytes = int(nbytes)
+        self.uses_importance, self.needs_importance = (
+            importance != "ignored",
+            importance == "needed",
+        )
+        self.has_codebook = method == "gridded"
+
+    def layout(self, shape: Shape, axis: Any = None, block_size: Any = None) -> Layout:
+        layout = super().layout(shape, axis, block_size)
+        blocks = f"{self.name} has blocks of {self.block_size}"
+        if layout.axis != len(shape) - 1:
+            raise LowpValueError(f"axis: {blocks} along the last axis only; transpose the array")
+        if shape[-1] % self.block_size:
+            raise LowpValueError(
+                f"{blocks}, but shape {shape} has rows of {shape[-1]}; pad the rows to a "
+                f"multiple of {self.block_size}, or choose a format whose block divides them"
+            )
+        return layout
+
+    def refusal(self) -> str | None:
+        if self.has_codebook and importlib.util.find_spec("gguf") is None:
+            return f"{self.name} takes its codebook from the gguf package: pip install gguf"
+        return None
+
+    def data_bits(self, elements: int) -> int:
+        return elements // self.block_size * self.block_bytes * 8
+
+    def arrays(self, layout: Layout, zero_point: bool = False) -> dict[str, tuple[Shape, DType]]:
+        return {"data": (layout.data_shape, UINT8)}
+
+    def codebook(self, context: Context) -> Operand | None:
+        """The format's points as signed bytes on the device, if it has any."""
+        return grids.points(context, self.name) if self.has_codebook else None
+
+    def quantize(
+        self,
+        plan: Plan,
+        layout: Layout,
+        options: Options,
+        x: Operand,
+        arrays: Operands,
+        findings: faults.Findings | None,
+    ) -> None:
+        element, data = plan.context.element(x.dtype), arrays["data"]
+        importance = plan.optional("importance") if self.uses_importance else None
+        is_search = importance is not None or self.method in ("searched", "gridded")
+        limit = None
+        if is_search:
+            stem = f"ggml_search_{self.name}_{'weighted' if importance else 'plain'}"
+            if not plan.is_cpu:
+                limit = searches.gpu_launch_values(self.name, self.has_codebook)
+        else:
+            stem = f"ggml_quantize_{self.name}_{element if self.method == 'direct' else 'any'}"
+        cpu_share = searches.SEARCH_SHARE if is_search else CPU_SHARE
+
+        def parts() -> Iterator[tuple[int, list[Operand]]]:
+            return staging.in_parts(plan, [], [x], lambda x: _fits(plan, x), limit)
+
+        squares = None
+        if importance and self.method == "direct":
+            squares = searches.row_squares(plan, x.shape, parts())
+        # `data` stands in for each buffer that a kernel takes and does not read.
+        neighbours = grids.neighbours(plan.context, self.name) if self.has_codebook else data
+        for first, (part,) in parts():
+            blocks = range(first, first + part.size, self.block_size)
+            report = findings.word(plan, blocks) if findings else data
+            weighing = (data, data, 0, 0, 0, 0)
+            if importance:
+                weighing = searches.importance_arguments(
+                    importance, squares, x.shape, self.block_size, first
+                )
+            plan.launch(
+                stem,
+                ceil_div(part.size, cpu_share if plan.is_cpu else self.sub_block_size),
+                *(len(blocks), data.at(self.data_bits(first) // 8), part, x.dtype.word),
+                *(report, findings is not None),
+                *((neighbours, *weighing) if is_search else ()),
+                group=plan.team_group(stem),
+            )
+
+    def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
+        """`found` starts a block. If all its values are finite, its scale has overflowed."""
+        start = faults.element_at(x, tuple(map(int, np.unravel_index(found, x.shape))))
+        block = start.view((self.block_size,), x.strides[-1:])
+        index = faults.first_outside(context, block, faults.finite(x.dtype))
+        if index is None:
+            return BadBlockError(self.name, self.block_size, "overflow", found, x.shape)
+        cause = "nan" if np.isnan(faults.value_at(context, block, index)) else "inf"
+        return BadBlockError(self.name, self.block_size, cause, found + index[0], x.shape)
+
+    def decode(
+        self, plan: Plan, layout: Layout, arrays: Operands, out: Operand, first: int = 0
+    ) -> None:
+        element, data = plan.context.element(out.dtype), arrays["data"]
+        tag = element if self.method in ("direct", "searched") else "any"
+        for start, (part,) in staging.in_parts(plan, [out], [], lambda x: _fits(plan, x)):
+            plan.launch(
+                f"ggml_dequantize_{self.name}_{tag}",
+                ceil_div(part.size, CPU_SHARE if plan.is_cpu else GPU_LANES),
+                *(part.size // self.block_size, part, data.at(self.data_bits(first + start) // 8)),
+                *(out.dtype.word, self.codebook(plan.context) or data),
+            )
+
+    def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
+        data, codebook = arrays["data"], self.codebook(plan.context)
+        return Reader(self.name, self.name, (data, layout.data_shape[1], codebook or data))
+
+
+def _fits(plan: Plan, values: Operand) -> bool:
+    """The kernels take dense values, and the GPU shape moves them in 32-bit words."""
+    return values.is_dense and (plan.is_cpu or plan.is_word_aligned(values))
+
+
+FORMATS = [GgmlFormat(*row) for _, row in read_table("ggml/formats.def")]

@@ -1,0 +1,112 @@
+"""The formats with one code for each element, and among them the scaled ones, as in ONNX."""
+
+from __future__ import annotations
+
+from lowp_sycl.dtypes.formats import DTYPES, FLOAT16, FLOAT32, UINT8, VALUE_TYPES, DType
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops.operand import Operand, Shape
+from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.quant import faults
+from lowp_sycl.quant.format import Format, Layout, Options, Reader
+from lowp_sycl.quant.scaled import launch
+from lowp_sycl.runtime.context import Context
+
+
+class CodedFormat(Format):
+    """Packed codes of the type `element`, under an array of scales of the type `scale_type`."""
+
+    element: DType
+    scale_type: DType
+    #: Its member of lowp::Scaling.
+    scaling: str
+
+    def __init__(self, name: str, element: str) -> None:
+        self.name, self.element = name, DTYPES[element]
+
+    def data_bits(self, elements: int) -> int:
+        return elements * self.element.width
+
+    def arrays(self, layout: Layout, zero_point: bool = False) -> dict[str, tuple[Shape, DType]]:
+        arrays = {
+            "data": (layout.data_shape, UINT8),
+            "scale": (layout.scale_shape, layout.scale_dtype or self.scale_type),
+        }
+        return (
+            {**arrays, "zero_point": (layout.scale_shape, self.element)} if zero_point else arrays
+        )
+
+    def scheme(self, arrays: Operands, options: Options = Options()) -> launch.Scheme:  # noqa: B008
+        scales = arrays["scale"], arrays.get("zero_point"), arrays.get("tensor_scale")
+        return launch.Scheme(self.scaling, self.element, *scales, options)
+
+    def quantize(
+        self,
+        plan: Plan,
+        layout: Layout,
+        options: Options,
+        x: Operand,
+        arrays: Operands,
+        findings: faults.Findings | None,
+    ) -> None:
+        launch.quantize(plan, layout, self.scheme(arrays, options), arrays["data"], x)
+        # NaN or infinity makes a wide scale NaN, so `x` is read again only to name the place.
+        for scale in arrays.values():
+            if findings and scale.dtype in VALUE_TYPES:
+                faults.find_outside(plan, findings, scale, faults.finite_and_positive(scale.dtype))
+
+    def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
+        index = faults.first_outside(context, x, faults.finite(x.dtype))
+        if index is None and layout.scale_dtype is FLOAT16:
+            return LowpValueError(
+                'x is too large for a scale in float16; pass scale_dtype="bfloat16" or "float32"'
+            )
+        if index is None:
+            return faults.unsound(context)
+        return LowpValueError(
+            f"{faults.describe(context, 'x', x, index)}, so no scale can be computed from it; "
+            "replace it, or pass check=False to get a NaN scale"
+        )
+
+    def decode(
+        self, plan: Plan, layout: Layout, arrays: Operands, out: Operand, first: int = 0
+    ) -> None:
+        launch.decode(plan, layout, self.scheme(arrays), arrays["data"], out, first)
+
+    def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
+        return launch.reader(plan, layout, self.scheme(arrays), arrays["data"])
+
+
+class ScaledFormat(CodedFormat):
+    """A value is (code - zero point) * scale. The caller chooses what shares a scale."""
+
+    scaling, scale_type = "scaled", FLOAT32
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, name)
+        asymmetric = () if self.element.is_float else ("symmetric", "zero_point")
+        self.takes = frozenset({"scale", "rounding", *asymmetric})
+
+    def computes_zero_point(self, options: Options) -> bool:
+        return not options.symmetric or self.element.kind == "unsigned_int"
+
+    def quantize(
+        self,
+        plan: Plan,
+        layout: Layout,
+        options: Options,
+        x: Operand,
+        arrays: Operands,
+        findings: faults.Findings | None,
+    ) -> None:
+        if plan.optional("scale"):
+            # The caller has given the scales, and they are in `arrays` already.
+            launch.encode(plan, layout, self.scheme(arrays, options), arrays["data"], x)
+        else:
+            super().quantize(plan, layout, options, x, arrays, findings)
+
+
+FORMATS = [
+    *map(ScaledFormat, ("int8", "uint8", "int16", "uint16", "int4", "uint4")),
+    *map(ScaledFormat, ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")),
+    ScaledFormat("float4_e2m1fn"),
+]

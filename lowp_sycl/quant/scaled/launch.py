@@ -1,0 +1,254 @@
+"""Launches the kernels of the formats whose codes and scales are separate arrays.
+
+Where the elements of a scale are adjacent and fit the cache, one kernel quantizes each such run.
+Otherwise, and for stochastic rounding, there are three: extremes, scales, codes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lowp_sycl._constants import ENUMS
+from lowp_sycl.dtypes.formats import BFLOAT16, UINT8, UINT32, DType
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import Operand, ceil_div
+from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE, GPU_LANES, extent, item_count
+from lowp_sycl.quant import narrow
+from lowp_sycl.quant.format import Layout, Options, Reader
+from lowp_sycl.quant.grid import Grid, Tile, grid_of, matrix_grid
+from lowp_sycl.quant.scaled import packing
+from lowp_sycl.runtime.modules import manifest
+
+#: A reader counts the elements of its matrix in 32 bits.
+MAX_READ_ELEMENTS = (1 << 32) - (1 << 16)
+#: The longest run for the one kernel: 256 KiB of float32, which an L2 cache holds.
+LONGEST_RUN = 1 << 16
+#: CPU: short runs are batched up to this size, so that a batch and the next one stay in L1.
+BATCH_ELEMENTS = 1 << 11
+#: GPU: the spans of a long run that each item of its team takes, until the team fills a group.
+RUN_SPANS = 2
+#: The spans for an item of the extremes kernel: below each other, or along a run in each shape.
+COLUMN_STEPS, CPU_RUN_STEPS, GPU_RUN_STEPS = 32, CPU_SHARE // CPU_LANES, 16
+
+
+class Scheme(NamedTuple):
+    """What a kernel builds its lowp::quant::Scheme from."""
+
+    scaling: str
+    element: DType
+    scale: Operand
+    zero_point: Operand | None = None
+    tensor_scale: Operand | None = None
+    options: Options = Options()
+
+    @property
+    def codec(self) -> str:
+        """Its part of a kernel's name."""
+        return "float" if self.element.is_float else "integer"
+
+    def arguments(self, first_scale: int, unpacked: bool = False) -> tuple[Any, ...]:
+        """LOWP_SCHEME_ARGUMENTS. With `unpacked`, each code takes a byte."""
+        word = ENUMS["Scaling"].index(self.scaling)
+        word |= ENUMS["ScaleMode"].index(self.options.scale_mode) << 2
+        word |= (self.zero_point is not None) << 4 | self.options.symmetric << 5 | unpacked << 6
+        word |= (self.scale.dtype.itemsize == 2) << 7 | (self.scale.dtype is BFLOAT16) << 8
+        extra = self.zero_point.at(first_scale) if self.zero_point else self.tensor_scale
+        return self.scale.at(first_scale), extra or self.scale, self.element.word, word
+
+
+def _grid(layout: Layout) -> Grid:
+    return grid_of(layout.shape, layout.axis, layout.block_size)
+
+
+def _tiles(plan: Plan, grid: Grid, x: Operand) -> list[Tile]:
+    parts = staging.part_sizes(x, narrow.part_limit(plan, grid, x.size))
+    return [tile for first, size in parts for tile in grid.tiles(first, size)]
+
+
+def _read_tiles(plan: Plan, grid: Grid, x: Operand) -> Iterator[tuple[Tile, Operand]]:
+    """Each of `_tiles`, with its elements, dense."""
+    limit = narrow.part_limit(plan, grid, x.size)
+    for first, (part,) in staging.in_parts(plan, [], [x], limit=limit):
+        for tile in grid.tiles(first, part.size):
+            yield tile, part.at(tile.first - first)
+
+
+def _spread(plan: Plan, tile: Tile, scheme: Scheme) -> tuple[Tile, Scheme]:
+    tile, (scale, zero_point) = narrow.spread(plan, tile, scheme.scale, scheme.zero_point)
+    return tile, scheme._replace(scale=scale or scheme.scale, zero_point=zero_point)
+
+
+def _is_byte_aligned(tiles: list[Tile], width: int) -> bool:
+    """Whether every span starts on a byte, so that no two items share one."""
+    group = packing.codes_per_group(width)
+    return all(
+        tile.first % group == 0
+        and (tile.rows == 1 or tile.columns % group == 0)
+        and (tile.by_column or tile.block == tile.columns or tile.block % group == 0)
+        for tile in tiles
+    )
+
+
+def _items(plan: Plan, tile: Tile) -> int:
+    """The items of a launch whose kernel uses for_each_scaled_span."""
+    if tile.by_column or plan.is_cpu:
+        return item_count(plan, tile.rows, tile.columns)
+    return item_count(plan, tile.runs, tile.block)
+
+
+def _has_whole_runs(plan: Plan, layout: Layout, grid: Grid, width: int, x: Operand) -> bool:
+    if grid.by_column or grid.block > LONGEST_RUN or grid.columns * grid.period != layout.size:
+        return False
+    if grid.height > 1 or (plan.is_cpu and narrow.part_limit(plan, grid, x.size)):
+        return False
+    fixed_block = layout.format.block_size
+    if fixed_block and (grid.block != fixed_block or grid.columns % fixed_block):
+        return False
+    tiles = _tiles(plan, grid, x)
+    return all(grid.starts_run(tile.first) for tile in tiles) and _is_byte_aligned(tiles, width)
+
+
+def _quantize_runs(plan: Plan, grid: Grid, scheme: Scheme, data: Operand, x: Operand) -> None:
+    stem = f"quant_runs_{scheme.scaling}_{scheme.codec}_{plan.context.element(x.dtype)}"
+    for tile, values in _read_tiles(plan, grid, x):
+        if plan.is_cpu:
+            share = min(max(BATCH_ELEMENTS // tile.block, 1), CPU_LANES)
+            repeats = ceil_div(CPU_SHARE, share * tile.block)
+            items = ceil_div(tile.runs, share * repeats)
+        else:
+            # The kernels for scales of a byte keep a whole block in their team's registers.
+            spans = 1 if scheme.scale.dtype.itemsize == 1 else RUN_SPANS
+            share = tile.team(plan, stem, GPU_LANES * spans)
+            repeats = ceil_div(tile.block, share * GPU_LANES)
+            items = tile.runs * share
+        plan.launch(
+            stem,
+            items,
+            *(*tile.arguments, share, repeats),
+            *(data.at(tile.first * scheme.element.width // 8), values),
+            *scheme.arguments(tile.first_scale),
+            group=plan.team_group(stem),
+        )
+
+
+def find_extremes(
+    plan: Plan, grid: Grid, count: int, symmetric: bool, x: Operand
+) -> tuple[Operand, Operand]:
+    """The fields of lowp::quant::Extremes for each of `count` scales."""
+    extremes = plan.temporary((1 if symmetric else 2, count), UINT32)
+    staging.fill(plan, extremes, 0)
+    above, below = extremes.view((count,)), extremes.view((count,), skip=extremes.size - count)
+    stem = f"quant_extremes_{plan.context.element(x.dtype)}"
+    lanes, run_steps = (CPU_LANES, CPU_RUN_STEPS) if plan.is_cpu else (GPU_LANES, GPU_RUN_STEPS)
+    for tile, values in _read_tiles(plan, grid, x):
+        tile, (values,) = narrow.turned(plan, tile, values)
+        steps = COLUMN_STEPS if tile.by_column else run_steps
+        team = tile.team(plan, stem, lanes * steps)
+        plan.launch(
+            stem,
+            tile.walkers(lanes, team, steps),
+            *(*tile.arguments, team, steps),
+            *(above.at(tile.first_scale), below.at(tile.first_scale), values, symmetric),
+            group=plan.team_group(stem),
+        )
+    return above, below
+
+
+def choose_scales(plan: Plan, grid: Grid, scheme: Scheme, x: Operand) -> None:
+    above, below = find_extremes(plan, grid, scheme.scale.size, scheme.options.symmetric, x)
+    for first, size in staging.part_sizes(above):
+        plan.launch(
+            f"quant_scales_{scheme.codec}",
+            item_count(plan, 1, size),
+            *(extent(1, size), above.at(first), below.at(first), *scheme.arguments(first)),
+        )
+
+
+def encode(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Operand) -> None:
+    """Write the codes of `x` under the scales that `scheme` already holds."""
+    if layout.size == 0:
+        return
+    grid, width = _grid(layout), scheme.element.width
+    tiles = [narrow.flattened(plan, tile) for tile in _tiles(plan, grid, x)]
+    unpacked = not _is_byte_aligned(tiles, width)
+    codes = plan.temporary((x.size,), UINT8) if unpacked else data
+    for tile, values in _read_tiles(plan, grid, x):
+        tile, scales = _spread(plan, tile, scheme)
+        stem = f"quant_encode_{scheme.codec}_{plan.context.element(x.dtype)}"
+        noise: tuple[Any, ...] = ()
+        if scheme.options.stochastic:
+            stem, noise = f"quant_stochastic_{scheme.codec}", (x.dtype.word, Number(0), tile.first)
+        plan.launch(
+            stem,
+            _items(plan, tile),
+            *tile.arguments,
+            *(codes.at(tile.first if unpacked else tile.first * width // 8), values),
+            *scales.arguments(tile.first_scale, unpacked),
+            *noise,
+        )
+    if unpacked:
+        packing.pack(plan, data, codes, width)
+
+
+def quantize(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Operand) -> None:
+    """Write the scales of `x`, and its codes, under the tensor scale that `scheme` may hold."""
+    grid = _grid(layout) if layout.size else grid_of(x.shape, None)
+    at_once = layout.size and not scheme.options.stochastic
+    if at_once and _has_whole_runs(plan, layout, grid, scheme.element.width, x):
+        _quantize_runs(plan, grid, scheme, data, x)
+    else:
+        choose_scales(plan, grid, scheme, x)
+        encode(plan, layout, scheme, data, x)
+
+
+def decode(
+    plan: Plan, layout: Layout, scheme: Scheme, data: Operand, out: Operand, first: int
+) -> None:
+    """Fill `out` with the values from C-order index `first` on."""
+    if out.size == 0:
+        return
+    grid, width = _grid(layout), scheme.element.width
+    limit = narrow.part_limit(plan, grid, out.size)
+    for start, (part,) in staging.in_parts(plan, [out], [], limit=limit):
+        start += first
+        tiles = list(grid.tiles(start, part.size))
+        aligned = _is_byte_aligned([narrow.flattened(plan, tile) for tile in tiles], width)
+        codes = None if aligned else packing.unpacked(plan, data, width, start, part.size)
+        for tile in tiles:
+            tile, scales = _spread(plan, tile, scheme)
+            plan.launch(
+                f"quant_decode_{scheme.codec}_{plan.context.element(out.dtype)}",
+                _items(plan, tile),
+                *tile.arguments,
+                codes.at(tile.first - start) if codes else data.at(tile.first * width // 8),
+                part.at(tile.first - start),
+                *scales.arguments(tile.first_scale, not aligned),
+            )
+
+
+def widens_as_half(plan: Plan, dtype: DType) -> bool:
+    """Whether a product may read `dtype` with lowp::linear::ByteByHalf."""
+    suits = dtype.name in ("float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz")
+    return suits and plan.context.half_path == "native"
+
+
+def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
+    if layout.size > MAX_READ_ELEMENTS:
+        raise LowpValueError(
+            f"w has {layout.size:,} weights, past the limit of {MAX_READ_ELEMENTS:,} for "
+            f"{layout.format.name}; use slices of it, such as w[:{layout.shape[0] // 256 * 128}]"
+        )
+    (tile,) = matrix_grid(layout.shape, layout.axis, layout.block_size).tiles(0, layout.size)
+    # The faster kernels are named for their codes, and for what the length of a run divides by.
+    codes = "half" if widens_as_half(plan, scheme.element) else scheme.codec
+    tags = [
+        f"{codes}{scheme.element.width}_by{run}"
+        for run in (32, 16)
+        if not tile.by_column and tile.columns % 32 == 0 and tile.block % run == 0
+    ]
+    built = (tag for tag in tags if f"linear_{tag}_{plan.context.launch_shape}" in manifest())
+    fastest = next(built, scheme.codec)
+    return Reader(scheme.codec, fastest, (*tile.arguments, data, *scheme.arguments(0)))

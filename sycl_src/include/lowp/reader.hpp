@@ -1,0 +1,50 @@
+// A reader gives the weights of a matrix as float32 lanes, whatever their format.
+//
+//   FloatReader<Element>          plain float elements (below)
+//   ggml::Reader<Codec>           ggml's block formats (ggml/reader.hpp)
+//   quant::Reader<Codec>          the scaled, MX and nvfp4 formats (quant/reader.hpp)
+//
+// A place in the matrix is a Span: `count` weights of a row, from `column` on, in N lanes. Lanes
+// past `count` hold no particular value, which may be NaN.
+//
+//   read(span)                    the weights of one span, for which it fetches the scales. This
+//                                 suits a GPU, where an item takes 8 weights.
+//   for_each(row, first, end, f)  CPU: calls f(span, weights) for the
+//                                 columns from `first` up to `end`, in order and in 16 lanes. It
+//                                 fetches a block's scales only once. Any span may be partial.
+//                                 A FloatReader has for_each_of<R> instead; see linear/cpu.hpp.
+#pragma once
+
+#include <lowp/element.hpp>
+#include <lowp/spans.hpp>
+#include <lowp/unroll.hpp>
+
+namespace lowp {
+
+/// A span may start at any column.
+template <class Element> struct FloatReader {
+  Rows<const typename Element::Bits> rows;
+  Element element;
+
+  template <class S> LOWP_INLINE Lanes<float, S::lanes> read(S span) const {
+    return element.decode(get(rows.row(span.row), span));
+  }
+
+  static constexpr bool kReadsStreams = true;
+  template <u32 R, class F> LOWP_INLINE void for_each_of(u32 row, u32 first, u32 end, F f) const {
+    for_each_span(first, end, false, [&](auto span) LOWP_LAMBDA {
+      unrolled<R>([&](int r) LOWP_LAMBDA {
+        span.row = row + r;
+        f(r, span, element.decode(get<false>(rows.row(span.row), span)));
+      });
+    });
+  }
+};
+
+/// The reader of a dense array, taken as one row.
+template <class Element>
+LOWP_INLINE FloatReader<Element> flat_reader(const typename Element::Bits* x) {
+  return {{x, 0}, Element()};
+}
+
+} // namespace lowp

@@ -1,0 +1,168 @@
+// rms_norm, layer_norm and softmax, each written once as a few passes over a Row.
+//
+// A Row is a LongRow or ShortRows (cpu.hpp), or a TeamRow (gpu.hpp). It calls a function `f`, which
+// is generic over lanes, with the values of `inputs` at each column:
+//
+//   Stat                           a number for each row: float, or lanes where a lane is a row
+//   length()                       the number of columns, as a float
+//   largest(f, inputs...)          the largest f(values...) that is not NaN, or -infinity
+//   sums<K>(f, inputs...)          K sums, to which f(sums, values...) adds its terms
+//   write(f, inputs...)            out = f(values...)
+//   sum_and_write(f, g, inputs...) out = f(values...) * g(the sum of all f(values...))
+//   any(condition)                 whether it holds for any of the rows that run in step with this
+//
+// Rows that run in step repeat a pass if one of them needs it. The others then get the same numbers
+// as before. The order of a sum follows from the length alone. So no row affects another's bits.
+#pragma once
+
+#include <lowp/math.hpp>
+#include <lowp/row_ops/grid.hpp>
+
+namespace lowp::row_ops {
+
+/// The n of 2^n <= |x| < 2^(n + 1). It is -127 for zero and subnormals, and 128 for infinity.
+template <class F> LOWP_INLINE Like<i32, F> exponent_of(F x) {
+  return (as<i32>(lowp::abs(x)) >> 23) - 127;
+}
+
+/// -x, for a number that is kept from one pass to the next. Intel's CPU driver takes a true
+/// negation to be the same in all items, and after a barrier gives them all the last item's.
+template <class F> LOWP_INLINE F minus(F x) { return 0.0F - x; }
+
+/// layer_norm if `Centred`, and else rms_norm.
+///
+/// One pass sums c and c^2, for c = x * zoom - pivot, and a second writes. Most rows need no more,
+/// with a zoom of 1 and a pivot of 0. The first pass is repeated with a power of two as the zoom if
+/// the squares left float32's range, and with the mean as the pivot if the variance would cancel.
+template <bool Centred> struct Norm {
+  float eps;
+
+  /// One try to zoom, and up to three until the pivot is the float nearest to the mean. No element
+  /// is nearer to the mean than that one, so mean^2 <= variance there, and at most a bit cancels.
+  static constexpr int kRetries = 5;
+
+  template <class Row, class X, class W, class... B>
+  LOWP_INLINE void operator()(Row& row, X x, W weight, B... bias) const {
+    using Stat = typename Row::Stat;
+    Stat zoom = 1.0F;
+    Stat pivot = 0.0F;
+    Like<i32, Stat> zooms = 0;
+    Stat mean = 0.0F;
+    Stat square;
+    const auto moved = [&](auto value) LOWP_LAMBDA {
+      return Centred ? lowp::fma(value, zoom, minus(pivot)) : value * zoom;
+    };
+    const auto add_terms = [&](auto& sums, auto value) LOWP_LAMBDA {
+      const auto c = moved(value);
+      sums.of[0] = lowp::fma(c, c, sums.of[0]);
+      if constexpr (Centred) {
+        sums.of[1] += c;
+      }
+    };
+#pragma nounroll
+    for (int retries = 0;; ++retries) {
+      const auto sums = row.template sums<Centred ? 2 : 1>(add_terms, x);
+      square = sums.of[0] / row.length();
+      if constexpr (Centred) {
+        mean = sums.of[1] / row.length();
+      }
+      const auto needs_zoom = zooms == 0 && !(square >= 0x1p-80F && square <= 0x1p90F);
+      const auto needs_pivot = !needs_zoom && mean * mean > 0.6F * square;
+      if (retries == kRetries || !row.any(needs_zoom || needs_pivot)) [[likely]] {
+        break;
+      }
+      pivot = needs_pivot ? pivot + mean : pivot;
+      if (row.any(needs_zoom)) {
+        const Stat largest = row.largest([](auto v) LOWP_LAMBDA { return lowp::abs(v); }, x);
+        // The upper limit keeps eps * zoom^2 finite.
+        const int most = 60 - exponent_of(eps) / 2;
+        zoom = needs_zoom ? pow2(lowp::clamp(-exponent_of(largest), -126, most)) : zoom;
+        pivot = needs_zoom ? pivot * zoom : pivot;
+        zooms = needs_zoom ? zooms + 1 : zooms;
+      }
+    }
+    // The floor makes zeros of a constant row if eps is 0 or was zoomed away. square - square is
+    // NaN for a row that holds an infinity, and else 0.
+    const Stat variance = lowp::fma(minus(mean), mean, square) + (square - square);
+    const Stat factor = 1.0F / lowp::sqrt(lowp::max(variance + eps * zoom * zoom, 0x1p-126F));
+    const Stat offset = minus(mean) * factor;
+    const auto result = [&](auto value, auto w, [[maybe_unused]] auto... b) LOWP_LAMBDA {
+      if constexpr (Centred) {
+        return lowp::fma(lowp::fma(moved(value), factor, offset), w, b...);
+      } else {
+        return moved(value) * factor * w;
+      }
+    };
+    row.write(result, x, weight, bias...);
+  }
+};
+
+/// e^d * 2^32 for d < 1, within 2^-22 + |d| * 2^-28. The factor keeps every term that matters clear
+/// of underflow, and the result is exactly 0 from -110.2 down. That saves math::exp's last steps.
+template <class F> LOWP_INLINE F raised_exp(F d) {
+  constexpr float kShifter = math::Exponential<F>::kShifter + 32.0F;
+  const F z = lowp::max(d, -110.2F);
+  const F shifted = lowp::fma(z, 0x1.715476p0F, kShifter);
+  const F r = lowp::fma(shifted - kShifter, -math::kLn2, z);
+  // For |r| <= 0.3467. Error 2^-23.3.
+  return math::polynomial(r, 1.0F, 0x1.fffff6p-1F, 0x1.fffdc4p-2F, 0x1.555a6cp-3F, 0x1.573abap-5F,
+                          0x1.0fa806p-7F) *
+         as<float>(as<u32>(shifted) << 23);
+}
+
+/// One pass finds `top`, the largest logit x * scale + mask. The next takes e^(logit - top).
+/// The logit itself is never rounded there: at 100, that would cost the result 6 bits.
+struct Softmax {
+  float scale;
+
+  template <class Row, class X, class M> LOWP_INLINE void operator()(Row& row, X x, M mask) const {
+    using Stat = typename Row::Stat;
+    // A fully masked row has a sum of 0, and gives zeros.
+    const auto reciprocal = [](Stat sum) LOWP_LAMBDA { return sum > 0.0F ? 1.0F / sum : sum; };
+    // Up to here, `top` is within 1/16 of the exact logit that it was rounded from.
+    const auto is_near = [](Stat top) LOWP_LAMBDA { return lowp::abs(top) <= 0x1p20F; };
+    Stat top;
+    if (!mask.is_given()) {
+      top = row.largest([&](auto value) LOWP_LAMBDA { return value * scale; }, x);
+      if (!row.any(!is_near(top))) [[likely]] {
+        const auto power = [&](auto value) LOWP_LAMBDA {
+          return raised_exp(lowp::fma(value, scale, minus(top)));
+        };
+        row.sum_and_write(power, reciprocal, x);
+        return;
+      }
+    } else {
+      const auto logit = [&](auto value, auto m) LOWP_LAMBDA { return lowp::fma(value, scale, m); };
+      top = row.largest(logit, x, mask);
+    }
+
+    // Logits that are far from zero are shrunk by a power of two, so that they cannot overflow.
+    // `rest` is then what rounding took from `top`. With 1 and 0, the bits are those from above.
+    Stat shrink = 1.0F;
+    Stat grow = 1.0F;
+    Stat rest = 0.0F;
+    const auto past_top = [&](auto value, auto m) LOWP_LAMBDA {
+      // mask - top, as the exact sum of two floats (Knuth). `low` is NaN where `high` is infinite.
+      const auto high = lowp::fma(m, shrink, minus(top));
+      const auto taken = lowp::fma(m, minus(shrink), high);
+      const auto low = lowp::fma(m, shrink, taken - high) - (top + taken);
+      return lowp::fma(value, scale * shrink, high) + lowp::max(decltype(low)(-0x1p127F), low);
+    };
+    if (const auto is_far = !is_near(top); row.any(is_far)) [[unlikely]] {
+      const int bits = lowp::clamp(exponent_of(scale) + 3, 3, 126);
+      shrink = is_far ? Stat(pow2(-bits)) : shrink;
+      grow = is_far ? Stat(pow2(bits)) : grow;
+      const auto shrunk = [&](auto value, auto m)
+                              LOWP_LAMBDA { return lowp::fma(value, scale * shrink, m * shrink); };
+      top = row.largest(shrunk, x, mask);
+      top = top > -kInfinity ? top : Stat(0.0F);
+      rest = row.largest(past_top, x, mask);
+      rest = is_far && rest > -kInfinity ? rest : Stat(0.0F);
+    }
+    const auto power = [&](auto value, auto m)
+                           LOWP_LAMBDA { return raised_exp((past_top(value, m) - rest) * grow); };
+    row.sum_and_write(power, reciprocal, x, mask);
+  }
+};
+
+} // namespace lowp::row_ops

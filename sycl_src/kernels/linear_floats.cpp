@@ -1,0 +1,49 @@
+// Products with float weights, and their rows.
+#include <lowp/linear/by_columns.hpp>
+#include <lowp/linear/kernels.hpp>
+#include <lowp/linear/packed_weights.hpp>
+
+using namespace lowp;
+using namespace lowp::linear;
+
+#define WEIGHTS_ARGUMENTS LOWP_ROWS_IN(w), i64 column_stride, u32 word
+
+#define BY_ROWS(tag, Element, shape)                                                               \
+  LOWP_KERNEL_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w), u32 word,             \
+                                    LOWP_BATCH_ARGUMENTS) {                                        \
+    const Product product = LOWP_PRODUCT;                                                          \
+    const Task task = own_task(product);                                                           \
+    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \
+    multiply_read<shape>(product, task, FloatReader<Element>{{first, w_stride}, Element(word)});   \
+  }
+
+#define BY_COLUMNS(tag, Element, shape)                                                            \
+  LOWP_KERNEL_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,          \
+                                               LOWP_BATCH_ARGUMENTS) {                             \
+    const Product product = LOWP_PRODUCT;                                                          \
+    const Task task = own_task(product);                                                           \
+    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \
+    multiply_by_columns<shape, Element>(product, task,                                             \
+                                        {first, w_stride, column_stride, Element(word)});          \
+  }
+
+#define PRODUCTS(unused, tag, Element)                                                             \
+  LOWP_FOR_SHAPES(BY_ROWS, tag, Element) LOWP_FOR_SHAPES(BY_COLUMNS, tag, Element)
+
+LOWP_FOR_ELEMENTS(PRODUCTS, )
+LOWP_FOR_SHAPES(BY_ROWS, half8, ByteByHalf)
+
+#define GET_ROWS(name, shape)                                                                      \
+  LOWP_KERNEL_##shape(name)(LOWP_GET_ROWS_ARGUMENTS, WEIGHTS_ARGUMENTS) {                          \
+    LOWP_GET_ROWS(shape, [&](auto span) LOWP_LAMBDA {                                              \
+      return with_element(OneOf<Byte, Float32, SoftHalf, BFloat16>(word),                          \
+                          [&]<class E>(E e) LOWP_LAMBDA {                                          \
+                            /* A row of the matrix is a column of its transpose. */                \
+                            const StridedWeights<E> transposed{LOWP_AT(typename E::Bits, w),       \
+                                                               column_stride, w_stride, e};        \
+                            return transposed.load(span, span.row);                                \
+                          });                                                                      \
+    });                                                                                            \
+  }
+
+LOWP_FOR_SHAPES(GET_ROWS, get_rows_floats)

@@ -1,0 +1,67 @@
+"""What released versions stored still opens, whole. The files beside this one are theirs."""
+
+import json
+import pickle
+from pathlib import Path
+
+import dpnp
+import numpy as np
+
+import lowp_sycl as lp
+from lowp_sycl.check import samples
+from lowp_sycl.cli.main import main
+
+HERE = Path(__file__).parent
+KINDS = {"numpy": np.ndarray, "dpnp": dpnp.ndarray, "Array": lp.Array}
+
+
+def test_pickles():
+    """Each entry is an object with its values, under the name of its type, or format and kind."""
+    stored = pickle.loads((HERE / "pickles-0.1.0.pickle").read_bytes())
+    assert len(stored) == 8
+    for name, (x, values) in stored.items():
+        if isinstance(x, lp.Quantized):
+            format, kind = name.split()
+            assert (x.format, type(x.data)) == (format, KINDS[kind])
+            x = lp.dequantize(x)
+        else:
+            assert (type(x), x.dtype) == (lp.Array, name)
+        assert lp.asnumpy(x).astype("f4").tolist() == values
+
+
+def test_a_run_serves_as_a_baseline_and_its_results_stand(capsys, monkeypatch):
+    # That release drew the inputs of ggml's formats by NumPy's own methods.
+    monkeypatch.setattr(samples, "Portable", lambda random: random)
+    path = HERE / "run-0.1.0.json"
+    old = json.loads(path.read_text())
+    names = ",".join(case["name"] for case in old["cases"])
+    assert main(["test", "-o", names, "--baseline", str(path), "--output", "json"]) == 0
+    new = json.loads(capsys.readouterr().out)
+    assert new.keys() >= old.keys() and new["version"] == old["version"]
+    for before, after in zip(old["cases"], new["cases"], strict=True):
+        assert after.keys() >= before.keys()
+        assert [after[k] for k in ("name", "input_hash", "hash")] == [
+            before[k] for k in ("name", "input_hash", "hash")
+        ]
+
+
+def test_version_1_of_the_stored_format():
+    """Beside each tensor, the file holds its values in float32."""
+    stored = lp.load_safetensors(HERE / "stored-1.safetensors")
+    names = [name for name in stored if not name.endswith(" values")]
+    assert (len(names), stored.metadata) == (7, {"purpose": "a test"})
+    for name in names:
+        x = stored[name]
+        if isinstance(x, lp.Quantized):
+            assert x.format == name.partition(":")[0]
+            x = lp.dequantize(x)
+        else:
+            assert x.dtype == name
+        assert lp.asnumpy(x).astype("f4").tolist() == lp.asnumpy(stored[f"{name} values"]).tolist()
+
+
+def test_a_baseline_with_inputs_that_have_changed_since_is_no_regression(capsys):
+    path = HERE / "run-0.1.0.json"
+    assert main(["test", "-p", "f16,format=(q8_0|int8),", "--baseline", str(path)]) == 0
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("0 regressions in the 2 cases") and "1 had other inputs" in last
