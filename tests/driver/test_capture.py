@@ -69,7 +69,8 @@ def test_a_gpu_that_returns_garbage_is_passed_over_and_refused():
                     call()
         main(["devices", "--json"])
     """
-    listed = [d for d in json.loads(run_as("arc", script)) if "Intel" in d["vendor"]]
+    # By platform, because PoCL's vendor is the processor's, which may be "GenuineIntel".
+    listed = [d for d in json.loads(run_as("arc", script)) if d["platform"].startswith("Intel")]
     outcomes = [(d["device_type"], d["self_check"], d["default"]) for d in listed]
     assert outcomes == [("cpu", "passed", True), *[("gpu", "failed", False)] * 2]
 

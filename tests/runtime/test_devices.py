@@ -87,8 +87,8 @@ def test_an_unknown_device_lists_the_known_ones():
 
 
 def test_the_cpu_device_is_found_with_no_variable_set():
-    script = "import dpnp, lowp_sycl as lp; print(lp.capabilities('cpu').vendor)"
-    assert "Intel" in run_python("-c", script, OCL_ICD_FILENAMES="").stdout
+    script = "import dpnp, lowp_sycl as lp; print(lp.capabilities('cpu').platform)"
+    assert run_python("-c", script, OCL_ICD_FILENAMES="").stdout.startswith("Intel")
 
 
 def test_with_no_device_the_message_names_the_remedy():
