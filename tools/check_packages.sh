@@ -14,12 +14,13 @@ trap 'rm -rf "$scratch"' EXIT
 
 # try FILTER REQUIREMENT...: installs, then runs the comparison's cases that match FILTER.
 try() {
-  local filter=$1
+  local filter=$1 folder
   shift
   echo "== $*"
-  "$python" -m venv "$scratch/venv"
+  folder=$(mktemp -d -p "$scratch")
+  "$python" -m venv "$folder/venv"
   (
-    cd "$scratch"
+    cd "$folder"
     venv/bin/python -m pip install --quiet "$@"
     env -i venv/bin/python -c 'import dpctl, dpnp; print(dpctl.__version__, dpnp.__version__)'
     env -i venv/bin/lowp-sycl devices
@@ -27,7 +28,7 @@ try() {
     env -i venv/bin/lowp-sycl test -p "$filter" >log || { grep -v OK log; exit 1; }
     tail -n 3 log
   )
-  rm -rf "$scratch/venv"
+  rm -rf "$folder"
 }
 
 [ $# -gt 0 ] || set -- wheel sdist git
@@ -37,8 +38,16 @@ for kind in "$@"; do
     "$python" -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$scratch" \
       --config-settings=build-dir=build/kernels "$checkout"
     wheel=$(echo "$scratch"/lowp_sycl-*-py3-none-any.whl)
-    try . "$wheel" 'dpctl==0.21.*' 'dpnp==0.19.*'
-    try . "$wheel" 'dpctl==0.22.*' 'dpnp==0.20.*'
+    # Side by side, because each keeps one core busy with building modules.
+    try . "$wheel" 'dpctl==0.21.*' 'dpnp==0.19.*' >"$scratch/older" 2>&1 &
+    older=$!
+    try . "$wheel" 'dpctl==0.22.*' 'dpnp==0.20.*' >"$scratch/newer" 2>&1 &
+    newer=$!
+    status=0
+    wait $older || status=$?
+    wait $newer || status=$?
+    cat "$scratch/older" "$scratch/newer"
+    [ $status = 0 ] || exit $status
     ;;
   sdist)
     (cd "$checkout" && "$python" -c \
