@@ -1,6 +1,5 @@
 PYTHON ?= python3
 VENV ?= .venv
-TEST_PROCESSES ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 KERNEL_SOURCES := $(shell find sycl_src cmake -type f -not -name '*.pyc') CMakeLists.txt
@@ -15,9 +14,8 @@ run: $(VENV)/installed-models
 	$(BIN)/lowp-sycl devices
 	$(BIN)/lowp-sycl test --output ops
 
-# The tests of one file stay in one process, where they share the modules that the driver has built.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile
+	$(BIN)/python -m pytest
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow

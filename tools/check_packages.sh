@@ -14,13 +14,12 @@ trap 'rm -rf "$scratch"' EXIT
 
 # try FILTER REQUIREMENT...: installs, then runs the comparison's cases that match FILTER.
 try() {
-  local filter=$1 folder
+  local filter=$1
   shift
   echo "== $*"
-  folder=$(mktemp -d -p "$scratch")
-  "$python" -m venv "$folder/venv"
+  "$python" -m venv "$scratch/venv"
   (
-    cd "$folder"
+    cd "$scratch"
     venv/bin/python -m pip install --quiet "$@"
     env -i venv/bin/python -c 'import dpctl, dpnp; print(dpctl.__version__, dpnp.__version__)'
     env -i venv/bin/lowp-sycl devices
@@ -28,7 +27,7 @@ try() {
     env -i venv/bin/lowp-sycl test -p "$filter" >log || { grep -v OK log; exit 1; }
     tail -n 3 log
   )
-  rm -rf "$folder"
+  rm -rf "$scratch/venv"
 }
 
 [ $# -gt 0 ] || set -- wheel sdist git
@@ -38,16 +37,8 @@ for kind in "$@"; do
     "$python" -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$scratch" \
       --config-settings=build-dir=build/kernels "$checkout"
     wheel=$(echo "$scratch"/lowp_sycl-*-py3-none-any.whl)
-    # Side by side, because each keeps one core busy with building modules.
-    try . "$wheel" 'dpctl==0.21.*' 'dpnp==0.19.*' >"$scratch/older" 2>&1 &
-    older=$!
-    try . "$wheel" 'dpctl==0.22.*' 'dpnp==0.20.*' >"$scratch/newer" 2>&1 &
-    newer=$!
-    status=0
-    wait $older || status=$?
-    wait $newer || status=$?
-    cat "$scratch/older" "$scratch/newer"
-    [ $status = 0 ] || exit $status
+    try . "$wheel" 'dpctl==0.21.*' 'dpnp==0.19.*'
+    try . "$wheel" 'dpctl==0.22.*' 'dpnp==0.20.*'
     ;;
   sdist)
     (cd "$checkout" && "$python" -c \
