@@ -101,6 +101,11 @@ def seeded(shape: Shape, dtype: DType, within: Range) -> Source:
     return make
 
 
+def uniform(shape: Shape, dtype: DType, within: Range = (-1, 1)) -> Source:
+    """Without special values, for ops in which one would spoil a whole row."""
+    return lambda random: stored(random.uniform(*within, shape), dtype)
+
+
 def gaussian(shape: Shape, dtype: DType, positive: bool = False) -> Source:
     """A unit Gaussian, repeated to fill a large shape."""
 

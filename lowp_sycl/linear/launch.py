@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
@@ -47,6 +49,17 @@ def _readable(plan: Plan, x: Operand) -> Operand:
     matrix = as_matrix(x) or as_matrix(staging.densified(plan, x))
     assert matrix is not None
     return matrix
+
+
+@contextlib.contextmanager
+def written_as_matrix(plan: Plan, out: Operand) -> Iterator[Operand]:
+    """`out`, which is not empty, as a matrix. If its strides do not allow that, a temporary that
+    is copied to it afterwards."""
+    direct, columns = as_matrix(out), out.shape[-1]
+    target = direct or plan.temporary((out.size // columns, columns), out.dtype)
+    yield target
+    if not direct:
+        staging.copy(plan, out, target.view(out.shape))
 
 
 def _launch(plan: Plan, weights: Weights, batch: BatchAxes, n: int, matrices: Matrices) -> None:
@@ -118,15 +131,10 @@ def multiply(
     if k == 0:
         # Nothing is read, so any memory will do.
         x, weights, batch = out, FloatWeights(out.view((m, 0), (0, 1))), []
-    direct = as_matrix(out)
-    target = direct or plan.temporary((out.size // m, m), out.dtype)
     if bias:
         # Made dense before it is broadcast, it takes no more memory than it has.
         bias = _readable(plan, staging.densified(plan, bias).broadcast_to(out.shape))
-    matrices = Matrices(target, _readable(plan, x), bias)
-    n = target.shape[0] // math.prod(size for size, _ in batch)
-    _in_launches(
-        plan, weights, batch, n, matrices, invariant or plan.context.settings.deterministic
-    )
-    if not direct:
-        staging.copy(plan, out, target.view(out.shape))
+    invariant = invariant or plan.context.settings.deterministic
+    with written_as_matrix(plan, out) as target:
+        n = target.shape[0] // math.prod(size for size, _ in batch)
+        _in_launches(plan, weights, batch, n, Matrices(target, _readable(plan, x), bias), invariant)

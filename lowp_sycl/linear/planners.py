@@ -110,24 +110,21 @@ def plan_get_rows(
         # With no rows, no code is allowed: all are 0 under the empty mask.
         faults.find_outside(plan, findings, indices, (-1, 0, m - 1) if m else (0, 1, 1))
     if out.size and m:
-        _copy_rows(plan, out, indices, m, *weights.for_rows(plan))
+        with launch.written_as_matrix(plan, out) as target:
+            _copy_rows(plan, target, indices, m, *weights.for_rows(plan))
     return findings
 
 
 def _copy_rows(
     plan: Plan, out: Operand, indices: Operand, m: int, stem: str, arguments: tuple[object, ...]
 ) -> None:
-    count, k = indices.size, out.shape[-1]
-    direct = launch.as_matrix(out)
-    target = direct or plan.temporary((count, k), out.dtype)
+    count, k = out.shape
     step = max(staging.LAUNCH_ELEMENTS // k, 1)
     for first in range(0, count, step):
-        part = target.sliced(0, first, min(first + step, count))
+        part = out.sliced(0, first, min(first + step, count))
         plan.launch(
             stem,
             item_count(plan, *part.shape),
             *(extent(*part.shape), part, part.strides[0], out.dtype.word),
             *(indices.at(first), indices.dtype.itemsize, m, *arguments),
         )
-    if not direct:
-        staging.copy(plan, out, target.view(out.shape))

@@ -65,6 +65,12 @@ def fits(tensor: FileTensor, type_name: str) -> bool:
     return tensor.row_size % types.block_size(type_name) == 0
 
 
+def fitting_type(wanted: str, row_size: int) -> str | None:
+    """`wanted`, or else its fallback, if rows of this size are whole blocks of it."""
+    names = wanted, FALLBACKS.get(wanted, wanted)
+    return next((name for name in names if row_size % types.block_size(name) == 0), None)
+
+
 class TypePlanner:
     """All that decides a plan, but for the mixture."""
 
@@ -105,11 +111,9 @@ class TypePlanner:
                 continue
             override = next((o for o in self.overrides if o.pattern.search(tensor.name)), None)
             wanted = mixer.type_of(tensor) if override is None else override.type
-            fitting = (
-                name for name in (wanted, FALLBACKS.get(wanted)) if name and fits(tensor, name)
-            )
+            fitting = fitting_type(wanted, tensor.row_size)
             last_resort = tensor.type if mixture.uniform else "float16"
-            steps.append(Step(tensor, wanted, next(fitting, last_resort), override))
+            steps.append(Step(tensor, wanted, fitting or last_resort, override))
         return steps
 
     def lacks_importance(self, step: Step, mixture: Mixture) -> bool:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.models.plan import FALLBACKS
+from lowp_sycl.models.plan import fitting_type
 from lowp_sycl.nn import swapping
 from lowp_sycl.nn.packed import PackedWeight
 from lowp_sycl.nn.swapping import Place
 from lowp_sycl.quant.api import quantize
-from lowp_sycl.quant.formats import lookup, parse
+from lowp_sycl.quant.formats import parse
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -39,10 +39,7 @@ def _checked_patterns(skip: Any) -> list[str]:
 def _fitting(format: str, row_size: int) -> str | None:
     """The format that rows of this size get. Only ggml's formats need whole blocks."""
     fmt = parse(format)[0]
-    if fmt.ggml_type is None:
-        return format
-    names = fmt.name, FALLBACKS.get(fmt.name, fmt.name)
-    return next((name for name in names if row_size % (lookup(name).block_size or 1) == 0), None)
+    return format if fmt.ggml_type is None else fitting_type(fmt.name, row_size)
 
 
 def _obstacle(places: list[Place], skipped: list[Place]) -> str | None:

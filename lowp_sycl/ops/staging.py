@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from lowp_sycl._constants import CONSTANTS
@@ -119,6 +119,11 @@ def _staged_limit(x: Operand) -> int:
     return STAGED_ELEMENTS * min(max(x.size // 4 // STAGED_ELEMENTS, 1), 4 if is_transposed else 1)
 
 
+def _part_limit(limit: int | None, staged: Iterable[Operand]) -> int:
+    """The most elements in a part, where these operands go through temporaries."""
+    return min(limit or LAUNCH_ELEMENTS, LAUNCH_ELEMENTS, *map(_staged_limit, staged))
+
+
 def in_parts(
     plan: Plan,
     outputs: Sequence[Operand],
@@ -133,9 +138,9 @@ def in_parts(
     replaced by a dense temporary, copied in before an input is yielded and out after an output was.
     Rows of `whole` elements are never cut, even if that passes a limit.
     """
-    operands, limit = [*outputs, *inputs], min(limit or LAUNCH_ELEMENTS, LAUNCH_ELEMENTS)
+    operands = [*outputs, *inputs]
     is_staged = [not fits(x) for x in operands]
-    limit = max(min([limit, *map(_staged_limit, itertools.compress(operands, is_staged))]), whole)
+    limit = max(_part_limit(limit, itertools.compress(operands, is_staged)), whole)
     temporaries = [
         plan.temporary((min(x.size, limit),), x.dtype) if staged else None
         for x, staged in zip(operands, is_staged, strict=True)
@@ -153,8 +158,7 @@ def in_parts(
 
 def part_sizes(x: Operand, limit: int | None = None) -> list[tuple[int, int]]:
     """The first index and the size of each part that `in_parts` makes of `x` alone."""
-    limit = min(limit or LAUNCH_ELEMENTS, LAUNCH_ELEMENTS)
-    limit = limit if x.is_dense else min(limit, _staged_limit(x))
+    limit = _part_limit(limit, [] if x.is_dense else [x])
     return [(first, part.size) for first, (part,) in split([x], limit)]
 
 

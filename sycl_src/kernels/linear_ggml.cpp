@@ -1,5 +1,4 @@
-// Products with ggml's formats, and their rows. A format with Pieces is read through them, and any
-// other through its reader.
+// Products with ggml's formats, which go through their Pieces, and their rows.
 #include <lowp/linear/ggml_weights.hpp>
 #include <lowp/linear/kernels.hpp>
 
@@ -12,9 +11,7 @@ template <class Shape, class Codec>
 LOWP_INLINE void multiply_blocks(const Product& product, const u8* data, u64 row_bytes,
                                  const u8* grid) {
   const Task task = own_task(product);
-  if constexpr (!HasPieces<Codec>) {
-    multiply_read<Shape>(product, task, ggml::Reader<Codec, 4>{data, row_bytes, grid});
-  } else if constexpr (is_cpu<Shape>) {
+  if constexpr (is_cpu<Shape>) {
     multiply(cpu(), product, task, IntegerDot<GgmlIntegers<Codec>>{{{data, row_bytes, grid}}});
   } else {
     multiply(gpu(), product, task, GgmlSource<Codec>{{data, row_bytes, grid}});

@@ -54,10 +54,6 @@ def _weight_types() -> Iterator[WeightType]:
     yield FORMATS["int8"], {"axis": 1}
 
 
-def _uniform(shape: Shape, dtype: DType) -> Source:
-    return lambda random: samples.stored(random.uniform(-1, 1, shape), dtype)
-
-
 class _OnWeights(Case):
     """The first input is the weights' values, which the device quantizes. The stored arrays are
     among the outputs, so the judge knows exactly what the kernel read."""
@@ -75,7 +71,7 @@ class _OnWeights(Case):
     ) -> None:
         (self.stored_as, self.options), self.shape, self.dtype = weights, shape, dtype
         distinct = (*shape[:-2], min(shape[-2], _DISTINCT_ROWS), shape[-1])
-        source = _uniform(
+        source = samples.uniform(
             distinct, self.stored_as if isinstance(self.stored_as, DType) else FLOAT32
         )
         super().__init__(op, {**variables, **self.options}, [source, other])
@@ -161,7 +157,7 @@ class MulMat(_OnWeights):
         }
         outer = () if (*batches, repeats) == (1, 1, 1) else shape_of(batches)
         shape = (*outer, 1, m, k) if outer else (m, k)
-        x = _uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
+        x = samples.uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
         super().__init__("MUL_MAT", variables, weights, shape, x, dtype)
         self.transposed = transposed
 

@@ -26,7 +26,7 @@ from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.libggml import Ggml
 from lowp_sycl.check.rounding import Tensor, round_once, widen
-from lowp_sycl.check.samples import Random, Range, Source
+from lowp_sycl.check.samples import Random, Source, uniform
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.runtime.context import Context
@@ -118,11 +118,6 @@ class RowOp(Case):
         return compare
 
 
-def _uniform(shape: Shape, dtype: DType, within: Range = (-1, 1)) -> Source:
-    """No special values: one would spoil its whole row."""
-    return lambda random: samples.stored(random.uniform(*within, shape), dtype)
-
-
 def _norm(
     op: str, dtype: DType, ne: Shape, x: Source | None = None, eps: float = 1e-6, **more: Any
 ) -> Case:
@@ -132,13 +127,13 @@ def _norm(
     variables = {"type": dtype, "ne": ne, "v": False, "eps": eps, layout: False, **more}
     size, shape = 10.0 ** more.get("magnitude", 0), shape_of(ne)
     if variables["v"]:
-        x = samples.viewed(_uniform(tuple(n // 2 for n in shape), dtype, (-10, 10)), (2, 2, 2, 2))
+        x = samples.viewed(uniform(tuple(n // 2 for n in shape), dtype, (-10, 10)), (2, 2, 2, 2))
     elif variables.get("noncontig_rows"):
-        swapped = _uniform((*shape[:2], shape[3], shape[2]), dtype)
+        swapped = uniform((*shape[:2], shape[3], shape[2]), dtype)
         x = samples.transposed(swapped, (0, 1, 3, 2))
-    sources = {"x": x or _uniform(shape, dtype, (-size, size))}
+    sources = {"x": x or uniform(shape, dtype, (-size, size))}
     for name in ("weight", "bias")[: 1 + (op == "NORM")] if "weight" in more else ():
-        sources[name] = _uniform(ne[:1], more["weight"])
+        sources[name] = uniform(ne[:1], more["weight"])
     return RowOp(op, variables, sources, eps=eps)
 
 
@@ -167,11 +162,11 @@ def _softmax(
     variables = {"type": dtype, "ne": ne, "mask": mask_type is not None, "sinks": False}
     variables |= {"m_prec": mask_type or FLOAT32, "nr23": nr23, "scale": scale}
     variables |= {"max_bias": 0.0, "inplace": inplace}
-    sources = {"x": x or _uniform((nr23[1], ne[3], nr23[0], ne[2], ne[1], ne[0]), dtype)}
+    sources = {"x": x or uniform((nr23[1], ne[3], nr23[0], ne[2], ne[1], ne[0]), dtype)}
 
     def mask(random: Random) -> Tensor:
         assert mask_type
-        values = _uniform((1, ne[3], 1, ne[2], ne[1], ne[0]), mask_type)(random)
+        values = uniform((1, ne[3], 1, ne[2], ne[1], ne[0]), mask_type)(random)
         values[..., 1:][random.random(values[..., 1:].shape) < 0.2] = -np.inf
         return values
 
@@ -197,13 +192,13 @@ def _rope(
     variables: Variables = {"type": dtype, "ne_a": ne, "n_dims": dims, "mode": mode}
     variables |= {"n_ctx": _CONTEXT, "fs": 1.0, "ef": 0.0, "af": 1.0, "ff": False, "v": 0}
     variables |= {"inplace": False, "n_offs": 0, **more}
-    x, context_length = x or _uniform(shape_of(ne), dtype), variables["n_ctx"]
+    x, context_length = x or uniform(shape_of(ne), dtype), variables["n_ctx"]
     sources: dict[str, Source] = {
         "x": samples.viewed(x, (1, 3, 4, 2)) if variables["v"] else x,
         "positions": lambda random: random.integers(0, context_length, ne[2], np.int32),
     }
     if variables["ff"]:
-        sources["freq_factors"] = _uniform((dims // 2,), FLOAT32, (0.9, 1.1))
+        sources["freq_factors"] = uniform((dims // 2,), FLOAT32, (0.9, 1.1))
     return RowOp("ROPE", variables, sources, dims=dims, neox=mode == _NEOX)
 
 

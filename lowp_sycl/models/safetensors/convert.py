@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import mmap
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ import numpy as np
 from lowp_sycl.dtypes.limits import limits_of
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
-from lowp_sycl.models.mapped import Bytes, Chunk, FileTensor, Progress
+from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
 from lowp_sycl.models.safetensors import compressed, plan
 from lowp_sycl.models.safetensors.checkpoint import (
     CONFIG,
@@ -154,11 +153,6 @@ def _pieces(
     }
 
 
-def _touch(data: Bytes) -> None:
-    """Brings a mapped file's pages into memory."""
-    data[:: mmap.PAGESIZE].max()
-
-
 def _write_shard(
     file: BinaryIO,
     shard: Shard,
@@ -166,23 +160,21 @@ def _write_shard(
     device: DeviceLike,
     progress: Progress,
 ) -> None:
-    """While a chunk is computed, the next one is read and the last one is written."""
+    """Each chunk is written while the next is computed."""
     places = dict(shard.header.offsets)
-    work = [(step, chunk) for step in shard.steps for chunk in _chunks(step, device)]
 
     def write(pieces: _Pieces) -> None:
         for name, piece in pieces().items():
             file.seek(places[name])
             places[name] += file.write(piece.reshape(-1).view(np.uint8).data)
 
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+    with ThreadPoolExecutor(1) as writer:
         file.write(shard.header.bytes)
         writing = writer.submit(write, dict)
-        for k, (step, chunk) in enumerate(work):
-            for _, following in work[k + 1 : k + 2]:
-                reader.submit(_touch, following.data)
-            pieces = _pieces(chunk, step, peak, device)
-            writing.result()
-            writing = writer.submit(write, pieces)
-            progress(chunk)
+        for step in shard.steps:
+            for chunk in _chunks(step, device):
+                pieces = _pieces(chunk, step, peak, device)
+                writing.result()
+                writing = writer.submit(write, pieces)
+                progress(chunk)
         writing.result()

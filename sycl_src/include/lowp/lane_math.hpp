@@ -5,6 +5,7 @@
 #pragma once
 
 #include <lowp/lanes.hpp>
+#include <lowp/unroll.hpp>
 
 namespace lowp {
 
@@ -27,6 +28,20 @@ template <class V> LOWP_INLINE V lane_numbers() {
   return generate<V>([](int k) { return k; });
 }
 
+/// f(k) in the first `count` lanes, and zeros in the others, for which f is not called.
+template <class U, class F> LOWP_INLINE U generate_first(u32 count, F f) {
+  U found(0);
+  if (count >= lane_count<U>) {
+    unrolled<lane_count<U>>([&](int k) LOWP_LAMBDA { found[k] = f(k); });
+  } else {
+#pragma nounroll
+    for (u32 k = 0; k < count; ++k) {
+      found = lane_numbers<U>() == k ? U(f(k)) : found;
+    }
+  }
+  return found;
+}
+
 /// The type of `v.lo` and `v.hi`, the two halves of a vector.
 template <class V> using HalfOf = Lanes<Lane<V>, lane_count<V> / 2>;
 
@@ -39,7 +54,10 @@ template <class V> LOWP_INLINE Lanes<Lane<V>, 2 * lane_count<V>> concatenate(V a
   }
 }
 
-// `max` and `min` as arguments for a fold.
+// `+`, `max` and `min` as arguments for a fold.
+struct Plus {
+  template <class V> LOWP_INLINE V operator()(V a, V b) const { return a + b; }
+};
 struct Max {
   template <class V> LOWP_INLINE V operator()(V a, V b) const { return lowp::max(a, b); }
 };

@@ -5,8 +5,7 @@
 //
 //   Grid                     its Patterns
 //   kReach, kStep            trial t, from -kReach to kReach, takes the top magnitude to the top
-//   odd
-//                            number + t * kStep
+//                            odd number + t * kStep
 //   kEvenSigns               whether each eight values have an even count of negative signs
 //   kEmptyBelow              a sub-block below this magnitude is not searched
 //   kRevisit                 which groups are rounded once more, under the best trial's scale

@@ -54,19 +54,8 @@ template <class Codec, int Unrolled = 16> struct Reader {
 private:
   /// Those of `count` consecutive blocks, at most 16.
   LOWP_INLINE static Lanes<u32, 16> headers(const u8* blocks, u32 count) {
-    using U = Lanes<u32, 16>;
-    const auto header = [&](u32 k)
-                            LOWP_LAMBDA { return Codec::header(blocks + k * Codec::kBytes); };
-    U found(0);
-    if (count == 16) {
-      unrolled<16>([&](int k) LOWP_LAMBDA { found[k] = header(k); });
-    } else {
-#pragma nounroll
-      for (u32 k = 0; k < count; ++k) {
-        found = lane_numbers<U>() == k ? U(header(k)) : found;
-      }
-    }
-    return found;
+    return generate_first<Lanes<u32, 16>>(
+        count, [&](u32 k) LOWP_LAMBDA { return Codec::header(blocks + k * Codec::kBytes); });
   }
 
   template <int N>

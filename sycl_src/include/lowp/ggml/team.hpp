@@ -1,11 +1,11 @@
 // A team quantizes whole blocks with one sub-block in each lane, which keeps ggml's order of
 // summation. On a CPU it is the 16 lanes of one item; on a GPU, neighbouring items of a work-group.
 //
-//   member(lane)                      the number of a lane's sub-block within its block
-//   get_quad(address, words)          16 bytes for each lane, from address(lane)
-//   exchange(v, f)                    calls f(of), where of(j) is the v of the block's j-th
-//   sub-block fold(v, start, f)                 f over the values of the block's sub-blocks, in
-//   their order store(encoded)                    packs the blocks
+//   member(lane)               the number of a lane's sub-block within its block
+//   get_quad(address, words)   16 bytes for each lane, from address(lane)
+//   exchange(v, f)             calls f(of), where of(j) is the v of the block's j-th sub-block
+//   fold(v, start, f)          f over the values of the block's sub-blocks, in their order
+//   store(encoded)             packs the blocks
 #pragma once
 
 #include <lowp/any_element.hpp>

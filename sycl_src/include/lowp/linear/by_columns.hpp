@@ -6,6 +6,7 @@
 #pragma once
 
 #include <lowp/linear/product.hpp>
+#include <lowp/team.hpp>
 
 namespace lowp::linear {
 
@@ -43,9 +44,8 @@ LOWP_INLINE void multiply_by_columns(const Product& product, Task task,
       for_each_span(task.first_row, task.first_row + task.rows, false, [&](auto span) LOWP_LAMBDA {
         f(span, sums[(span.column - task.first_row) / N]);
       });
-    } else if (const auto member = static_cast<u32>(this_item().get_local_id(0));
-               member < task.rows) {
-      f(element(0, task.first_row + member), sums[0]);
+    } else if (local_id() < task.rows) {
+      f(element(0, task.first_row + local_id()), sums[0]);
     }
   };
 

@@ -21,10 +21,6 @@
 
 namespace lowp::linear {
 
-struct Plus {
-  template <class V> LOWP_INLINE V operator()(V a, V b) const { return a + b; }
-};
-
 /// A reader with for_each_of<R>(row, first, end, f), which calls f(r, span, weights) for R rows in
 /// step with each other.
 template <class Reader>

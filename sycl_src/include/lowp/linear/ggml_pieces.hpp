@@ -1,6 +1,6 @@
 // ggml's formats as pieces of 32 small integers, which products read much faster than floats.
 //
-// Pieces<Codec> is defined for the formats that have this form. It has
+// Pieces<Codec> is defined for every format. It has
 //
 //   kStepSize                        16 or 32: the adjacent weights that share a step and an offset
 //   kSigned, kHasOffsets
@@ -88,8 +88,6 @@ LOWP_INLINE Words plane_bytes(ggml::Plane<At, Bits, Length> plane, const u8* blo
 }
 
 template <class Codec> struct Pieces;
-template <class Codec>
-concept HasPieces = requires { Pieces<Codec>::kStepSize; };
 template <class P>
 concept HasLevels = requires { P::kLevels; };
 

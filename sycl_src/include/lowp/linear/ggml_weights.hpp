@@ -47,7 +47,7 @@ template <class Codec> struct GgmlIntegers {
       }
     };
     if constexpr (kWholeStretches) {
-      const auto scales = Codec::scales(gathered(
+      const auto scales = Codec::scales(generate_first<Words>(
           subs / kSubsInBlock, [&](u32 b) { return Codec::header(blocks + b * Codec::kBytes); }));
       float d[8];
       float m[8];
@@ -65,27 +65,12 @@ template <class Codec> struct GgmlIntegers {
 #pragma nounroll
       for (u32 sub = 0; sub < subs; sub += 8) {
         const u8* const block = blocks + sub / kSubsInBlock * Codec::kBytes;
-        const Words headers = gathered(subs - sub, [&](u32 k) LOWP_LAMBDA {
+        const Words headers = generate_first<Words>(subs - sub, [&](u32 k) LOWP_LAMBDA {
           return P::header(block + k / kSubsInBlock * Codec::kBytes, k % kSubsInBlock);
         });
         keep(sub, P::affine(block, P::scales(headers), Words(0)));
       }
     }
-  }
-
-private:
-  /// f(k) in the first `count` lanes, and zeros in the others.
-  template <class F> LOWP_INLINE static Words gathered(u32 count, F f) {
-    Words found(0);
-    if (count >= 8) {
-      unrolled<8>([&](int k) LOWP_LAMBDA { found[k] = f(k); });
-    } else {
-#pragma nounroll
-      for (u32 k = 0; k < count; ++k) {
-        found = lane_numbers<Words>() == k ? Words(f(k)) : found;
-      }
-    }
-    return found;
   }
 };
 

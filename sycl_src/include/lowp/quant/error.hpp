@@ -124,13 +124,12 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 row_siz
       *place = fold(lanes, combine);
     }
   };
-  const auto plus = [](auto a, auto b) { return a + b; };
-  report(ErrorSum::signal, signal.sum, plus);
+  report(ErrorSum::signal, signal.sum, Plus());
   report(ErrorSum::signal_shift, to<float>(signal.shift), Max());
-  report(ErrorSum::noise, noise.sum, plus);
+  report(ErrorSum::noise, noise.sum, Plus());
   report(ErrorSum::noise_shift, to<float>(noise.shift), Max());
   report(ErrorSum::largest, noise.largest_difference, Max());
-  report(ErrorSum::non_finite, non_finite, plus);
+  report(ErrorSum::non_finite, non_finite, Plus());
 }
 
 } // namespace lowp::quant

@@ -137,9 +137,7 @@ private:
       unrolled<K>([&](int k) LOWP_LAMBDA { running[k].add(part.of[k] + other.of[k]); });
     });
     Sums<float, K> result;
-    unrolled<K>([&](int k) LOWP_LAMBDA {
-      result.of[k] = fold(running[k].total, [](auto a, auto b) { return a + b; });
-    });
+    unrolled<K>([&](int k) LOWP_LAMBDA { result.of[k] = fold(running[k].total, Plus()); });
     return result;
   }
 

@@ -62,9 +62,8 @@ public:
       unrolled<K>([&](int k) LOWP_LAMBDA { running[k].add(part.of[k]); });
     });
     Sums<float, K> result;
-    unrolled<K>([&](int k) LOWP_LAMBDA {
-      result.of[k] = fold_team(running[k].total, 0.0F, [](float a, float b) { return a + b; });
-    });
+    unrolled<K>([&](int k)
+                    LOWP_LAMBDA { result.of[k] = fold_team(running[k].total, 0.0F, Plus()); });
     return result;
   }
 
