@@ -37,7 +37,7 @@ class Matrices(NamedTuple):
         return Matrices(self.out.sliced(0, start, stop), self.x.sliced(0, start, stop), bias)
 
 
-def as_matrix(x: Operand) -> Operand | None:
+def _as_matrix(x: Operand) -> Operand | None:
     """`x` with its leading axes as one, if its strides allow that and its columns are adjacent."""
     (rows,) = merge_axes([x.view(x.shape[:-1], x.strides[:-1])])
     if len(rows.shape) > 1 or not x.has_dense_rows:
@@ -46,7 +46,7 @@ def as_matrix(x: Operand) -> Operand | None:
 
 
 def _readable(plan: Plan, x: Operand) -> Operand:
-    matrix = as_matrix(x) or as_matrix(staging.densified(plan, x))
+    matrix = _as_matrix(x) or _as_matrix(staging.densified(plan, x))
     assert matrix is not None
     return matrix
 
@@ -55,7 +55,7 @@ def _readable(plan: Plan, x: Operand) -> Operand:
 def written_as_matrix(plan: Plan, out: Operand) -> Iterator[Operand]:
     """`out`, which is not empty, as a matrix. If its strides do not allow that, a temporary that
     is copied to it afterwards."""
-    direct, columns = as_matrix(out), out.shape[-1]
+    direct, columns = _as_matrix(out), out.shape[-1]
     target = direct or plan.temporary((out.size // columns, columns), out.dtype)
     yield target
     if not direct:

@@ -61,14 +61,14 @@ class Step:
         return self.tensor.nbytes
 
 
-def fits(tensor: FileTensor, type_name: str) -> bool:
-    return tensor.row_size % types.block_size(type_name) == 0
+def fits(type_name: str, row_size: int) -> bool:
+    return row_size % types.block_size(type_name) == 0
 
 
 def fitting_type(wanted: str, row_size: int) -> str | None:
     """`wanted`, or else its fallback, if rows of this size are whole blocks of it."""
     names = wanted, FALLBACKS.get(wanted, wanted)
-    return next((name for name in names if row_size % types.block_size(name) == 0), None)
+    return next((name for name in names if fits(name, row_size)), None)
 
 
 class TypePlanner:

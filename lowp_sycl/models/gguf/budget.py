@@ -107,11 +107,12 @@ def _alternatives(planner: TypePlanner, start: Step) -> list[Step]:
         return [start]
     # A type that is chosen here is no fallback, even if the mixture came to it as one.
     start = Step(tensor, start.type, start.type)
-    names = [*(_WIDE_TYPES if fits(tensor, "q4_k") else _NARROW_TYPES), "float16", tensor.type]
+    quantized = _WIDE_TYPES if fits("q4_k", tensor.row_size) else _NARROW_TYPES
+    names = [*quantized, "float16", tensor.type]
     steps = (
         Step(tensor, name, name)
         for name in dict.fromkeys(names)
-        if name != start.type and name in types.writable() and fits(tensor, name)
+        if name != start.type and name in types.writable() and fits(name, tensor.row_size)
         if name not in WANT_IMPORTANCE or planner.imatrix.has(tensor)
     )
     least = start.nbytes - _MOST_BITS_LOST * tensor.size / 8
