@@ -5,24 +5,32 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
+from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.linear import onemkl
-from lowp_sycl.linear.weights import BatchAxes, FloatWeights, Weights
+from lowp_sycl.linear import onemkl, steps
+from lowp_sycl.linear.weights import BatchAxes, FloatWeights, Reading, Weights
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent
 
-#: Indices are of 32 bits, and a GPU has 16 items for each row of weights.
+#: Indices are of 32 bits, and a GPU has up to 16 items for each row of weights.
 MAX_ROWS, MAX_COLUMNS = (1 << 26), (1 << 31)
 #: The most multiplications and results in one launch, unless it has only a few rows of x. They keep
 #: a launch within dpctl's range, and well under a second on a small GPU, which has a watchdog.
 LAUNCH_PRODUCTS, LAUNCH_RESULTS = 1 << 34, 1 << 24
+#: GPU: the most activations in one launch, since they may be copied to temporaries.
+LAUNCH_ACTIVATIONS = 1 << 24
+#: GPU: with one row of x, this many items fill a large card.
+FULL_CARD = 1 << 15
+#: GPU: the most sections of a row, and the fewest turns of an item in each. A row has at least four
+#: or none, since adding their sums up is a launch too.
+MAX_SECTIONS, SECTION_TURNS = 256, 2
 
-_ROWS_OF_X = CONSTANTS["RowsOfX"]
+_ROWS_OF_X, _TEAM_ROWS = CONSTANTS["RowsOfX"], CONSTANTS["TeamRows"]
 
 
 class Matrices(NamedTuple):
@@ -62,27 +70,71 @@ def written_as_matrix(plan: Plan, out: Operand) -> Iterator[Operand]:
         staging.copy(plan, out, target.view(out.shape))
 
 
-def _launch(plan: Plan, weights: Weights, batch: BatchAxes, n: int, matrices: Matrices) -> None:
-    (out, x, bias), (m, k) = matrices, weights.shape
-    stem, arguments = weights.for_product(plan, batch)
-    batches, by_columns = x.shape[0] // n, "by_columns" in stem
-    x_parts, group = batches * ceil_div(n, _ROWS_OF_X), plan.team_group(stem)
+class Parts(NamedTuple):
+    """How the weights are cut up: the rows and columns that a work-group takes, and its items."""
+
+    rows: int
+    columns: int
+    group: int
+
+
+def _section_columns(k: int, items: int, turn: int) -> int:
+    """GPU: rows are cut into sections if their `items` would leave a card idle. An item moves on
+    by `turn` columns at a time."""
+    sections = min(FULL_CARD // items, k // (SECTION_TURNS * turn), MAX_SECTIONS)
+    return ceil_div(k, sections * turn) * turn if sections >= 4 else max(k, 1)
+
+
+def _parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    """A GPU's teams and sections fix the order of sums, so they follow from `m` and `k` alone."""
+    by_columns, group = "by_columns" in stem, plan.team_group(stem)
     if plan.is_cpu:
         # Each item first copies its rows of x, so it gets many rows while the cores stay busy.
         most = CONSTANTS["StripColumns" if by_columns else "MaxCpuRows"]
-        parts = ceil_div(2 * plan.context.caps.compute_units, x_parts)
-        share = min(ceil_div(m, parts * CPU_LANES) * CPU_LANES, most)
-    else:
-        share = group if by_columns else group // CONSTANTS["ProductTeam"] * CONSTANTS["TeamRows"]
+        count = ceil_div(2 * plan.context.caps.compute_units, x_parts)
+        return Parts(min(ceil_div(m, count * CPU_LANES) * CPU_LANES, most), max(k, 1), group)
+
+    def fitted(items: int) -> int:
+        return min(group, max(1 << (items - 1).bit_length(), 32))
+
+    if by_columns:
+        return Parts(fitted(m), _section_columns(k, fitted(m), 128), fitted(m))
+    teams, team = ceil_div(m, _TEAM_ROWS), CONSTANTS["SmallTeam"]
+    if teams * team < FULL_CARD and k > team * steps.PIECE:
+        team *= 2
+    group = fitted(teams * team)
+    columns = _section_columns(k, teams * team, team * steps.PIECE)
+    return Parts(group // team * _TEAM_ROWS, columns, group)
+
+
+def _launch(plan: Plan, reading: Reading, m: int, k: int, n: int, matrices: Matrices) -> None:
+    out, x, bias = matrices
+    rows = out.shape[0]
+    x_parts = rows // n * ceil_div(n, _ROWS_OF_X)
+    part = _parts(plan, reading.stem, m, k, x_parts)
+    shares, sections = ceil_div(m, part.rows), ceil_div(k, part.columns) or 1
+    digits: tuple[Any, ...] = ()
+    if not plan.is_cpu and reading.digit_order:
+        x, digits = steps.with_digits(plan, x, reading.digit_order)
+    elif not plan.is_cpu and "by_columns" not in reading.stem:
+        x = steps.as_float32(plan, x)
+    sums = plan.temporary((sections * rows, m), FLOAT32, "sections") if sections > 1 else out
     plan.launch(
-        stem,
-        x_parts * ceil_div(m, share) * group,
-        *(extent(m, k), extent(batches, n), share),
-        *(out, out.strides[0], out.dtype.word, x, x.strides[0], x.dtype.word),
-        *((bias, bias.strides[0], bias.dtype.word) if bias else (x, 0, 0)),
-        *arguments,
-        group=group,
+        reading.stem,
+        x_parts * shares * sections * part.group,
+        *(extent(m, k), extent(rows // n, n)),
+        *(extent(part.rows, part.columns), extent(shares, sections)),
+        *(
+            *steps.values(sums),
+            *steps.values(x),
+            *steps.optional(bias if sections == 1 else None, x),
+        ),
+        *reading.arguments,
+        *digits,
+        group=part.group,
     )
+    if sections > 1:
+        steps.finish(plan, out, sums, None, bias)
 
 
 def _in_launches(
@@ -93,6 +145,7 @@ def _in_launches(
     rows = matrices.x.shape[0]
     by_onemkl = not invariant and onemkl.is_faster(plan, weights, n)
     fits = rows * m <= LAUNCH_RESULTS and rows * m * k <= LAUNCH_PRODUCTS
+    fits &= plan.is_cpu or rows * k <= LAUNCH_ACTIVATIONS
     if batch and (by_onemkl or len(batch) > 2 or not fits):
         (size, step), *others = batch
         for start, stop in (0, size // 2), (size // 2, size):
@@ -102,7 +155,7 @@ def _in_launches(
     elif by_onemkl:
         onemkl.multiply(plan, weights, *matrices)
     elif fits or n <= _ROWS_OF_X:
-        _launch(plan, weights, batch, n, matrices)
+        _launch(plan, weights.for_product(plan, batch), m, k, n, matrices)
     else:
         middle = ceil_div(n // 2, _ROWS_OF_X) * _ROWS_OF_X
         for start, stop in (0, middle), (middle, n):
@@ -130,7 +183,11 @@ def multiply(
         return
     if k == 0:
         # Nothing is read, so any memory will do.
-        x, weights, batch = out, FloatWeights(out.view((m, 0), (0, 1))), []
+        x, weights, batch = (
+            out.view((*out.shape[:-1], 0), (0,) * len(out.shape)),
+            FloatWeights(out.view((m, 0), (0, 1))),
+            [],
+        )
     if bias:
         # Made dense before it is broadcast, it takes no more memory than it has.
         bias = _readable(plan, staging.densified(plan, bias).broadcast_to(out.shape))

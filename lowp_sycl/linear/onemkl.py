@@ -1,19 +1,20 @@
-"""Products with many rows of x, by oneMKL through dpnp, on float32 tiles of bounded size."""
+"""Products with many rows of x, by oneMKL through dpnp, on tiles of bounded size.
+
+Tiles are float32. But in the GPU shape, float16 activations meet float16 tiles of weights, which
+oneMKL multiplies on a GPU's matrix units. Sums are float32 either way.
+"""
 
 from __future__ import annotations
 
-import numpy as np
-
 from lowp_sycl.array.storage import OnDevice
-from lowp_sycl.dtypes.formats import FLOAT32
-from lowp_sycl.linear.weights import Weights
-from lowp_sycl.ops import elementwise
+from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32
+from lowp_sycl.linear import steps
+from lowp_sycl.linear.weights import Weights, suits_onemkl
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Plan
-from lowp_sycl.ops.table import OPS
+from lowp_sycl.runtime import interop
 from lowp_sycl.runtime.context import Context
-from lowp_sycl.runtime.interop import dpnp
 
 #: The most elements in a tile of x, of the weights and of the result: 32 MiB each.
 TILE_ELEMENTS = 1 << 23
@@ -35,9 +36,24 @@ def is_faster(plan: Plan, weights: Weights, n: int) -> bool:
     return is_large and plan.context.caps.platform.startswith("Intel")
 
 
-def _matmul(context: Context, out: Operand, a: Operand, b: Operand) -> None:
-    result, *factors = (OnDevice(x, context.queue).to_dpnp(np.dtype("f4")) for x in (out, a, b))
-    dpnp.matmul(*factors, out=result)
+def _gemm(context: Context, out: Operand, a: Operand, b: Operand) -> None:
+    interop.gemm(*(OnDevice(x, context.queue).to_dpnp(x.dtype.numpy) for x in (out, a, b)))
+
+
+def _in_half(plan: Plan, weights: Weights, x: Operand) -> bool:
+    """Weights that are stored in float32 are never rounded, and nor are bfloat16's."""
+    has_units = not plan.is_cpu and plan.context.half_path == "native"
+    return has_units and x.dtype is FLOAT16 and weights.dtype not in (FLOAT32, BFLOAT16)
+
+
+def _tile(
+    plan: Plan, weights: Weights, row: int, stop: int, in_half: bool
+) -> tuple[Operand, Operand | None]:
+    """These rows of the weights, and any factors that they must still be multiplied by."""
+    # float16 holds every value of the narrower floats.
+    dtype = FLOAT16 if in_half and weights.dtype else FLOAT32
+    w = weights.decoded(plan, row, stop, dtype)
+    return steps.half_tile(plan, w) if in_half and dtype is FLOAT32 else (w, None)
 
 
 def _even_steps(total: int, most: int) -> range:
@@ -49,16 +65,20 @@ def multiply(plan: Plan, weights: Weights, out: Operand, x: Operand, bias: Opera
     (n, k), m = x.shape, weights.shape[0]
     x_rows = _even_steps(n, min(TILE_ELEMENTS // k, 1 << 12))
     rows = _even_steps(m, TILE_ELEMENTS // max(k, x_rows.step))
+    in_half = _in_half(plan, weights, x)
+    dtype = FLOAT16 if in_half else FLOAT32
     for x_row in x_rows:
         x_stop = min(x_row + x_rows.step, n)
-        wide = plan.temporary((x_stop - x_row, k), FLOAT32, "x tile")
-        cast(plan, wide, x.sliced(0, x_row, x_stop))
+        a = x.sliced(0, x_row, x_stop)
+        if not suits_onemkl(plan, a, dtype):
+            given, a = a, plan.temporary(a.shape, dtype, "x tile")
+            cast(plan, a, given)
         for row in rows:
             stop = min(row + rows.step, m)
-            w = weights.decoded(plan, row, plan.temporary((stop - row, k), FLOAT32, "weight tile"))
+            w, factors = _tile(plan, weights, row, stop, in_half)
             sums = plan.temporary((x_stop - x_row, stop - row), FLOAT32, "result tile")
-            plan.call(_matmul, sums, wide, w.view(w.shape[::-1], w.strides[::-1]))
-            if bias:
-                addend = bias.sliced(0, x_row, x_stop).sliced(1, row, stop)
-                elementwise.binary(plan, OPS["add"], sums, sums, addend)
-            cast(plan, out.sliced(0, x_row, x_stop).sliced(1, row, stop), sums)
+            plan.call(_gemm, sums, a, w.view(w.shape[::-1], w.strides[::-1]))
+            addend = bias and bias.sliced(0, x_row, x_stop).sliced(1, row, stop)
+            steps.finish(
+                plan, out.sliced(0, x_row, x_stop).sliced(1, row, stop), sums, factors, addend
+            )

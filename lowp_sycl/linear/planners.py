@@ -7,7 +7,7 @@ import numpy as np
 from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT32, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.linear import launch
-from lowp_sycl.linear.weights import FloatWeights, weights_of
+from lowp_sycl.linear.weights import FloatWeights, Reading, weights_of
 from lowp_sycl.ops import rules, staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape, merge_axes
@@ -111,20 +111,18 @@ def plan_get_rows(
         faults.find_outside(plan, findings, indices, (-1, 0, m - 1) if m else (0, 1, 1))
     if out.size and m:
         with launch.written_as_matrix(plan, out) as target:
-            _copy_rows(plan, target, indices, m, *weights.for_rows(plan))
+            _copy_rows(plan, target, indices, m, weights.for_rows(plan))
     return findings
 
 
-def _copy_rows(
-    plan: Plan, out: Operand, indices: Operand, m: int, stem: str, arguments: tuple[object, ...]
-) -> None:
+def _copy_rows(plan: Plan, out: Operand, indices: Operand, m: int, reading: Reading) -> None:
     count, k = out.shape
     step = max(staging.LAUNCH_ELEMENTS // k, 1)
     for first in range(0, count, step):
         part = out.sliced(0, first, min(first + step, count))
         plan.launch(
-            stem,
+            reading.stem,
             item_count(plan, *part.shape),
             *(extent(*part.shape), part, part.strides[0], out.dtype.word),
-            *(indices.at(first), indices.dtype.itemsize, m, *arguments),
+            *(indices.at(first), indices.dtype.itemsize, m, *reading.arguments),
         )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
+from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.cast import cast
@@ -15,13 +16,28 @@ from lowp_sycl.quant.scaled.launch import widens_as_half
 
 #: The size and the stride of each axis of a batch of matrices.
 BatchAxes = list[tuple[int, int]]
-#: A kernel's stem, and its arguments that describe the weights.
-Reading = tuple[str, tuple[Any, ...]]
+
+
+class Reading(NamedTuple):
+    """A kernel's stem, and its arguments that describe the weights."""
+
+    stem: str
+    arguments: tuple[Any, ...]
+    #: As in a format's Reader.
+    digit_order: str | None = None
+
+
+def suits_onemkl(plan: Plan, x: Operand, dtype: DType) -> bool:
+    """Whether it needs no copy. Where a device shares host memory, an operand may be NumPy's, which
+    dpnp cannot view."""
+    return x.dtype is dtype and x.is_dense and not plan.context.caps.shares_host_memory
 
 
 class Weights(abc.ABC):
     shape: Shape
     is_ggml = False
+    #: The type of an array of floats, and None if they are quantized.
+    dtype: DType | None = None
 
     @abc.abstractmethod
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
@@ -31,8 +47,8 @@ class Weights(abc.ABC):
     def for_rows(self, plan: Plan) -> Reading: ...
 
     @abc.abstractmethod
-    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
-        """The rows from `first_row` on, in the dense float32 `memory`, which has their shape."""
+    def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
+        """These rows in that type: dense, or the transpose of a dense matrix."""
 
     def moved(self, elements: int) -> Weights:
         """Another matrix of the batch, this far on."""
@@ -41,7 +57,7 @@ class Weights(abc.ABC):
 
 class FloatWeights(Weights):
     def __init__(self, w: Operand) -> None:
-        self._w, self.shape = w, w.shape
+        self._w, self.shape, self.dtype = w, w.shape, w.dtype
 
     @property
     def _lies_by_rows(self) -> bool:
@@ -52,16 +68,19 @@ class FloatWeights(Weights):
         (_, outer_step), (inner, inner_step) = [(1, 0), (1, 0), *batch][-2:]
         steps = inner, outer_step, inner_step
         if not self._lies_by_rows:
-            return f"linear_by_columns_{tag}", (w, *w.strides, w.dtype.word, *steps)
+            return Reading(f"linear_by_columns_{tag}", (w, *w.strides, w.dtype.word, *steps))
         if widens_as_half(plan, w.dtype):
             tag = "half8"
-        return f"linear_{tag}", (w, w.strides[0], w.dtype.word, *steps)
+        return Reading(f"linear_{tag}", (w, w.strides[0], w.dtype.word, *steps))
 
     def for_rows(self, plan: Plan) -> Reading:
-        return "get_rows_floats", (self._w, *self._w.strides, self._w.dtype.word)
+        return Reading("get_rows_floats", (self._w, *self._w.strides, self._w.dtype.word))
 
-    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
-        rows = self._w.sliced(0, first_row, first_row + memory.shape[0])
+    def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
+        rows = self._w.sliced(0, start, stop)
+        if suits_onemkl(plan, rows, dtype):
+            return rows
+        memory = plan.temporary(rows.shape, dtype, "weight tile")
         if self._lies_by_rows:
             cast(plan, memory, rows)
             return memory
@@ -81,15 +100,16 @@ class QuantizedWeights(Weights):
 
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
         reader = self._layout.format.reader(plan, self._layout, self._arrays)
-        return f"linear_{reader.product_tag}", reader.arguments
+        return Reading(f"linear_{reader.product_tag}", reader.arguments, reader.digit_order)
 
     def for_rows(self, plan: Plan) -> Reading:
         reader = self._layout.format.reader(plan, self._layout, self._arrays)
-        return f"get_rows_{reader.tag}", reader.arguments
+        return Reading(f"get_rows_{reader.tag}", reader.arguments)
 
-    def decoded(self, plan: Plan, first_row: int, memory: Operand) -> Operand:
-        first = first_row * self.shape[1]
-        self._layout.format.decode(plan, self._layout, self._arrays, memory, first)
+    def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
+        k = self.shape[1]
+        memory = plan.temporary((stop - start, k), dtype, "weight tile")
+        self._layout.format.decode(plan, self._layout, self._arrays, memory, start * k)
         return memory
 
 

@@ -93,6 +93,8 @@ class Reader(NamedTuple):
     tag: str
     product_tag: str
     arguments: tuple[Any, ...]
+    #: If that product is a packed one in the GPU shape (see packed.hpp): the DigitOrder of its x.
+    digit_order: str | None = None
 
 
 class Format(abc.ABC):

@@ -63,14 +63,15 @@ class Context:
         self.queue = queue
         self.settings = chosen
         self.caps = caps = probe(queue.sycl_device)
-        own_shape = "cpu" if caps.device_type == "cpu" else "gpu"
         #: "cpu" or "gpu", the last part of a kernel's name.
-        self.launch_shape = own_shape if chosen.launch_shape == "auto" else chosen.launch_shape
+        self.launch_shape = chosen.shape_on(caps.device_type)
         #: A power of two.
         self.group_size = _power_of_two_in(min(chosen.max_work_group, caps.max_work_group_size))
         self.self_check = self_check.outcome(queue, chosen)
         #: Whether the device has hardware half that has not been found wrong.
-        self.has_half = caps.fp16 and self.self_check.status != self_check.WRONG_HALF
+        self.has_half = caps.fp16 and not self.self_check.wrong_half
+        #: Whether the GPU shape's products may multiply four bytes at a time.
+        self.has_packed_products = not self.self_check.wrong_packing
         #: How ops on float16 run: "native", "emulated", or None if they are refused.
         self.half_path: str | None = "emulated"
         if chosen.fp16 != "emulated" and self.has_half:
@@ -82,7 +83,7 @@ class Context:
         self.reach_bytes = modules.reach_bytes(caps)
         # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
         self._wait = queue.wait
-        if "gpu" in (own_shape, self.launch_shape):
+        if not is_cpu or self.launch_shape == "gpu":
             self._wait = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
         if shared.anchor is None:
@@ -105,7 +106,7 @@ class Context:
     def lack_of_half(self) -> str:
         """Why `has_half` is false."""
         if self.caps.fp16:
-            return f"{self.caps.name} has wrong hardware half ({self.self_check.fault})"
+            return f"{self.caps.name} has wrong hardware half ({self.self_check.wrong_half})"
         return f"{self.caps.name} has no fp16 aspect"
 
     def half_refusal(self) -> str:
@@ -164,7 +165,7 @@ class Context:
         return memory
 
     def kernel(self, name: str) -> modules.Kernel:
-        is_wrong = self.self_check.status == self_check.WRONG_HALF
+        is_wrong = self.self_check.wrong_half
         if is_wrong and modules.manifest()[name].half and not self.settings.despite_faults:
             raise UnsupportedError(f"{name} uses hardware half, and {self.lack_of_half()}")
         return modules.build(name, self.queue)

@@ -86,7 +86,7 @@ def _best_queue() -> dpctl.SyclQueue:
     passed_over: list[str] = []
     for device in _candidates():
         queue = _default_queue(device)
-        outcome = self_check.outcome(queue, settings.from_environment(), with_half=False)
+        outcome = self_check.outcome(queue, settings.from_environment(), basics_only=True)
         if outcome.status != self_check.FAILED:
             for failure in passed_over:
                 text = f"{device.name.strip()} is the default device, because {failure}"

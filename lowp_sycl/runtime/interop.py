@@ -117,6 +117,19 @@ def add_event(manager: Any, event: dpctl.SyclEvent) -> None:
         manager.add_event_pair(event, event)
 
 
+def gemm(out: Any, a: Any, b: Any) -> None:
+    """out = a @ b by oneMKL, for dpnp's matrices. `out` and `a` are dense, and `b` is dense or the
+    transpose of a dense one.
+
+    dpnp.matmul cannot keep the sums of float16 inputs in float32 without converting the inputs.
+    """
+    manager = order_managers[out.sycl_queue]
+    holder, event, _ = imported("dpnp.backend.extensions.blas._blas_impl")._gemm(
+        out.sycl_queue, *map(as_usm_ndarray, (a, b, out)), depends=manager.submitted_events
+    )
+    manager.add_event_pair(holder, event)
+
+
 def wait_or_raise(event: dpctl.SyclEvent) -> None:
     """Wait for `event`. A driver's error is a RuntimeError.
 

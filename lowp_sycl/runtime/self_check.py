@@ -22,7 +22,7 @@ from lowp_sycl.runtime import modules, process, submission
 from lowp_sycl.runtime.probe import Capabilities, probe
 from lowp_sycl.runtime.settings import Settings
 
-PASSED, WRONG_HALF, FAILED, SKIPPED = "passed", "wrong half", "failed", "skipped"
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
 #: Long, since a GPU may first have to finish other work.
 PATIENCE_SECONDS = 30
@@ -37,22 +37,43 @@ Questions = tuple[list[Row], dict[str, Row]]
 
 
 class Outcome(NamedTuple):
-    status: str
-    #: The first wrong answer, or the driver's error.
-    fault: str | None = None
+    """Each fault is the first wrong answer of one kernel, or the driver's error."""
+
+    #: Of the arithmetic that every kernel needs.
+    failure: str | None = None
+    wrong_half: str | None = None
+    wrong_packing: str | None = None
+    was_run: bool = True
+
+    @property
+    def status(self) -> str:
+        if self.failure or not self.was_run:
+            return FAILED if self.failure else SKIPPED
+        faults = {"wrong half": self.wrong_half, "wrong packed products": self.wrong_packing}
+        return " and ".join(name for name, fault in faults.items() if fault) or PASSED
+
+    @property
+    def fault(self) -> str | None:
+        return "; ".join(filter(None, (self.failure, self.wrong_half, self.wrong_packing))) or None
 
     def explained(self, caps: Capabilities) -> str:
         """For an outcome with a fault: what it means for the user, and what to do."""
         device, name = caps.filter_string, f"{caps.name} ({caps.filter_string})"
-        if self.status == WRONG_HALF:
+        if self.failure:
             return (
-                f"{name} has wrong hardware half ({self.fault}), so it counts as a device without "
-                f"fp16; `lowp-sycl test -b {device} -o HALF` shows more"
+                f"{name} failed its self-check ({self.failure}). Try another driver; "
+                f"`lowp-sycl test -b {device}` shows what works, and LOWP_SYCL_SELF_CHECK=0 uses "
+                "the device all the same"
             )
-        return (
-            f"{name} failed its self-check ({self.fault}). Try another driver; `lowp-sycl test -b "
-            f"{device}` shows what works, and LOWP_SYCL_SELF_CHECK=0 uses the device all the same"
+        half = self.wrong_half and (
+            f"{name} has wrong hardware half ({self.wrong_half}), so it counts as a device without "
+            f"fp16; `lowp-sycl test -b {device} -o HALF` shows more"
         )
+        packing = self.wrong_packing and (
+            f"{name} has wrong packed products ({self.wrong_packing}), so it multiplies quantized "
+            "weights in float32, which is slower; try a newer driver"
+        )
+        return ". ".join(filter(None, (half, packing)))
 
 
 def _scattered(multiplier: int, bits: int) -> Row:
@@ -95,6 +116,39 @@ def _half_questions() -> Questions:
         "multiplication in half": a.view(np.float16) * b.view(np.float16),
     }
     return [floats, halves, a, b], answers
+
+
+def _packed_questions() -> Questions:
+    # Eight words of weights, and the 24 of a piece's digits. Each item's lie side by side, as they
+    # do for a product, so that the kernel reads them with the same wide loads.
+    weights, digits = (
+        np.stack(
+            [_scattered(0x9E3779B1 * (first + 2 * k + 1) % 2**32, 32) for k in range(count)], 1
+        )
+        for first, count in ((0, 8), (100, 24))
+    )
+    x = np.array([1 << 16, 1 << 8, 1]) @ digits.view(np.int8).reshape(_ITEMS, 3, 32)
+    codes = weights.view(np.uint8)
+
+    def products(integers: Row) -> Row:
+        """Modulo 2**32, in which the kernel's sums are exact."""
+        return np.asarray((integers * x).sum(axis=1), np.int64).astype(np.uint32)
+
+    answers = {
+        "a packed product of signed bytes": products(codes.view(np.int8)),
+        "a packed product of nibbles": products(codes >> 4),
+        "a packed product of gathered words": products(
+            codes.reshape(-1, 8, 4)[:, ::-1].reshape(-1, 32).view(np.int8)
+        ),
+    }
+    return [*weights.reshape(-1, _ITEMS), *digits.reshape(-1, _ITEMS)], answers
+
+
+_QUESTIONS = {
+    "self_check_gpu": _basic_questions,
+    "self_check_half_gpu": _half_questions,
+    "self_check_packed_gpu": _packed_questions,
+}
 
 
 def _words(row: Row) -> Row:
@@ -140,10 +194,10 @@ def _in_time(work: Callable[[], Row]) -> Row:
     return future.result()
 
 
-def _ask(queue: dpctl.SyclQueue, name: str, questions: Callable[[], Questions]) -> str | None:
+def _ask(queue: dpctl.SyclQueue, name: str) -> str | None:
     """The first wrong answer."""
     with np.errstate(all="ignore"):
-        inputs, answers = questions()
+        inputs, answers = _QUESTIONS[name]()
     table = np.full((len(inputs) + len(answers), _ITEMS), _UNWRITTEN, np.uint32)
     table[: len(inputs)] = [_words(row) for row in inputs]
     back = _in_time(functools.partial(_exchange, queue, modules.build(name, queue), table))
@@ -154,28 +208,29 @@ def _ask(queue: dpctl.SyclQueue, name: str, questions: Callable[[], Questions]) 
     return None
 
 
-@functools.lru_cache(maxsize=2 * modules.MAX_SYCL_CONTEXTS)
-def _fault(sycl_context: dpctl.SyclContext, device: dpctl.SyclDevice, in_half: bool) -> str | None:
+@functools.lru_cache(maxsize=len(_QUESTIONS) * modules.MAX_SYCL_CONTEXTS)
+def _fault(sycl_context: dpctl.SyclContext, device: dpctl.SyclDevice, name: str) -> str | None:
     # On a queue of its own, it waits for nothing of the user's.
     queue = dpctl.SyclQueue(sycl_context, device)
     try:
-        if in_half:
-            return _ask(queue, "self_check_half_gpu", _half_questions)
-        return _ask(queue, "self_check_gpu", _basic_questions)
+        return _ask(queue, name)
     except (RuntimeError, dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
         return str(error) if isinstance(error, LowpError) else f"its driver failed: {error}"
 
 
-def outcome(queue: dpctl.SyclQueue, chosen: Settings, with_half: bool = True) -> Outcome:
-    """Hardware half is checked only where it is claimed, and would be used."""
+def outcome(queue: dpctl.SyclQueue, chosen: Settings, basics_only: bool = False) -> Outcome:
+    """Hardware half and packed products are checked only where they would be used."""
     if not chosen.self_check:
-        return Outcome(SKIPPED)
-    where = queue.sycl_context, queue.sycl_device
+        return Outcome(was_run=False)
+    ask = functools.partial(_fault, queue.sycl_context, queue.sycl_device)
     with process.first_use:
         process.enter()
-        if fault := _fault(*where, False):
-            return Outcome(FAILED, fault)
-        uses_half = with_half and probe(queue.sycl_device).fp16 and chosen.fp16 != "emulated"
-        if uses_half and (fault := _fault(*where, True)):
-            return Outcome(WRONG_HALF, fault)
-    return Outcome(PASSED)
+        failure, caps = ask("self_check_gpu"), probe(queue.sycl_device)
+        if failure or basics_only:
+            return Outcome(failure)
+        uses_half = caps.fp16 and chosen.fp16 != "emulated"
+        uses_packing = chosen.shape_on(caps.device_type) == "gpu"
+        return Outcome(
+            wrong_half=ask("self_check_half_gpu") if uses_half else None,
+            wrong_packing=ask("self_check_packed_gpu") if uses_packing else None,
+        )

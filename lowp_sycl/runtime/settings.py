@@ -22,6 +22,10 @@ class Settings:
     #: runner sets it, to show what is wrong.
     despite_faults: bool = False
 
+    def shape_on(self, device_type: str) -> str:
+        own = "cpu" if device_type == "cpu" else "gpu"
+        return own if self.launch_shape == "auto" else self.launch_shape
+
 
 def _choice(variable: str, *choices: str) -> str:
     value = os.environ.get(variable, "").strip().lower() or choices[0]

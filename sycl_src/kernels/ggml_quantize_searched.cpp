@@ -3,7 +3,6 @@
 #include <lowp/ggml/quantize.hpp>
 
 #define LOWP_GGML_direct(name)
-#define LOWP_GGML_rare(name)
 #define LOWP_GGML_searched(name) LOWP_GGML_SEARCH(name, plain, false)
 #define LOWP_GGML_gridded(name) LOWP_GGML_searched(name)
 

@@ -1,10 +1,25 @@
 // Products with float weights, and their rows.
 #include <lowp/linear/by_columns.hpp>
-#include <lowp/linear/kernels.hpp>
-#include <lowp/linear/packed_weights.hpp>
+#include <lowp/linear/get_rows.hpp>
+#include <lowp/linear/sources.hpp>
 
 using namespace lowp;
 using namespace lowp::linear;
+
+namespace {
+
+template <class Shape, class Element>
+LOWP_INLINE void multiply_by_rows(const Product& product, FloatReader<Element> reader) {
+  if constexpr (is_cpu<Shape>) {
+    multiply(product, FloatDot<FloatReader<Element>>{reader});
+  } else if constexpr (std::is_same_v<Element, Byte>) {
+    multiply_in_teams(product, ByteSource{{reader}, {}});
+  } else {
+    multiply_in_teams(product, FloatSource<Element>{reader});
+  }
+}
+
+} // namespace
 
 #define WEIGHTS_ARGUMENTS LOWP_ROWS_IN(w), i64 column_stride, u32 word
 
@@ -12,16 +27,15 @@ using namespace lowp::linear;
   LOWP_KERNEL_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w), u32 word,             \
                                     LOWP_BATCH_ARGUMENTS) {                                        \
     const Product product = LOWP_PRODUCT;                                                          \
-    const Task task = own_task(product);                                                           \
-    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \
-    multiply_read<shape>(product, task, FloatReader<Element>{{first, w_stride}, Element(word)});   \
+    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(product.own_task());   \
+    multiply_by_rows<shape, Element>(product, {{first, w_stride}, Element(word)});                 \
   }
 
 #define BY_COLUMNS(tag, Element, shape)                                                            \
   LOWP_KERNEL_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,          \
                                                LOWP_BATCH_ARGUMENTS) {                             \
     const Product product = LOWP_PRODUCT;                                                          \
-    const Task task = own_task(product);                                                           \
+    const Task task = product.own_task();                                                          \
     const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \
     multiply_by_columns<shape, Element>(product, task,                                             \
                                         {first, w_stride, column_stride, Element(word)});          \
@@ -31,7 +45,7 @@ using namespace lowp::linear;
   LOWP_FOR_SHAPES(BY_ROWS, tag, Element) LOWP_FOR_SHAPES(BY_COLUMNS, tag, Element)
 
 LOWP_FOR_ELEMENTS(PRODUCTS, )
-LOWP_FOR_SHAPES(BY_ROWS, half8, ByteByHalf)
+BY_ROWS(half8, ByteByHalf, cpu)
 
 #define GET_ROWS(name, shape)                                                                      \
   LOWP_KERNEL_##shape(name)(LOWP_GET_ROWS_ARGUMENTS, WEIGHTS_ARGUMENTS) {                          \

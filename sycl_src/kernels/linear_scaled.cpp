@@ -1,6 +1,6 @@
 // Products with the scaled, MX and nvfp4 formats, and their rows. The tile is the whole matrix.
-#include <lowp/linear/kernels.hpp>
-#include <lowp/linear/packed_weights.hpp>
+#include <lowp/linear/get_rows.hpp>
+#include <lowp/linear/sources.hpp>
 
 using namespace lowp;
 using namespace lowp::linear;
@@ -8,64 +8,87 @@ using namespace lowp::quant;
 
 namespace {
 
-/// These kernels serve the layouts that the faster ones below do not. With the reader's usual
-/// `read`, which has a way for each, they would not fit a GPU's registers.
-template <class Codec> struct AnyLayout : Reader<Codec> {
-  using Reader<Codec>::Reader;
-  template <class S> LOWP_INLINE auto read(S span) const {
-    if constexpr (S::is_whole) {
-      return Reader<Codec>::read(span);
-    } else {
-      return this->read_one_by_one(span);
-    }
+/// The tile, with constants for what is the same in every format of this Scaling.
+template <Scaling Fixed> LOWP_INLINE Tile tile_of(Tile tile) {
+  tile.by_column = false;
+  if constexpr (Fixed != Scaling::scaled) {
+    tile.block = Fixed == Scaling::mx ? 32 : 16;
+    tile.height = 1;
   }
-};
+  return tile;
+}
 
 } // namespace
 
 #define WEIGHTS_ARGUMENTS LOWP_TILE_ARGUMENTS, LOWP_OUT(data), LOWP_SCHEME_ARGUMENTS
 #define WEIGHTS(Codec) LOWP_TILE, LOWP_AT(u8, data), LOWP_SCHEME(Codec)
 
-#define IN_SHAPE(tag, Codec, shape)                                                                \
-  LOWP_KERNEL_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                   \
-    const Product product = LOWP_PRODUCT;                                                          \
-    multiply_read<shape>(product, own_task(product), AnyLayout<Codec>{WEIGHTS(Codec)});            \
-  }                                                                                                \
+#define GET_ROWS(tag, Codec, shape)                                                                \
   LOWP_KERNEL_##shape(get_rows_##tag)(LOWP_GET_ROWS_ARGUMENTS, WEIGHTS_ARGUMENTS) {                \
-    const AnyLayout<Codec> reader(WEIGHTS(Codec), Format::unpack(out_type).width() < 32);          \
+    const Reader<Codec> reader(WEIGHTS(Codec), Format::unpack(out_type).width() < 32);             \
     LOWP_GET_ROWS(shape, [&](auto span) LOWP_LAMBDA { return reader.read(span); });                \
   }
-#define FOR_CODEC(unused, tag, Codec) LOWP_FOR_SHAPES(IN_SHAPE, tag, Codec)
-
-LOWP_FOR_CODECS(FOR_CODEC, )
-
-// The faster kernels, for scales that go by runs: codes of `width` bits, and runs that are a
-// multiple of `by`. A GPU's serves every such run.
-#define IN_INTEGERS(tag, Codec, width, by)                                                         \
-  LOWP_KERNEL_cpu(linear_##tag##width##_by##by)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {       \
-    using Weights = PackedIntegers<Codec, width, by>;                                              \
-    const Product product = LOWP_PRODUCT;                                                          \
-    const Weights weights(WEIGHTS(Codec), Format::unpack(element));                                \
-    multiply(cpu(), product, own_task(product), IntegerDot<Weights>{weights});                     \
-  }
-#define IN_WORDS(tag, Codec, width)                                                                \
-  LOWP_KERNEL_gpu(linear_##tag##width##_by16)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {         \
-    const Product product = LOWP_PRODUCT;                                                          \
-    multiply(gpu(), product, own_task(product),                                                    \
-             PackedSource<Codec, width>{WEIGHTS(Codec), Format::unpack(element)});                 \
+#define ANY_LAYOUT(unused, tag, Codec)                                                             \
+  LOWP_FOR_SHAPES(GET_ROWS, tag, Codec)                                                            \
+  LOWP_KERNEL_cpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                       \
+    multiply(LOWP_PRODUCT, FloatDot<Reader<Codec>>{{WEIGHTS(Codec)}});                             \
+  }                                                                                                \
+  LOWP_KERNEL_gpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                       \
+    multiply_in_teams(LOWP_PRODUCT, ReaderSource<Reader<Codec>>{{WEIGHTS(Codec)}});                \
   }
 
-IN_INTEGERS(integer, IntegerCodec, 8, 32)
-IN_INTEGERS(integer, IntegerCodec, 4, 32)
-IN_INTEGERS(float, FloatCodec, 4, 32)
-IN_INTEGERS(float, FloatCodec, 4, 16)
-IN_WORDS(integer, IntegerCodec, 8)
-IN_WORDS(integer, IntegerCodec, 4)
-IN_WORDS(float, FloatCodec, 4)
-IN_WORDS(half, ByteByHalf, 8)
+// These serve the layouts that the faster kernels below do not.
+LOWP_FOR_CODECS(ANY_LAYOUT, )
 
-LOWP_KERNEL_cpu(linear_half8_by16)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {
-  const Product product = LOWP_PRODUCT;
-  multiply_read<cpu>(product, own_task(product),
-                     ByteRuns{WEIGHTS(ByteByHalf), ByteByHalf(element)});
+// The faster kernels are for scales that go by runs. Each is named for its codes, their bits, what
+// the length of a run divides by, and its Scaling.
+#define BY_RUNS(shape, tag, width, by, scaling)                                                    \
+  LOWP_KERNEL_##shape(linear_##tag##width##_by##by##_##scaling)
+#define RUNS(Codec, scaling)                                                                       \
+  tile_of<Scaling::scaling>(LOWP_TILE), LOWP_AT(u8, data), LOWP_FIXED_SCHEME(scaling, Codec)
+
+#define IN_INTEGERS(tag, Codec, width, by, scaling)                                                \
+  BY_RUNS(cpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {               \
+    using Weights = ScaledIntegers<Codec, width, by>;                                              \
+    multiply(LOWP_PRODUCT, IntegerDot<Weights>{{RUNS(Codec, scaling), Format::unpack(element)}});  \
+  }                                                                                                \
+  BY_RUNS(gpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,                 \
+                                        LOWP_DIGITS_ARGUMENTS) {                                   \
+    multiply_in_teams(LOWP_PRODUCT,                                                                \
+                      PackedRunSource<Codec, width, by>({RUNS(Codec, scaling)},                    \
+                                                        Format::unpack(element), LOWP_DIGITS));    \
+  }
+
+IN_INTEGERS(integer, IntegerCodec, 8, 32, scaled)
+IN_INTEGERS(integer, IntegerCodec, 8, 16, scaled)
+IN_INTEGERS(integer, IntegerCodec, 8, 32, mx)
+IN_INTEGERS(integer, IntegerCodec, 4, 32, scaled)
+IN_INTEGERS(integer, IntegerCodec, 4, 16, scaled)
+IN_INTEGERS(float, FloatCodec, 4, 32, scaled)
+IN_INTEGERS(float, FloatCodec, 4, 16, scaled)
+IN_INTEGERS(float, FloatCodec, 4, 32, mx)
+IN_INTEGERS(float, FloatCodec, 4, 16, nvfp4)
+
+#define IN_FLOATS(width, by, scaling)                                                              \
+  BY_RUNS(gpu, float, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {             \
+    multiply_in_teams(LOWP_PRODUCT,                                                                \
+                      FloatRunSource<width, by>{                                                   \
+                          {RUNS(FloatCodec, scaling)}, {}, QuickFloats(Format::unpack(element))}); \
+  }
+
+IN_FLOATS(8, 32, scaled)
+IN_FLOATS(8, 16, scaled)
+IN_FLOATS(8, 32, mx)
+IN_FLOATS(6, 32, mx)
+
+BY_RUNS(gpu, integer, 16, 16, scaled)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {
+  multiply_in_teams(LOWP_PRODUCT, RunSource<IntegerCodec, 16, 16>(RUNS(IntegerCodec, scaled)));
 }
+
+#define BY_HALF(scaling)                                                                           \
+  BY_RUNS(cpu, half, 8, 16, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                  \
+    multiply(LOWP_PRODUCT, FloatDot<ByteRuns>{{RUNS(ByteByHalf, scaling), ByteByHalf(element)}});  \
+  }
+
+BY_HALF(scaled)
+BY_HALF(mx)

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import quant_reference as ref
-from product_cases import GGML, ggml_weights, nmse, normal, scaled_weights
+from product_cases import GGML, assert_product, ggml_weights, nmse, normal, scaled_weights
 from toolkit import assert_same, every_value, ulp_errors
 
 import lowp_sycl as lp
@@ -27,7 +27,12 @@ SCALED = [
     ("uint4", {"axis": 1, "block_size": 64}),
     ("uint4", {"axis": 1, "block_size": 7}),
     ("int4", {"block_size": (4, 96)}),
+    ("int8", {"axis": 1, "block_size": 16}),
+    ("uint4", {"axis": 1, "block_size": 48, "symmetric": False}),
     ("uint16", {"axis": 0}),
+    ("int16", {"axis": 1, "block_size": 16}),
+    ("float8_e4m3fn", {"axis": 1, "block_size": 16}),
+    ("float4_e2m1fn", {"axis": 1, "block_size": 64}),
     ("float8_e4m3fn", {"block_size": (5, 128)}),
     ("float8_e4m3fnuz", {"axis": 0}),
     ("float8_e5m2", {"axis": 1}),
@@ -36,15 +41,6 @@ SCALED = [
     *((name, {}) for name in (*ref.MX, "nvfp4")),
     ("mxfp4", {"axis": 0}),
 ]
-
-
-def assert_product(w, values, device=None):
-    """Right for 7 rows of x, each of which has the same bits in smaller batches."""
-    x = np.random.default_rng(2).uniform(-1, 1, (7, values.shape[1])).astype(F32)
-    y = lp.linear(x, w, device=device)
-    assert nmse(y, x @ values.T) <= 1e-8
-    for rows in np.s_[4], np.s_[1:3], np.s_[2:]:
-        assert_same(lp.linear(x[rows], w, device=device), y[rows])
 
 
 @pytest.mark.parametrize("name", GGML)
@@ -163,6 +159,12 @@ def test_activations_over_the_whole_range(name, shape):
         assert nmse(lp.linear(x, w), x.astype("f8") @ lp.dequantize(w).T.astype("f8")) < 1e-8
 
 
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "int8"])
+def test_a_row_of_zeros_gives_zeros(name, shape):
+    x = normal((3, 512)) * F32([[1], [0], [1]])
+    assert not lp.linear(x, lp.quantize(normal((20, 512)), name))[1].any()
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q6_k", "int8"])
 def test_huge_activations_do_not_drown_those_256_columns_away(name, shape):
     values, x = normal((8, 512)), normal(512) * F32(1e-30)
@@ -185,19 +187,6 @@ def test_nan_and_infinity_spoil_only_their_own_outputs(name, shape):
         assert_same(y[3], lp.dequantize(w)[:, 511] * F32(np.inf) + y[0] * 0)
 
 
-@pytest.fixture
-def by_onemkl(monkeypatch):
-    """The shapes of the products that dpnp is given."""
-    shapes, matmul = [], dpnp.matmul
-
-    def spy(a, b, **keywords):
-        shapes.append((*a.shape, b.shape[1]))
-        return matmul(a, b, **keywords)
-
-    monkeypatch.setattr(onemkl.dpnp, "matmul", spy)
-    return shapes
-
-
 @pytest.mark.parametrize("weights", ["q5_k", "int4", "bfloat16", "transposed"])
 def test_large_batches_go_to_onemkl_in_tiles(weights, replan, by_onemkl, shape):
     replan(onemkl, "TILE_ELEMENTS", 1 << 17)
@@ -206,10 +195,12 @@ def test_large_batches_go_to_onemkl_in_tiles(weights, replan, by_onemkl, shape):
     else:
         w = normal((301, 512), BF16) if weights == "bfloat16" else normal((512, 301), "f2").T
         values = w.astype("f8")
-    x, bias = normal((2, 300, 512), "f2"), normal(301, BF16)
+    x, bias = normal((2, 300, 512), "f2").astype(F32), normal(301, BF16)
     exact = x.astype("f8") @ values.T + bias.astype("f8")
     assert nmse(lp.linear(x, w, bias, dtype="float32"), exact) < 1e-12
-    assert len(by_onemkl) > 2 and max(max(n * k, k * m, n * m) for n, k, m in by_onemkl) <= 1 << 17
+    assert (
+        len(by_onemkl) > 2 and max(max(n * k, k * m, n * m) for n, k, m, _ in by_onemkl) <= 1 << 17
+    )
     assert np.median(ulp_errors(lp.linear(x, w, bias, dtype=BF16), exact)) < 0.26
 
 

@@ -13,6 +13,7 @@ import dpctl
 import dpnp
 import numpy as np
 import pytest
+from product_cases import nmse, normal
 from toolkit import assert_same
 
 import lowp_sycl as lp
@@ -21,7 +22,7 @@ from lowp_sycl.runtime import devices, modules, process, self_check
 from lowp_sycl.runtime.context import context_for, overridden
 
 # SPIR-V's opcodes.
-F_ADD, F_SUB, F_MUL, F_DIV, OR, XOR = 129, 131, 133, 136, 197, 198
+I_ADD, F_ADD, F_SUB, I_MUL, F_MUL, F_DIV, OR, XOR = 128, 129, 131, 132, 133, 136, 197, 198
 X = np.array([-1, 0.5, 3], "f2")
 SILU = (X / (1 + np.exp(-X.astype("f8")))).astype("f2")
 
@@ -56,7 +57,9 @@ def wrong_half(spoil):
 
 
 def test_sound_devices_pass(pocl):
-    assert context_for().self_check == context_for(pocl).self_check == ("passed", None)
+    with overridden(launch_shape="gpu"):
+        for outcome in context_for().self_check, context_for(pocl).self_check:
+            assert (outcome.status, outcome.fault) == ("passed", None)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,19 @@ def test_the_runner_still_tests_wrong_half(wrong_half, monkeypatch, capsys):
     assert paths == {("HALF", "ok", "native"), ("NEG", "ok", "emulated")}
 
 
+@pytest.mark.parametrize("name", ["q4_k", "q8_0", "iq4_nl", "int4:32", "mxfp4"])
+def test_wrong_packed_products_give_way_to_floats(spoil, name):
+    w, x = lp.quantize(normal((5, 512)), name), normal((3, 512), seed=1)
+    exact = x.astype("f8") @ lp.dequantize(w).T.astype("f8")
+    queue = spoil("self_check_packed_gpu", I_MUL, I_ADD)
+    with overridden(launch_shape="gpu"):
+        with pytest.warns(RuntimeWarning, match="wrong packed products.*in float32"):
+            assert context_for(queue).self_check.status == "wrong packed products"
+        assert lp.supports("silu", "float16", device=queue).path == "native"
+        assert nmse(lp.linear(x, w, device=queue), exact) < 1e-12
+    assert "product_digits_gpu" not in modules.built(queue.sycl_context, queue.sycl_device)
+
+
 def test_the_warning_comes_under_no_lock(wrong_half):
     free = []
 
@@ -139,4 +155,4 @@ def test_it_runs_once_for_a_device_and_context(monkeypatch):
         context_for(dpctl.SyclQueue(queue.sycl_context, queue.sycl_device))
         with overridden(launch_shape="gpu"):
             context_for(queue)
-    assert asked == ["self_check_gpu", "self_check_half_gpu"]
+    assert asked == ["self_check_gpu", "self_check_half_gpu", "self_check_packed_gpu"]

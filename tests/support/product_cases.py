@@ -5,6 +5,7 @@ import functools
 import libggml
 import numpy as np
 import quant_reference as ref
+from toolkit import assert_same
 
 import lowp_sycl as lp
 from lowp_sycl.quant.formats import FORMATS
@@ -25,12 +26,12 @@ def _blocks(name):
     return data[(largest > 3) & (largest < 3000)]
 
 
-def ggml_weights(name, shape, device=None):
-    """They start at an odd address."""
+def ggml_weights(name, shape, device=None, skew=0):
+    """They start `skew` bytes past an aligned address."""
     blocks = _blocks(name)
     count = np.prod(shape) // libggml.sizes(name)[0]
     chosen = blocks[np.random.default_rng(1).integers(0, len(blocks), count)]
-    data = np.append(np.uint8(0), chosen)[1:]
+    data = np.append(np.zeros(skew, np.uint8), chosen)[skew:]
     q = lp.Quantized.from_bytes(data, name, shape, device=device)
     return q, libggml.dequantize(q.data, name).astype("f8")
 
@@ -44,3 +45,12 @@ def nmse(actual, exact):
     actual = lp.asnumpy(actual).astype("f8")
     assert actual.shape == exact.shape
     return np.square(actual - exact).sum() / np.square(exact).sum()
+
+
+def assert_product(w, values, device=None):
+    """Right for 7 rows of x, each of which has the same bits in smaller batches."""
+    x = np.random.default_rng(2).uniform(-1, 1, (7, values.shape[1])).astype(np.float32)
+    y = lp.linear(x, w, device=device)
+    assert nmse(y, x @ values.T) <= 1e-8
+    for rows in np.s_[4], np.s_[1:3], np.s_[2:]:
+        assert_same(lp.linear(x[rows], w, device=device), y[rows])

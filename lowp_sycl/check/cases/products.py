@@ -143,8 +143,10 @@ class MulMat(_OnWeights):
         batches: tuple[int, int] = (1, 1),
         repeats: int = 1,
         transposed: bool = False,
+        outliers: bool = False,
     ) -> None:
-        """`repeats` matrices of activations share each matrix of weights."""
+        """`repeats` matrices of activations share each matrix of weights. With `outliers`, some
+        activations are huge and meet weights of zero, so rounding must not drown the others."""
         m, n, k = sizes
         variables = {
             **{"type_a": _type_name(weights[0]), "type_b": dtype, "m": m, "n": n, "k": k},
@@ -154,12 +156,19 @@ class MulMat(_OnWeights):
                 "per": (1, 0, 2, 3) if transposed else (0, 1, 2, 3),
             },
             **{"k_v": 0, "o": 1},
+            **({"outliers": 1} if outliers else {}),
         }
         outer = () if (*batches, repeats) == (1, 1, 1) else shape_of(batches)
         shape = (*outer, 1, m, k) if outer else (m, k)
         x = samples.uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
         super().__init__("MUL_MAT", variables, weights, shape, x, dtype)
-        self.transposed = transposed
+        self.transposed, self.outliers = transposed, outliers
+
+    def inputs(self, seed: int) -> list[Tensor]:
+        values, x = super().inputs(seed)
+        if self.outliers:
+            values[..., 7::256], x[..., 7::256] = 0, 3e6
+        return [values, x]
 
     def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
         values, x = inputs[0], guarded.put(inputs[1])
@@ -257,6 +266,15 @@ def standard() -> Iterator[Case]:
     for weights in _weight_types():
         for sizes in (16, 1, 256), (16, 8, 256), (17, 3, 4352):
             yield MulMat(weights, FLOAT32, sizes)
+    # The scaled formats have kernels of their own for short runs, and one for any other layout.
+    for name in "int8", "int4", "float8_e4m3fn", "float4_e2m1fn":
+        yield MulMat((FORMATS[name], {"axis": 1, "block_size": 16}), FLOAT32, (17, 3, 1056))
+    yield MulMat((FORMATS["float8_e4m3fn"], {"axis": 1}), FLOAT32, (17, 3, 1056))
+    for name in "q8_0", "q4_0", "q6_k", "mxfp4":
+        yield MulMat((FORMATS[name], {}), FLOAT32, (17, 2, 1024), outliers=True)
+    # On a GPU, a few long rows are cut into sections.
+    yield MulMat((FORMATS["q4_k"], {}), FLOAT32, (5, 2, 16640))
+    yield from (MulMat((FLOAT16, {}), FLOAT32, (5, 2, 16500), transposed=t) for t in (False, True))
     some: list[DType | Format] = [*VALUE_TYPES, FORMATS["q4_0"], FORMATS["q4_k"]]
     for stored_as, dtype in itertools.product(some, (FLOAT16, BFLOAT16)):
         yield from (MulMat((stored_as, {}), dtype, (16, n, 256)) for n in (1, 9))

@@ -14,12 +14,15 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div
 from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES
+from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES, GPU_STEPS
 from lowp_sycl.quant import faults
 from lowp_sycl.quant.format import Format, Layout, Options, Reader
 from lowp_sycl.quant.ggml import grids, searches
 from lowp_sycl.quant.ggml.faults import BadBlockError
 from lowp_sycl.runtime.context import Context
+
+#: The formats whose codes pick one of 16 levels. Their codecs have kLevels.
+_WITH_LEVELS = ("iq4_nl", "iq4_xs", "ggml_mxfp4", "ggml_nvfp4")
 
 
 class GgmlFormat(Format):
@@ -86,14 +89,14 @@ class GgmlFormat(Format):
     ) -> None:
         element, data = plan.context.element(x.dtype), arrays["data"]
         importance = plan.optional("importance") if self.uses_importance else None
-        is_search = importance is not None or self.method in ("searched", "gridded")
+        is_search = importance is not None or self.method != "direct"
         limit = None
         if is_search:
             stem = f"ggml_search_{self.name}_{'weighted' if importance else 'plain'}"
             if not plan.is_cpu:
                 limit = searches.gpu_launch_values(self.name, self.has_codebook)
         else:
-            stem = f"ggml_quantize_{self.name}_{element if self.method == 'direct' else 'any'}"
+            stem = f"ggml_quantize_{self.name}_{element}"
         cpu_share = searches.SEARCH_SHARE if is_search else CPU_SHARE
 
         def parts() -> Iterator[tuple[int, list[Operand]]]:
@@ -135,18 +138,21 @@ class GgmlFormat(Format):
         self, plan: Plan, layout: Layout, arrays: Operands, out: Operand, first: int = 0
     ) -> None:
         element, data = plan.context.element(out.dtype), arrays["data"]
-        tag = element if self.method in ("direct", "searched") else "any"
         for start, (part,) in staging.in_parts(plan, [out], [], lambda x: _fits(plan, x)):
+            blocks = part.size // self.block_size
+            gpu_items = ceil_div(blocks, GPU_STEPS) * self.block_size // GPU_LANES
             plan.launch(
-                f"ggml_dequantize_{self.name}_{tag}",
-                ceil_div(part.size, CPU_SHARE if plan.is_cpu else GPU_LANES),
-                *(part.size // self.block_size, part, data.at(self.data_bits(first + start) // 8)),
-                *(out.dtype.word, self.codebook(plan.context) or data),
+                f"ggml_dequantize_{self.name}_{element}",
+                ceil_div(part.size, CPU_SHARE) if plan.is_cpu else gpu_items,
+                *(blocks, part, data.at(self.data_bits(first + start) // 8)),
+                self.codebook(plan.context) or data,
             )
 
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
         data, codebook = arrays["data"], self.codebook(plan.context)
-        return Reader(self.name, self.name, (data, layout.data_shape[1], codebook or data))
+        arguments = data, layout.data_shape[1], codebook or data
+        order = f"pairs_{self.sub_block_size // 2}" if self.name in _WITH_LEVELS else "natural"
+        return Reader(self.name, self.name, arguments, order)
 
 
 def _fits(plan: Plan, values: Operand) -> bool:

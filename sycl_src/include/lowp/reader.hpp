@@ -21,20 +21,32 @@
 
 namespace lowp {
 
+/// CPU: rows that are read in step with each other.
+struct Streams {
+  u32 first;
+  u32 apart;
+  LOWP_INLINE u32 operator[](u32 r) const { return first + r * apart; }
+};
+
 /// A span may start at any column.
 template <class Element> struct FloatReader {
   Rows<const typename Element::Bits> rows;
   Element element;
 
   template <class S> LOWP_INLINE Lanes<float, S::lanes> read(S span) const {
-    return element.decode(get(rows.row(span.row), span));
+    if constexpr (S::is_in_words) {
+      return rows.values(element, span);
+    } else {
+      return element.decode(get(rows.row(span.row), span));
+    }
   }
 
   static constexpr bool kReadsStreams = true;
-  template <u32 R, class F> LOWP_INLINE void for_each_of(u32 row, u32 first, u32 end, F f) const {
+  template <u32 R, class F>
+  LOWP_INLINE void for_each_of(Streams streams, u32 first, u32 end, F f) const {
     for_each_span(first, end, false, [&](auto span) LOWP_LAMBDA {
       unrolled<R>([&](int r) LOWP_LAMBDA {
-        span.row = row + r;
+        span.row = streams[r];
         f(r, span, element.decode(get<false>(rows.row(span.row), span)));
       });
     });

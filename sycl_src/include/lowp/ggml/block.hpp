@@ -1,9 +1,13 @@
 // What the codecs of ggml's formats are made of: sizes, float16 scales and planes of bits.
 //
-// A codec is a struct that derives from its row of formats.def and has
+// A codec is a struct that derives from its row of formats.def and from its Integers. It is the one
+// place that knows its layout. For reading, it has
 //
-//   header(block), scales(header)    the block's scales as stored, and as floats
-//   values<N>(block, scales, i)      N values from the i-th on; N is 8 or 16 and divides i
+//   header(block, sub), scales(header)   the block's scales as stored, and as floats
+//   affine(words, block, scales, sub)    the step and minimum of each sub-block in the lanes of
+//   `sub` codes<N>(words, block, i, grid)      N words with a code in each byte, from the i-th code
+//   on. N is
+//                                        2, 4 or 8, and 4 N divides i. `words` is from words.hpp.
 //
 // and, for writing,
 //
@@ -15,8 +19,9 @@
 // Each float operation is the one that ggml does, in its order, since the bytes must be the same.
 #pragma once
 
+#include <lowp/divide.hpp>
 #include <lowp/element.hpp>
-#include <lowp/kernel.hpp>
+#include <lowp/integers.hpp>
 #include <lowp/lane_math.hpp>
 #include <lowp/unroll.hpp>
 
@@ -34,18 +39,17 @@ namespace sizes {
 
 /// Sixteen bytes.
 using Quad = Lanes<u32, 4>;
-inline constexpr u32 kEachByte = 0x01010101U;
 
-/// Entry `index` of a table of 16 signed bytes, by selects and shifts, which are faster than a
-/// gather.
-template <class U> LOWP_INLINE Like<float, U> look_up(const i8 (&table)[16], U index) {
-  const auto word = [&](int k) LOWP_LAMBDA {
-    const auto byte = [&](int j) { return static_cast<u32>(static_cast<u8>(table[4 * k + j])); };
-    return U(byte(0) << 24 | byte(1) << 16 | byte(2) << 8 | byte(3));
-  };
-  const auto odd = (index & 4U) != 0U;
-  const U four = (index & 8U) != 0U ? (odd ? word(3) : word(2)) : (odd ? word(1) : word(0));
-  return to<float>(as<i32>(four << ((index & 3U) << 3)) >> 24);
+/// Byte `index` of the 16 at `p`. Lanes of indices must be constants.
+template <class U> LOWP_INLINE U byte_at(const u8* p, U index) {
+  if constexpr (lane_count<U> == 1) {
+    return p[index];
+  } else {
+    const auto bytes = read<Lanes<u8, 16>>(p);
+    Like<u8, U> picked;
+    unrolled<lane_count<U>>([&](int k) LOWP_LAMBDA { picked[k] = bytes[index[k]]; });
+    return to<u32>(picked);
+  }
 }
 
 /// ggml's d and, where the format has one, its m or dmin.
@@ -71,9 +75,18 @@ template <int At, int Count = 1> struct HalfScales {
   /// The header and the codes of a spoiled block, which is one that held NaN or infinity.
   static constexpr u32 kSpoiledHeader = formats::float16.nan_code(), kSpoiledCode = 0;
 
-  LOWP_INLINE static u32 header(const u8* block) { return read<Header>(block + At); }
+  LOWP_INLINE static u32 header(const u8* block, u32 /*sub*/) { return read<Header>(block + At); }
   template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U header) {
     return {half_value(header), Count == 1 ? Like<float, U>(0) : half_value(header >> 16)};
+  }
+};
+
+/// The base of a codec whose step is the block's d, and whose minimum, if it has one, is m.
+struct OneStep {
+  template <class F, class U>
+  LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* /*block*/, Scales<F> s,
+                                                   U /*sub*/) {
+    return {s.d, s.m};
   }
 };
 
@@ -106,9 +119,42 @@ template <int At, int Bits, int Length> struct Plane {
   static constexpr u32 kPerByte = 8 / Bits;
   static constexpr u32 kMask = (1U << Bits) - 1;
 
-  template <int N> LOWP_INLINE static Lanes<u32, N> codes(const u8* block, u32 i) {
-    const u8* bytes = block + At + i / (Length * kPerByte) * Length + i % Length;
-    return (to<u32>(read<Lanes<u8, N>>(bytes)) >> (i / Length % kPerByte * Bits)) & kMask;
+  /// As a codec's `codes`, with this plane's bits moved up to bit `Lowest` of each byte.
+  template <int N, int Lowest = 0>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i) {
+    using U = Lanes<u32, N>;
+    const u8* const first = block + At + i / (Length * kPerByte) * Length + i % Length;
+    U bits;
+    if constexpr (Length >= 4 * N) {
+      bits = words.template at<N>(first);
+      if constexpr (Lowest != 0 && !std::is_same_v<decltype(words), PlainWords>) {
+        // A GPU rotates in one instruction.
+        const u32 turn = Lowest - i / Length % kPerByte * Bits;
+        return generate<U>([&](int k) LOWP_LAMBDA { return rotated(bits[k], turn); }) &
+               (kMask * kEachByte << Lowest);
+      }
+      if constexpr (std::is_same_v<decltype(words), PlainWords>) {
+        // In 16 bits, a CPU's product merges this shift with its own.
+        const auto shift = static_cast<u16>(i / Length % kPerByte * Bits);
+        bits = __builtin_bit_cast(U, __builtin_bit_cast(Lanes<u16, 2 * N>, bits) >> shift);
+      } else {
+        bits >>= i / Length % kPerByte * Bits;
+      }
+    } else if constexpr (Bits == 4) {
+      // Each word that is read gives two: its low nibbles, and `Length` codes later its high ones.
+      const auto both = words.template at<N / 2>(first);
+      constexpr int kRun = Length / 4;
+      bits = generate<U>([&](int k) LOWP_LAMBDA { return both[k / (2 * kRun) * kRun + k % kRun]; });
+      bits >>= lane_numbers<U>() / kRun % 2 * 4;
+    } else if constexpr (Bits == 1) {
+      bits = bit_in_each_byte(U(number_at<N / 2>(first)) >> 4 * lane_numbers<U>());
+    } else {
+      static_assert(Bits == 2 && Length == 1);
+      bits = to<u32>(read<Lanes<u8, N>>(first));
+      bits |= bits << 12;
+      bits |= bits << 6;
+    }
+    return (bits << Lowest) & (kMask * kEachByte << Lowest);
   }
 
   /// Stores the bits of a staged block's codes from bit `lowest` up.
@@ -123,6 +169,13 @@ template <int At, int Bits, int Length> struct Plane {
       });
       write(staged.block + At + byte, packed);
     });
+  }
+};
+
+/// The base of a codec whose codes all lie in one plane.
+template <class Codes> struct InPlane {
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    return Codes::template codes<N>(words, block, i);
   }
 };
 
@@ -189,7 +242,7 @@ template <class F> LOWP_INLINE F reciprocal(F d) { return d != 0.0F ? 1.0F / d :
 /// As `reciprocal`, and 0 where that overflows: ggml then converts infinity to an integer, which is
 /// undefined. Such a d is 0 as a half, so the block decodes to zeros whatever its codes are.
 template <class F> LOWP_INLINE F finite_reciprocal(F d) {
-  const F inverse = 1.0F / d;
+  const F inverse = math::divide(F(1), d);
   return lowp::abs(inverse) < kInfinity ? inverse : F(0);
 }
 

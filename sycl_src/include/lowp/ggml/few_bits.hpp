@@ -6,14 +6,8 @@
 namespace lowp::ggml {
 
 /// d, then `Bits` bits for each value. The codes of a sub-block of 16 make one field.
-template <int Bits> struct FewBits : HalfScales<0> {
+template <int Bits> struct FewBits : HalfScales<0>, OneStep {
   using Field = std::conditional_t<Bits == 1, u16, u32>;
-
-  template <int N> LOWP_INLINE static Lanes<u32, N> codes(const u8* block, u32 i) {
-    using U = Lanes<u32, N>;
-    const u32 word = read<Field>(block + 2 + i / 16 * sizeof(Field));
-    return (U(word) >> ((lane_numbers<U>() + i % 16) * Bits)) & ((1U << Bits) - 1);
-  }
 
   template <class F, class Code> LOWP_INLINE static auto encoded_with(F d, Code code) {
     Encoded<Like<u32, F>, 16> encoded{};
@@ -30,10 +24,11 @@ template <int Bits> struct FewBits : HalfScales<0> {
 };
 
 /// A value is d if its bit is set, and else -d. d is the block's mean magnitude.
-struct q1_0 : sizes::q1_0, FewBits<1> {
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    using F = Lanes<float, N>;
-    return codes<N>(block, i) != 0U ? F(s.d) : F(-s.d);
+struct q1_0 : sizes::q1_0, FewBits<1>, Integers<0, 2, 1, 32> {
+  /// Twice the bit.
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* /*grid*/) {
+    return Plane<2, 1, 1>::codes<N, 1>(words, block, i);
   }
 
   template <class Team, class F>
@@ -47,11 +42,7 @@ struct q1_0 : sizes::q1_0, FewBits<1> {
 
 /// A value is d * (code - 1). d is the block's largest magnitude, so code 3 is read but not
 /// written.
-struct q2_0 : sizes::q2_0, FewBits<2> {
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return to<float>(as<i32>(codes<N>(block, i)) - 1) * s.d;
-  }
-
+struct q2_0 : sizes::q2_0, FewBits<2>, InPlane<Plane<2, 2, 1>>, Integers<0, 3, 1, 32> {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 16>& sub) {
     using I = Like<i32, F>;

@@ -6,26 +6,24 @@
 
 namespace lowp::ggml {
 
-/// Code 8, which is -0 in float4_e2m1, is +0 in ggml.
-inline constexpr i8 kDoubledE2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-template <class U> LOWP_INLINE Like<float, U> doubled_e2m1(U codes) {
-  return look_up(kDoubledE2m1, codes);
+/// The code nearest to y, which is from 0 to 6, with ties towards zero and the sign of x.
+template <class F> LOWP_INLINE Like<i32, F> e2m1_code(F y, F x) {
+  using I = Like<i32, F>;
+  const I code = y > 0.75F ? lowp::max((as<i32>(y) + (0x1FFFFF - (126 << 23))) >> 22, 2) : I(1);
+  return y > 0.25F ? code | (as<i32>(as<u32>(x) >> 28) & 8) : I(0);
 }
 
 /// An exponent byte e, nibbles. A value is e2m1 * 2^(e - 127), also for e = 255.
-struct ggml_mxfp4 : sizes::ggml_mxfp4 {
+struct ggml_mxfp4 : sizes::ggml_mxfp4, DoubledE2m1<32>, OneStep, InPlane<Plane<1, 4, 16>> {
   using Header = u8;
   static constexpr int kHeaderAt = 0;
   static constexpr bool kHalfScales = false;
   /// The format has no NaN, so a block that held one decodes to infinities.
   static constexpr u32 kSpoiledHeader = 255, kSpoiledCode = 7;
 
-  LOWP_INLINE static u32 header(const u8* block) { return block[0]; }
+  LOWP_INLINE static u32 header(const u8* block, u32 /*sub*/) { return block[0]; }
   template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U e) {
     return {as<float>(e < 2U ? (e + 1U) << 21 : (e - 1U) << 23), 0.0F};
-  }
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return doubled_e2m1(Plane<1, 4, 16>::codes<N>(block, i)) * s.d;
   }
 
   /// floorf(log2f(x)) + 127 for a normal x. The n-th float below 2^k has the logarithm
@@ -49,10 +47,7 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
     Encoded<Like<u32, F>, 32> encoded;
     encoded.header = as<u32>(e);
     encoded.set_codes([&](int i) LOWP_LAMBDA {
-      // To nearest, ties towards zero.
-      const F y = lowp::min(lowp::abs(sub.x[i] * inverse), limit);
-      const I code = y > 0.75F ? lowp::max((as<i32>(y) + (0x1FFFFF - (126 << 23))) >> 22, 2) : I(1);
-      return y > 0.25F ? code | (as<i32>(as<u32>(sub.x[i]) >> 28) & 8) : I(0);
+      return e2m1_code(lowp::min(lowp::abs(sub.x[i] * inverse), limit), sub.x[i]);
     });
     return encoded;
   }
@@ -64,7 +59,7 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4 {
 };
 
 /// Four unsigned e4m3 scales, then 8 bytes of nibbles for each. The scale 0x7F is 0.
-struct ggml_nvfp4 : sizes::ggml_nvfp4 {
+struct ggml_nvfp4 : sizes::ggml_nvfp4, DoubledE2m1<16>, OneStep, InPlane<Plane<4, 4, 8>> {
   static constexpr int kHeaderAt = kNoField;
   static constexpr bool kHalfScales = false;
   /// The format has neither NaN nor infinity, so a block that held one decodes to zeros.
@@ -72,23 +67,17 @@ struct ggml_nvfp4 : sizes::ggml_nvfp4 {
 
   /// Half the scale that a code below 0x7F stands for.
   template <class U> LOWP_INLINE static Like<float, U> halved_scale(U code) {
+    if constexpr (lane_count<U> == 1) {
+      // A GPU multiplies subnormals at full speed.
+      return as<float>(code << 20) * 0x1p119F;
+    }
     return code < 8U ? to<float>(as<i32>(code)) * 0x1p-10F : as<float>((code << 20) + (119U << 23));
   }
 
-  LOWP_INLINE static u32 header(const u8* /*block*/) { return 0; }
-  template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U /*header*/) { return {}; }
-
-  template <int N>
-  LOWP_INLINE static Lanes<float, N> values(const u8* block, Scales<float>, u32 i) {
-    using Nibbles = Plane<4, 4, 8>;
-    const u32 byte = block[i / 16];
-    const float d = halved_scale(byte == 0x7F ? 0 : byte & 0x7F);
-    if constexpr (N == 8) {
-      return doubled_e2m1(Nibbles::codes<8>(block, i)) * d;
-    } else {
-      const auto codes = concatenate(Nibbles::codes<8>(block, i), Nibbles::codes<8>(block, i + 8));
-      return doubled_e2m1(codes) * d;
-    }
+  /// Each sub-block has its own.
+  LOWP_INLINE static u32 header(const u8* block, u32 sub) { return block[sub]; }
+  template <class U> LOWP_INLINE static Scales<Like<float, U>> scales(U byte) {
+    return {halved_scale(byte == 0x7FU ? U(0) : byte & 0x7FU), 0.0F};
   }
 
   /// ggml's rounding of a scale: ties go up, a subnormal stays one, and all from 248 on become 448.
@@ -101,24 +90,33 @@ struct ggml_nvfp4 : sizes::ggml_nvfp4 {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 16>& sub) {
     using U = Like<u32, F>;
-    constexpr float kDoubled[8] = {0, 1, 2, 3, 4, 6, 8, 12};
     Encoded<U, 16> encoded{};
-    encoded.sub_scale = scale_code(sub.largest / 6.0F);
+    encoded.sub_scale = scale_code(math::quotient(sub.largest, F(6)));
     const F d = halved_scale(encoded.sub_scale);
-    U codes[16];
-    // The first of the least rounded distances. Far past the largest scale, they are all equal.
-    sweep<F, 16>([&](int i) LOWP_LAMBDA {
-      const F magnitude = lowp::abs(sub.x[i]);
-      F least = magnitude;
-      U code(0);
-      unrolled<7>([&](u32 k) LOWP_LAMBDA {
-        const F distance = lowp::abs(kDoubled[k + 1] * d - magnitude);
-        code = distance < least ? U(k + 1) : code;
-        least = lowp::min(least, distance);
-      });
-      codes[i] = code != 0U && sub.x[i] < 0.0F ? code | 8U : code;
+    // ggml takes the first of the least rounded distances. Near a tie those are exact, and no
+    // quotient is rounded onto one.
+    const F scale = d == 0.0F ? F(1) : 2.0F * d; // the values are then below 2^-7
+    const F inverse = math::quotient(F(0x1p9F), scale * 0x1p9F);
+    encoded.set_codes([&](int i) LOWP_LAMBDA {
+      return e2m1_code(lowp::min(math::quotient_by(lowp::fabs(sub.x[i]), scale, inverse), 6.0F),
+                       sub.x[i]);
     });
-    encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
+    // Far past the largest scale, rounding makes several distances equal.
+    if (any(sub.largest > 0x1p24F)) [[unlikely]] {
+      F least[16];
+      U codes[16] = {};
+      sweep<F, 16>([&](int i) LOWP_LAMBDA { least[i] = lowp::abs(sub.x[i]); });
+#pragma nounroll
+      for (u32 k = 1; k < 8; ++k) {
+        const F value = to<float>(level_of(kLevels, k)) * d;
+        sweep<F, 16>([&](int i) LOWP_LAMBDA {
+          const F distance = lowp::abs(value - lowp::abs(sub.x[i]));
+          codes[i] = distance < least[i] ? (as<u32>(sub.x[i]) >> 28 & 8U) | k : codes[i];
+          least[i] = lowp::min(least[i], distance);
+        });
+      }
+      encoded.set_codes([&](int i) LOWP_LAMBDA { return codes[i]; });
+    }
     return encoded;
   }
 

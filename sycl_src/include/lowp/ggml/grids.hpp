@@ -11,39 +11,91 @@
 
 namespace lowp::ggml {
 
-using Eight = Lanes<float, 8>;
+/// N words of points from the grid. code(j) is the j-th point's, and a point has `Size` bytes.
+template <int N, int Size, class Code>
+LOWP_INLINE Lanes<u32, N> points_of(const u8* grid, Code code) {
+  using Point = std::conditional_t<Size == 4, u32, u64>;
+  return __builtin_bit_cast(Lanes<u32, N>,
+                            generate<Lanes<Point, 4 * N / Size>>([&](int j) LOWP_LAMBDA {
+                              return reinterpret_cast<const Point*>(grid)[code(j)];
+                            }));
+}
 
-struct Gridded : HalfScales<0> {
-  static constexpr bool kUsesGrid = true;
+/// `Count` numbers of `Bits` bits that lie side by side from bit 0 of `p` on, in up to 8 bytes.
+template <int Count, int Bits> struct Fields {
+  static constexpr int kPerWord = 32 / Bits, kWords = (Count + kPerWord - 1) / kPerWord;
+  Lanes<u32, kWords> bits;
 
-  LOWP_INLINE static Eight point(const u8* grid, u32 code) {
-    return to<float>(load_words<8>(reinterpret_cast<const i8*>(grid) + 8 * code));
+  LOWP_INLINE Fields(auto words, const u8* p) {
+    if constexpr (kWords == 1) {
+      bits = number_at<Count * Bits / 8>(p);
+    } else {
+      bits = words.template at<kWords>(p);
+    }
   }
-
-  LOWP_INLINE static Eight two_points(const u8* grid, u32 first, u32 second) {
-    const auto* words = reinterpret_cast<const u32*>(grid);
-    return to<float>(__builtin_bit_cast(Lanes<i8, 8>, Lanes<u32, 2>{words[first], words[second]}));
+  LOWP_INLINE u32 operator[](int j) const {
+    return lane(bits, j / kPerWord) >> j % kPerWord * Bits & ((1U << Bits) - 1);
   }
+};
 
-  /// Bit k of `signs` negates lane k.
-  LOWP_INLINE static Eight with_signs(Eight v, u32 signs) {
-    using U = Lanes<u32, 8>;
-    return as<float>(as<u32>(v) ^ ((U(signs) << (31U - lane_numbers<U>())) & kSignBit));
-  }
+/// Negates each byte, none of which is 0, whose bit is set in its word's lane of `nibbles`.
+template <class U> LOWP_INLINE U with_signs(U magnitudes, U nibbles) {
+  const U ones = bit_in_each_byte(nibbles);
+  return (magnitudes ^ ((ones << 8) - ones)) + ones;
+}
 
-  /// Seven sign bits are stored; the eighth makes the count even.
-  LOWP_INLINE static u32 with_parity(u32 bits) {
-    return (bits & 127U) | static_cast<u32>(__builtin_popcount(bits & 127U)) << 7;
-  }
+/// The same, where both words of eight values have seven sign bits, and an eighth that makes their
+/// count even.
+template <class U> LOWP_INLINE U with_even_signs(U magnitudes, U sevens) {
+  const U seven = sevens & 127U;
+  // Bit n of the constant is the parity of n.
+  const U eighth = (U(0x6996U << 7) >> ((seven ^ seven >> 4) & 15U)) & 128U;
+  return with_signs(magnitudes, (seven | eighth) >> (lane_numbers<U>() % 2U * 4U));
+}
 
-  /// d * (2 * scale + 1) * unit. Every product is exact, so their order is free.
-  LOWP_INLINE static float step(Scales<float> s, u32 scale, float unit = 1.0F) {
-    return s.d * unit * to<float>(2 * scale + 1);
-  }
+/// The same for the values from the i-th on, where the word at `p` has the four sevens of their 32.
+template <class U> LOWP_INLINE U with_sevens(U magnitudes, const u8* p, u32 i) {
+  const u32 word = number_at<4>(p);
+  const u32 fourteens = (word & 0x3FFFU) | (word << 2 & 0x3FFF0000U);
+  const u32 sevens = (fourteens & 0x007F007FU) | (fourteens << 1 & 0x7F007F00U);
+  // The top bit of each byte becomes the parity of all its bits.
+  u32 parities = sevens ^ sevens << 4;
+  parities ^= parities << 2;
+  parities ^= parities << 1;
+  return with_signs(magnitudes, U((sevens | (parities & 0x80 * kEachByte)) >> i % 32) >>
+                                    4U * lane_numbers<U>());
+}
 
-  /// `word` has four times seven sign bits, then a 4-bit scale.
-  LOWP_INLINE static Eight signed_by_word(Eight v, u32 word, Scales<float> s, u32 i, float unit) {
-    return with_signs(v * step(s, word >> 28, unit), with_parity(word >> (i / 8 % 4 * 7)));
+/// The same, with a sign bit for each value from `p` on.
+template <class U> LOWP_INLINE U with_sign_bits(U magnitudes, const u8* p) {
+  return with_signs(magnitudes, U(number_at<lane_count<U> / 2>(p)) >> 4U * lane_numbers<U>());
+}
+
+/// For points of -1, 0 and 1: each byte becomes 16 + 8 * point + 1, or - 1 where `lower` is 1.
+template <class U> LOWP_INLINE U shifted_eighths(U points, U lower) {
+  return (((points & 3U * kEachByte) ^ 2U * kEachByte) << 3) + kEachByte -
+         (-lower & 2U * kEachByte);
+}
+
+/// p[index], for each lane.
+template <class U> LOWP_INLINE U bytes_from(const u8* p, U index) {
+  return generate<U>([&](int k) LOWP_LAMBDA { return p[lane(index, k)]; });
+}
+
+/// The 4-bit scale of each sub-block, where those are the last bytes of Codec's block.
+template <class Codec, class U> LOWP_INLINE U last_nibbles(const u8* block, U sub) {
+  const U index = sub / 2U + (16U - Codec::kSubs / 2);
+  return (byte_at(block + Codec::kBytes - 16, index) >> (sub % 2U * 4U)) & 15U;
+}
+
+/// A step is d * (2 * scale + 1) / Codec::kDivisor, where the codec has scale(block, sub). Every
+/// product is exact, so their order is free.
+template <class Codec> struct Gridded : HalfScales<0> {
+  template <class U>
+  LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* block, Scales<float> s,
+                                                   U sub) {
+    return {to<float>(as<i32>(2U * Codec::scale(block, sub) + 1U)) *
+            (s.d * (1.0F / Codec::kDivisor))};
   }
 
   /// What `Count` codes have above their low bytes, `Bits` bits of each, side by side.
@@ -62,7 +114,7 @@ template <class F> LOWP_INLINE Like<u32, F> odd_steps(F scale, F d, int top) {
 /// The writing of iq2 and iq3. Codec is fit_magnitudes' plan, of which these are the usual parts.
 /// It also has kSpreadFactor for block_spread, and kStretchD, by which ggml multiplies d at the
 /// end.
-template <class Codec> struct Signed : Gridded {
+template <class Codec> struct Signed : Gridded<Codec> {
   static constexpr Revisit kRevisit = Revisit::moved;
   static constexpr bool kFitsTop = false;
   /// Set in a sub_scale if the sub-block was searched.
@@ -96,7 +148,7 @@ template <class Codec> struct Signed : Gridded {
     return encoded;
   }
 
-  /// What signed_by_word reads.
+  /// Four times seven sign bits, then a 4-bit scale.
   LOWP_INLINE static u32 sign_word(const u32* words, u32 sub_scale) {
     u32 word = sub_scale << 28;
     unrolled<4>([&](int k) LOWP_LAMBDA { word |= ((words[k] >> 16) & 127U) << (7 * k); });
@@ -117,10 +169,17 @@ private:
 };
 
 /// d; for each 32 values, four codes and a word of signs and scale.
-struct iq2_xxs : sizes::iq2_xxs, Signed<iq2_xxs> {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const u8* sub = block + 2 + i / 32 * 8;
-    return signed_by_word(point(grid, sub[i / 8 % 4]), read<u32>(sub + 4), s, i, 0.125F);
+struct iq2_xxs : sizes::iq2_xxs, Signed<iq2_xxs>, Integers<-43, 43, 0, 32> {
+  static constexpr int kDivisor = 8;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return bytes_from(block, 9U + 8U * sub) >> 4;
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    const u8* const sub = block + 2 + i / 32 * 8;
+    const Fields<N / 2, 8> codes(words, sub + i % 32 / 8);
+    return with_sevens(points_of<N, 8>(grid, [&](int j) { return codes[j]; }), sub + 4, i);
   }
 
   using Grid = Patterns<8, 3>;
@@ -138,11 +197,19 @@ struct iq2_xxs : sizes::iq2_xxs, Signed<iq2_xxs> {
 };
 
 /// d, 32 times a 9-bit code under seven sign bits, 16 4-bit scales.
-struct iq2_xs : sizes::iq2_xs, Signed<iq2_xs> {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const u32 field = read<u16>(block + 2 + i / 8 * 2);
-    const float d = step(s, Plane<66, 4, 1>::codes<1>(block, i / 16), 0.125F);
-    return with_signs(point(grid, field & 511U) * d, with_parity(field >> 9));
+struct iq2_xs : sizes::iq2_xs, Signed<iq2_xs>, Integers<-43, 43, 0, 16> {
+  static constexpr int kDivisor = 8;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return last_nibbles<iq2_xs>(block, sub);
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    using U = Lanes<u32, N>;
+    const Fields<N / 2, 16> fields(words, block + 2 + i / 4);
+    const U both = generate<U>([&](int k) { return lane(fields.bits, k / 4); });
+    return with_even_signs(points_of<N, 8>(grid, [&](int j) { return fields[j] & 511U; }),
+                           both >> (lane_numbers<U>() / 2U % 2U * 16U + 9U));
   }
 
   using Grid = Patterns<8, 3>;
@@ -160,11 +227,18 @@ struct iq2_xs : sizes::iq2_xs, Signed<iq2_xs> {
 };
 
 /// d, the codes' low bytes, 256 sign bits, the codes' top two bits, 16 4-bit scales.
-struct iq2_s : sizes::iq2_s, Signed<iq2_s> {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const u32 code = block[2 + i / 8] | Plane<66, 2, 1>::codes<1>(block, i / 8) << 8;
-    const float d = step(s, Plane<74, 4, 1>::codes<1>(block, i / 16), 0.125F);
-    return with_signs(point(grid, code) * d, block[34 + i / 8]);
+struct iq2_s : sizes::iq2_s, Signed<iq2_s>, Integers<-43, 43, 0, 16> {
+  static constexpr int kDivisor = 8;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return last_nibbles<iq2_s>(block, sub);
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    const Fields<N / 2, 8> low(words, block + 2 + i / 8);
+    const u32 high = block[66 + i / 32] >> i % 32 / 4;
+    const auto code = [&](int j) { return low[j] | (high >> 2 * j & 3U) << 8; };
+    return with_sign_bits(points_of<N, 8>(grid, code), block + 34 + i / 8);
   }
 
   using Grid = Patterns<8, 3>;
@@ -197,10 +271,17 @@ struct iq2_s : sizes::iq2_s, Signed<iq2_s> {
 };
 
 /// d, 64 codes, eight words of signs and scale.
-struct iq3_xxs : sizes::iq3_xxs, Signed<iq3_xxs> {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const Eight points = two_points(grid, block[2 + i / 4], block[3 + i / 4]);
-    return signed_by_word(points, read<u32>(block + 66 + i / 32 * 4), s, i, 0.25F);
+struct iq3_xxs : sizes::iq3_xxs, Signed<iq3_xxs>, Integers<-62, 62, 0, 32> {
+  static constexpr int kDivisor = 4;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return bytes_from(block, 69U + 4U * sub) >> 4;
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    const Fields<N, 8> codes(words, block + 2 + i / 4);
+    return with_sevens(points_of<N, 4>(grid, [&](int j) { return codes[j]; }),
+                       block + 66 + i / 32 * 4, i);
   }
 
   using Grid = Patterns<4, 8>;
@@ -217,13 +298,21 @@ struct iq3_xxs : sizes::iq3_xxs, Signed<iq3_xxs> {
 };
 
 /// d, the codes' low bytes, their ninth bits, 256 sign bits, eight 4-bit scales.
-struct iq3_s : sizes::iq3_s, Signed<iq3_s> {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const auto code = [&](u32 k) LOWP_LAMBDA {
-      return block[2 + k] | Plane<66, 1, 1>::codes<1>(block, k) << 8;
-    };
-    const float d = step(s, Plane<106, 4, 1>::codes<1>(block, i / 32));
-    return with_signs(two_points(grid, code(i / 4), code(i / 4 + 1)) * d, block[74 + i / 8]);
+struct iq3_s : sizes::iq3_s, Signed<iq3_s>, Integers<-15, 15, 0, 32> {
+  static constexpr int kDivisor = 1;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return last_nibbles<iq3_s>(block, sub);
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    const Fields<N, 8> low(words, block + 2 + i / 4);
+    const u32 high = block[66 + i / 32] >> i % 32 / 4;
+    const auto code = [&](int j) { return low[j] | (high >> j & 1U) << 8; };
+    // Every magnitude is odd, so flipping its other bits negates it.
+    using U = Lanes<u32, N>;
+    const U signs = U(number_at<N / 2>(block + 74 + i / 8)) >> 4U * lane_numbers<U>();
+    return points_of<N, 4>(grid, code) ^ bit_in_each_byte(signs) * 0xFEU;
   }
 
   using Grid = Patterns<4, 8>;
@@ -254,12 +343,19 @@ struct iq3_s : sizes::iq3_s, Signed<iq3_s> {
 
 /// d, the codes' low bytes; for each 32 values, 16 bits: the top three bits of four codes, a 3-bit
 /// scale, and the sign of the 1/8 that is added to the points.
-struct iq1_s : sizes::iq1_s, Gridded {
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const u32 field = read<u16>(block + 34 + i / 32 * 2);
-    const u32 code = block[2 + i / 8] | ((field >> (i / 8 % 4 * 3)) & 7U) << 8;
-    const float shift = as<float>(as<u32>(0.125F) | field >> 15 << 31);
-    return (point(grid, code) + shift) * step(s, (field >> 12) & 7U);
+struct iq1_s : sizes::iq1_s, Gridded<iq1_s>, Integers<7, 25, 16, 32> {
+  static constexpr int kDivisor = 8;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    return (byte_at(block + 34, 2U * sub + 1U) >> 4) & 7U;
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    const Fields<N / 2, 8> low(words, block + 2 + i / 8);
+    const u32 field = number_at<2>(block + 34 + i / 32 * 2);
+    const u32 high = field >> i % 32 / 8 * 3;
+    const auto code = [&](int j) { return low[j] | (high >> 3 * j & 7U) << 8; };
+    return shifted_eighths(points_of<N, 8>(grid, code), Lanes<u32, N>(field >> 15));
   }
 
   template <class Team, class F>
@@ -289,19 +385,29 @@ struct iq1_s : sizes::iq1_s, Gridded {
 
 /// The codes' low bytes; for each code a nibble with its top three bits and the sign of its 1/8;
 /// four times 16 bits with four 3-bit scales under a nibble of d.
-struct iq1_m : sizes::iq1_m, Gridded {
+struct iq1_m : sizes::iq1_m, Gridded<iq1_m>, Integers<7, 25, 16, 16> {
   static constexpr int kHeaderAt = kNoField;
 
-  LOWP_INLINE static u32 header(const u8* block) {
+  LOWP_INLINE static u32 header(const u8* block, u32 /*sub*/) {
     const auto nibble = [&](int k) LOWP_LAMBDA { return u32{block[49 + 2 * k]} >> 4 << 4 * k; };
     return nibble(0) | nibble(1) | nibble(2) | nibble(3);
   }
 
-  LOWP_INLINE static Eight from_grid(const u8* block, Scales<float> s, u32 i, const u8* grid) {
-    const u32 nibble = Plane<32, 4, 1>::codes<1>(block, i / 8);
-    const u32 scale = (read<u16>(block + 48 + i / 64 * 2) >> (i / 16 % 4 * 3)) & 7U;
-    const float shift = as<float>(as<u32>(0.125F) | nibble >> 3 << 31);
-    return (point(grid, block[i / 8] | (nibble & 7U) << 8) + shift) * step(s, scale);
+  static constexpr int kDivisor = 8;
+  template <class U> LOWP_INLINE static U scale(const u8* block, U sub) {
+    const U low = 8U + sub / 4U * 2U;
+    return ((byte_at(block + 40, low) | byte_at(block + 40, low + 1U) << 8) >> (sub % 4U * 3U)) &
+           7U;
+  }
+
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* grid) {
+    using U = Lanes<u32, N>;
+    const Fields<N / 2, 8> low(words, block + i / 8);
+    const u32 nibbles = number_at<2>(block + 32 + i / 32 * 2) >> i % 32 / 2;
+    const auto code = [&](int j) { return low[j] | (nibbles >> 4 * j & 7U) << 8; };
+    const U lower = (U(nibbles) >> (lane_numbers<U>() / 2U * 4U + 3U)) & 1U;
+    return shifted_eighths(points_of<N, 8>(grid, code), lower);
   }
 
   template <class Team, class F>

@@ -49,12 +49,12 @@ struct UnevenLevels {
   }
 };
 
-/// d, nibbles. A value is d * level.
-struct iq4_nl : sizes::iq4_nl, HalfScales<0> {
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return look_up(UnevenLevels::kLevels, Plane<2, 4, 16>::codes<N>(block, i)) * s.d;
-  }
+struct UnevenIntegers : Integers<-127, 113, 0, 32> {
+  static constexpr auto& kLevels = UnevenLevels::kLevels;
+};
 
+/// d, nibbles. A value is d * level.
+struct iq4_nl : sizes::iq4_nl, HalfScales<0>, OneStep, InPlane<Plane<2, 4, 16>>, UnevenIntegers {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 32>& sub, const auto& guide) {
     const F d = UnevenLevels::best_scale(team, sub, guide);
@@ -72,14 +72,20 @@ struct iq4_nl : sizes::iq4_nl, HalfScales<0> {
 
 /// d, the top two bits of eight 6-bit scales, their nibbles, the codes. A value is
 /// d * (scale - 32) * level.
-struct iq4_xs : sizes::iq4_xs, HalfScales<0> {
+struct iq4_xs : sizes::iq4_xs, HalfScales<0>, UnevenIntegers {
   using Codes = Plane<8, 4, 16>;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    const u32 scale =
-        Plane<4, 4, 1>::codes<1>(block, i / 32) | Plane<2, 2, 1>::codes<1>(block, i / 32) << 4;
-    return look_up(UnevenLevels::kLevels, Codes::codes<N>(block, i)) *
-           (s.d * to<float>(as<i32>(scale) - 32));
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    return Codes::codes<N>(words, block, i);
+  }
+
+  template <class U>
+  LOWP_INLINE static Affine<Like<float, U>> affine(auto words, const u8* block, Scales<float> s,
+                                                   U sub) {
+    const auto head = words.template at<2>(block);
+    const U low = (U(head[1]) >> sub * 4U) & 15U;
+    const U high = (U(head[0]) >> (16U + sub * 2U)) & 3U;
+    return {to<float>(as<i32>(low | high << 4) - 32) * s.d};
   }
 
   template <class Team, class F>

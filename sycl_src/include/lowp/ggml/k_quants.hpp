@@ -81,20 +81,26 @@ LOWP_INLINE auto encode_affine(const Team& team, const F (&x)[Size], const auto&
   return encoded;
 }
 
-template <class U> LOWP_INLINE auto affine_values(U codes, Scales<float> s, u32 scale, u32 min) {
-  return to<float>(as<i32>(codes)) * (s.d * to<float>(scale)) - s.m * to<float>(min);
+template <class U>
+LOWP_INLINE Affine<Like<float, U>> scale_and_min(Scales<float> s, U scale, U min) {
+  return {to<float>(as<i32>(scale)) * s.d, to<float>(as<i32>(min)) * -s.m};
 }
 
 /// 16 bytes with a scale in the low nibble and a minimum in the high, 2-bit codes, d, dmin.
-struct q2_k : sizes::q2_k, HalfScales<80, 2> {
+struct q2_k : sizes::q2_k, HalfScales<80, 2>, IntegersAndMins<0, 3, 16> {
   using Codes = Plane<16, 2, 32>;
   static constexpr int kTop = 3, kTopScale = 15, kTrials = 16;
   static constexpr float kFirstStretch = -0.5F, kStretch = 0.1F, kSpreadFactor = 1;
   static constexpr bool kAbsoluteError = true;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    const u32 byte = block[i / 16];
-    return affine_values(Codes::codes<N>(block, i), s, byte & 15U, byte >> 4);
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    return Codes::codes<N>(words, block, i);
+  }
+
+  template <class U>
+  LOWP_INLINE static auto affine(auto /*words*/, const u8* block, Scales<float> s, U sub) {
+    const U byte = byte_at(block, sub);
+    return scale_and_min(s, byte & 15U, byte >> 4);
   }
 
   /// ggml does not clamp these, so a negative scale spills into the minimum.
@@ -128,7 +134,8 @@ struct q2_k : sizes::q2_k, HalfScales<80, 2> {
 ///
 /// Bytes 0-3 of the twelve hold the first four scales and bytes 4-7 their minimums. The other four
 /// have their low nibbles in bytes 8-11, and their top two bits above the first four.
-template <int Bits> struct SixBitScales : HalfScales<0, 2> {
+template <int Bits>
+struct SixBitScales : HalfScales<0, 2>, IntegersAndMins<0, (1 << Bits) - 1, 32> {
   using FifthBits = Plane<16, 1, 32>;
   using Nibbles = Plane<Bits == 5 ? 48 : 16, 4, 32>;
   static constexpr int kTop = (1 << Bits) - 1, kTopScale = 63, kTrials = Bits == 5 ? 16 : 21;
@@ -136,17 +143,21 @@ template <int Bits> struct SixBitScales : HalfScales<0, 2> {
   static constexpr float kSpreadFactor = 2;
   static constexpr bool kAbsoluteError = false;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    auto codes = Nibbles::template codes<N>(block, i);
-    if constexpr (Bits == 5) {
-      codes |= FifthBits::codes<N>(block, i) << 4;
-    }
-    const u32 sub = i / 32;
-    const auto six_bits = [&](int which) LOWP_LAMBDA {
-      const u32 first = block[4 + 4 * which + sub % 4];
-      return sub < 4 ? first & 63U : ((block[12 + sub % 4] >> (4 * which)) & 15U) | first >> 6 << 4;
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    const auto low = Nibbles::template codes<N>(words, block, i);
+    return Bits == 5 ? low | FifthBits::codes<N, 4>(words, block, i) : low;
+  }
+
+  template <class U>
+  LOWP_INLINE static auto affine(auto words, const u8* block, Scales<float> s, U sub) {
+    const Quad head = words.template at<4>(block);
+    const U nibbles = U(head[3]) >> sub % 4U * 8U;
+    const auto six_bits = [&](u32 which) LOWP_LAMBDA {
+      const U first = U(head[1 + which]) >> sub % 4U * 8U;
+      const U later = (nibbles >> 4U * which & 15U) | (first >> 2 & 48U);
+      return (sub < 4U ? first : later) & 63U;
     };
-    return affine_values(codes, s, six_bits(0), six_bits(1));
+    return scale_and_min(s, six_bits(0), six_bits(1));
   }
 
   template <class U> LOWP_INLINE static U sub_scale(U scale, U min) {
@@ -205,15 +216,21 @@ LOWP_INLINE void set_centred_codes(Encoded<U, 16>& encoded, const F (&x)[16], F 
 
 /// The codes' third bits, their low two bits, the 6-bit scales' nibbles and top two bits, d.
 /// A value is d * (scale - 32) * (code - 4).
-struct q3_k : sizes::q3_k, HalfScales<108> {
+struct q3_k : sizes::q3_k, HalfScales<108>, Integers<0, 7, 4, 16> {
   using ThirdBits = Plane<0, 1, 32>;
   using LowBits = Plane<32, 2, 32>;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    const u32 scale =
-        Plane<96, 4, 8>::codes<1>(block, i / 16) | Plane<104, 2, 4>::codes<1>(block, i / 16) << 4;
-    const auto codes = LowBits::codes<N>(block, i) | ThirdBits::codes<N>(block, i) << 2;
-    return to<float>(as<i32>(codes) - 4) * (s.d * to<float>(as<i32>(scale) - 32));
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    return LowBits::codes<N>(words, block, i) | ThirdBits::codes<N, 2>(words, block, i);
+  }
+
+  template <class U>
+  LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* block, Scales<float> s,
+                                                   U sub) {
+    // The block's last 16 bytes have the scales' nibbles from 2 on, and their top bits from 10 on.
+    const U low = (byte_at(block + 94, 2U + sub % 8U) >> (sub / 8U * 4U)) & 15U;
+    const U high = (byte_at(block + 94, 10U + sub % 4U) >> (sub / 4U * 2U)) & 3U;
+    return {to<float>(as<i32>(low | high << 4) - 32) * s.d};
   }
 
   // Each of these two gives the levels of its search, the header and the integer scale.
@@ -281,13 +298,18 @@ struct q3_k : sizes::q3_k, HalfScales<108> {
 };
 
 /// The codes' nibbles, their top two bits, 16 signed scales, d. A value is d * scale * (code - 32).
-struct q6_k : sizes::q6_k, HalfScales<208> {
+struct q6_k : sizes::q6_k, HalfScales<208>, Integers<0, 63, 32, 16> {
   using Nibbles = Plane<0, 4, 64>;
   using TopBits = Plane<128, 2, 32>;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    const auto codes = Nibbles::codes<N>(block, i) | TopBits::codes<N>(block, i) << 4;
-    return to<float>(as<i32>(codes) - 32) * (s.d * to<float>(read<i8>(block + 192 + i / 16)));
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    return Nibbles::codes<N>(words, block, i) | TopBits::codes<N, 4>(words, block, i);
+  }
+
+  template <class U>
+  LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* block, Scales<float> s,
+                                                   U sub) {
+    return {to<float>(as<i8>(to<u8>(byte_at(block + 192, sub)))) * s.d};
   }
 
   template <class Team, class F>

@@ -1,4 +1,5 @@
-// The reader (see lowp/reader.hpp) of ggml's formats.
+// The reader (see lowp/reader.hpp) of ggml's formats. `dequantize`, `get_rows` and the products all
+// get their weights from here.
 #pragma once
 
 #include <lowp/ggml/block.hpp>
@@ -6,68 +7,136 @@
 
 namespace lowp::ggml {
 
-/// A codec that has `from_grid(block, scales, i, grid)`, for 8 values, in place of `values`.
-template <class Codec>
-concept UsesGrid = Codec::kUsesGrid;
-
 /// Rows are whole blocks, so every span is full. `read` takes a span of 8 or 16 lanes whose column
-/// is a multiple of that, and `for_each` takes whole blocks.
+/// is a multiple of that, and `for_each` and `fill` take whole blocks.
 ///
-/// `for_each` unrolls `Unrolled` calls of its function. Where that covers a block, each weight's
-/// place in the block is a constant.
-template <class Codec, int Unrolled = 16> struct Reader {
+/// `for_each` unrolls `Unrolled` pieces. Where that covers a block, each weight's place in the
+/// block is a constant.
+template <class Codec, int Unrolled = 8> struct Reader {
   const u8* data;
   u64 row_bytes;
-  const u8* grid; ///< read only by a codec that UsesGrid
+  const u8* grid; ///< read only by iq1, iq2 and iq3
 
-  template <class S> LOWP_INLINE Lanes<float, S::lanes> read(S span) const {
-    const u8* block = block_at(span.row, span.column / Codec::kSize);
-    return values<S::lanes>(block, Codec::scales(Codec::header(block)), span.column % Codec::kSize);
+  LOWP_INLINE const u8* block_at(u32 row, u32 column) const {
+    return data + row * row_bytes + u64{column / Codec::kSize} * Codec::kBytes;
   }
 
+  /// The step and the minimum of a block's i-th weight.
+  LOWP_INLINE static Affine<float> affine(auto words, const u8* block, u32 i) {
+    const u32 sub = i / Codec::kStepSize;
+    return Codec::affine(words, block, Codec::scales(Codec::header(block, sub)), sub);
+  }
+
+  /// CPU: the integers of N words of codes, from the i-th on.
+  template <int N> LOWP_INLINE Lanes<u32, N> integers(const u8* block, u32 i) const {
+    const Lanes<u32, N> codes = Codec::template codes<N>(PlainWords(), block, i, grid);
+    if constexpr (HasLevels<Codec>) {
+      const auto levels = [](Quad some) LOWP_LAMBDA {
+        return __builtin_bit_cast(Quad, levels_of(Codec::kLevels, bytes_of<u8>(some)));
+      };
+      if constexpr (N == 4) {
+        return levels(codes);
+      } else {
+        return concatenate(levels(codes.lo), levels(codes.hi));
+      }
+    }
+    return codes;
+  }
+
+  /// GPU: the weight of the k-th of some words of codes.
+  template <class U> LOWP_INLINE static float weight(U codes, u32 k, Affine<float> by) {
+    if constexpr (HasLevels<Codec>) {
+      return weights_of<Codec>(to<float>(level_of(Codec::kLevels, codes[k / 4] >> k % 4 * 8)), by);
+    } else {
+      return weights_of<Codec>(
+          to<float>(bytes_of<typename Codec::Integer>(u32{codes[k / 4]})[k % 4]), by);
+    }
+  }
+
+  template <class S> LOWP_INLINE Lanes<float, S::lanes> read(S span) const {
+    const u8* const block = block_at(span.row, span.column);
+    const u32 i = span.column % Codec::kSize / S::lanes * S::lanes;
+    if constexpr (S::lanes == kCpuLanes) {
+      return weights(integers<4>(block, i), affine(PlainWords(), block, i));
+    } else {
+      const ShiftedWords words(block);
+      const Affine<float> by = affine(words, block, i);
+      const auto codes = Codec::template codes<S::lanes / 4>(words, block, i, grid);
+      return generate<Lanes<float, S::lanes>>([&](int k)
+                                                  LOWP_LAMBDA { return weight(codes, k, by); });
+    }
+  }
+
+  /// CPU: stores the step and any minimum of each sub-block from column `first` up to `end`, eight
+  /// at a time. Those past the end, up to the next eight, are finite.
+  LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
+    using U = Lanes<u32, 8>;
+    constexpr u32 kInBlock = Codec::kSize / Codec::kStepSize;
+    const u8* const blocks = block_at(row, first);
+    const u32 subs = (end - first) / Codec::kStepSize;
+    const auto keep = [&](u32 sub, Affine<Lanes<float, 8>> affine) LOWP_LAMBDA {
+      store(steps + sub, affine.step);
+      if constexpr (Codec::kHasMins) {
+        store(mins + sub, affine.min);
+      }
+    };
+    if constexpr (kInBlock >= 8) {
+      // The scales of up to eight blocks are widened together, one in each lane.
+      const auto scales = Codec::scales(generate_first<U>(
+          subs / kInBlock, [&](u32 b) { return Codec::header(blocks + b * Codec::kBytes, 0); }));
+      float d[8];
+      float m[8];
+      store(d, scales.d);
+      store(m, scales.m);
+#pragma nounroll
+      for (u32 b = 0; b < subs / kInBlock; ++b) {
+        unrolled<kInBlock / 8>([&](u32 k) LOWP_LAMBDA {
+          keep(b * kInBlock + 8 * k, Codec::affine(PlainWords(), blocks + b * Codec::kBytes,
+                                                   Scales{d[b], m[b]}, lane_numbers<U>() + 8 * k));
+        });
+      }
+    } else {
+#pragma nounroll
+      for (u32 sub = 0; sub < subs; sub += 8) {
+        const u8* const block = blocks + sub / kInBlock * Codec::kBytes;
+        const U headers = generate_first<U>(subs - sub, [&](u32 k) LOWP_LAMBDA {
+          return Codec::header(block + k / kInBlock * Codec::kBytes, k % kInBlock);
+        });
+        keep(sub, Codec::affine(PlainWords(), block, Codec::scales(headers), U(0)));
+      }
+    }
+  }
+
+  /// The most columns for one call of `fill`.
+  static constexpr u32 kFillColumns = 2048;
+
   template <class F> LOWP_INLINE void for_each(u32 row, u32 first, u32 end, F f) const {
-    // The scales of 16 blocks are widened together, one in each lane.
 #pragma nounroll
-    for (u32 batch = first / Codec::kSize; batch < end / Codec::kSize; batch += 16) {
-      const u32 count = lowp::min(end / Codec::kSize - batch, 16U);
-      const u8* blocks = block_at(row, batch);
-      const auto widened = Codec::scales(headers(blocks, count));
-      float d[16];
-      float m[16];
-      store(d, widened.d);
-      store(m, widened.m);
+    for (u32 start = first; start < end; start += kFillColumns) {
+      const u32 stop = start + lowp::min(end - start, kFillColumns);
+      float steps[kFillColumns / Codec::kStepSize];
+      float mins[kFillColumns / Codec::kStepSize];
+      fill(row, start, stop, steps, mins);
+      const u8* block = block_at(row, start);
 #pragma nounroll
-      for (u32 b = 0; b < count; ++b) {
-        const Scales<float> scales{d[b], m[b]};
-        in_steps_of<Codec::kSize / 16, Unrolled>([&](u32 vector) LOWP_LAMBDA {
-          f(Span<16, Access::whole>{row, (batch + b) * Codec::kSize + 16 * vector, 16},
-            values<16>(blocks + b * Codec::kBytes, scales, 16 * vector));
+      for (u32 column = start; column < stop; column += Codec::kSize, block += Codec::kBytes) {
+        in_steps_of<Codec::kSize / kPiece, Unrolled>([&](u32 piece) LOWP_LAMBDA {
+          const PieceWords words = integers<8>(block, piece * kPiece);
+          unrolled<2>([&](u32 half) LOWP_LAMBDA {
+            const u32 i = piece * kPiece + half * 16;
+            const u32 sub = (column - start) / Codec::kStepSize + i / Codec::kStepSize;
+            f(Span<16, Access::whole>{row, column + i, 16},
+              weights(half == 0 ? words.lo : words.hi,
+                      {steps[sub], Codec::kHasMins ? mins[sub] : 0}));
+          });
         });
       }
     }
   }
 
-  LOWP_INLINE const u8* block_at(u32 row, u32 block) const {
-    return data + row * row_bytes + u64{block} * Codec::kBytes;
-  }
-
 private:
-  /// Those of `count` consecutive blocks, at most 16.
-  LOWP_INLINE static Lanes<u32, 16> headers(const u8* blocks, u32 count) {
-    return generate_first<Lanes<u32, 16>>(
-        count, [&](u32 k) LOWP_LAMBDA { return Codec::header(blocks + k * Codec::kBytes); });
-  }
-
-  template <int N>
-  LOWP_INLINE Lanes<float, N> values(const u8* block, Scales<float> scales, u32 i) const {
-    if constexpr (!UsesGrid<Codec>) {
-      return Codec::template values<N>(block, scales, i);
-    } else if constexpr (N == 8) {
-      return Codec::from_grid(block, scales, i, grid);
-    } else {
-      return concatenate(Codec::from_grid(block, scales, i, grid),
-                         Codec::from_grid(block, scales, i + 8, grid));
-    }
+  LOWP_INLINE static Lanes<float, 16> weights(Quad integers, Affine<float> by) {
+    return weights_of<Codec>(to<float>(bytes_of<typename Codec::Integer>(integers)), by);
   }
 };
 

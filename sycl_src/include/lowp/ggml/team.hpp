@@ -206,8 +206,10 @@ template <class Codec> struct Team<gpu, Codec> {
     if constexpr (Codec::kSubs == 1) {
       return combine(start, v);
     } else {
-      start = fold_items(local->values, std::integral_constant<u32, Codec::kSubs>(), 1, v, start,
-                         combine);
+      local->values[local_id()] = as<u32>(v);
+      barrier();
+      unrolled<kSubs>(
+          [&](u32 j) LOWP_LAMBDA { start = combine(start, as<V>(local->values[leader() + j])); });
       barrier();
       return start;
     }

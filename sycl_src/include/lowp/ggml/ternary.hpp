@@ -5,7 +5,7 @@
 
 namespace lowp::ggml {
 
-struct Ternary {
+struct Ternary : OneStep, Integers<0, 3, 1, 32> {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
     const F inverse = finite_reciprocal(sub.block_largest);
@@ -16,38 +16,67 @@ struct Ternary {
   }
 };
 
-/// Two bits a code, d.
-struct tq2_0 : sizes::tq2_0, HalfScales<64>, Ternary {
-  using Codes = Plane<0, 2, 32>;
+using TwoBitPlane = Plane<0, 2, 32>;
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return to<float>(as<i32>(Codes::codes<N>(block, i)) - 1) * s.d;
-  }
+/// Two bits a code, d.
+struct tq2_0 : sizes::tq2_0, HalfScales<64>, Ternary, InPlane<TwoBitPlane> {
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
-    Codes::pack(staged);
+    TwoBitPlane::pack(staged);
   }
 };
 
 /// A byte is a fraction of 256 whose digits in base 3 are codes. 32 bytes hold five slices of 32
 /// codes, 16 bytes five slices of 16, and 4 bytes four slices of 4. Then d.
 struct tq1_0 : sizes::tq1_0, HalfScales<52>, Ternary {
-  /// 3^n for n up to 4.
-  template <class U> LOWP_INLINE static U power_of_3(U n) {
-    return n == 4U ? U(81) : (U(0x1B090301U) >> (8U * (n & 3U))) & 255U;
+  /// A GPU multiplies by 16 bits in one instruction, and by 32 in two.
+  static constexpr u16 kPowers[] = {1, 3, 9, 27, 81};
+
+  /// Words of four fractions, and for each word the power of 3 that brings its digit to the top.
+  template <class U> struct Fractions {
+    U words;
+    U powers;
+  };
+
+  template <int N>
+  LOWP_INLINE static Fractions<Lanes<u32, N>> fractions(auto words, const u8* block, u32 i) {
+    using U = Lanes<u32, N>;
+    if constexpr (N == 8) {
+      const auto low = fractions<4>(words, block, i);
+      const auto high = fractions<4>(words, block, i + 16);
+      return {concatenate(low.words, high.words), concatenate(low.powers, high.powers)};
+    } else {
+      const bool is_last = i >= 240;
+      // The last four bytes are read as the end of N words, to stay inside the block.
+      const U bytes = words.template at<N>(block + (i < 160   ? i % 32
+                                                    : is_last ? 52 - 4 * N
+                                                              : 32 + i % 16));
+      const U digit =
+          is_last ? lane_numbers<U>() + i % 16 / 4 : U(i < 160 ? i / 32 : (i - 160) / 16);
+      return {is_last ? U(bytes[N - 1]) : bytes,
+              generate<U>([&](int k) LOWP_LAMBDA { return kPowers[digit[k]]; })};
+    }
   }
 
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
+  template <int N>
+  LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* /*grid*/) {
     using U = Lanes<u32, N>;
-    U shifted;
-    if (i < 240) {
-      const u32 at = i < 160 ? i % 32 : 32 + i % 16;
-      const u32 digit = i < 160 ? i / 32 : (i - 160) / 16;
-      shifted = to<u32>(read<Lanes<u8, N>>(block + at)) * power_of_3(digit);
+    const Fractions<U> stored = fractions<N>(words, block, i);
+    if constexpr (std::is_same_v<decltype(words), PlainWords>) {
+      // A CPU multiplies faster in 16 bits.
+      using Halves = Lanes<u16, 2 * N>;
+      const Halves pairs = __builtin_bit_cast(Halves, stored.words);
+      const auto digits = [&](Halves in_high_bytes) LOWP_LAMBDA {
+        const Halves rest = in_high_bytes * __builtin_bit_cast(Halves, stored.powers * 0x10001U);
+        return to<u16>((to<u32>(rest) * 3U) >> 16);
+      };
+      return __builtin_bit_cast(U, Halves(digits(pairs << 8) | digits(pairs & 0xFF00) << 8));
     } else {
-      const U place = lane_numbers<U>() + (i - 240);
-      shifted = (U(read<u32>(block + 48)) >> (place % 4U * 8U)) * power_of_3(place / 4U);
+      const auto tripled = [&](U in_even_bytes) LOWP_LAMBDA {
+        return ((in_even_bytes & 0x00FF00FFU) * stored.powers & 0x00FF00FFU) * 3U;
+      };
+      return (tripled(stored.words) >> 8 & 0x00FF00FFU) |
+             (tripled(stored.words >> 8) & 0xFF00FF00U);
     }
-    return to<float>(as<i32>(((shifted & 255U) * 3U) >> 8) - 1) * s.d;
   }
 
   /// Each byte n < 243 becomes 256 n / 243, rounded up.

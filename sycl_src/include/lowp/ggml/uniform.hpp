@@ -6,18 +6,13 @@
 namespace lowp::ggml {
 
 /// Codes of 4 or 5 bits from byte `At` on: a word of fifth bits, if any, then the nibbles.
-template <int At, int Bits> struct SmallCodes {
+template <int At, int Bits> struct SmallCodes : OneStep {
   static constexpr int kNibblesAt = Bits == 5 ? At + 4 : At;
   static constexpr int kTop = (1 << Bits) - 1;
 
-  template <int N> LOWP_INLINE static Lanes<i32, N> codes(const u8* block, u32 i) {
-    using U = Lanes<u32, N>;
-    U codes = Plane<kNibblesAt, 4, 16>::template codes<N>(block, i);
-    if constexpr (Bits == 5) {
-      const U bit = U(1) << (lane_numbers<U>() + i);
-      codes = (bit & read<u32>(block + At)) != 0U ? codes | 16U : codes;
-    }
-    return as<i32>(codes);
+  template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
+    const auto low = Plane<kNibblesAt, 4, 16>::template codes<N>(words, block, i);
+    return Bits == 5 ? low | Plane<At, 1, 1>::template codes<N, 4>(words, block, i) : low;
   }
 
   template <class Writer, class U>
@@ -35,13 +30,12 @@ template <int At, int Bits> struct SmallCodes {
 };
 
 /// d, codes. A value is (code - middle) * d, and the block's extreme gets code 0.
-template <int Bits> struct Centred : HalfScales<0>, SmallCodes<2, Bits> {
+template <int Bits>
+struct Centred : HalfScales<0>,
+                 SmallCodes<2, Bits>,
+                 Integers<0, (1 << Bits) - 1, 1 << (Bits - 1), 32> {
   using Codes = SmallCodes<2, Bits>;
   static constexpr int kMiddle = 1 << (Bits - 1);
-
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return to<float>(Codes::template codes<N>(block, i) - kMiddle) * s.d;
-  }
 
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
@@ -74,17 +68,14 @@ template <int Bits> struct Centred : HalfScales<0>, SmallCodes<2, Bits> {
 };
 
 /// d, m, codes. A value is code * d + m.
-template <int Bits> struct Shifted : HalfScales<0, 2>, SmallCodes<4, Bits> {
+template <int Bits>
+struct Shifted : HalfScales<0, 2>, SmallCodes<4, Bits>, IntegersAndMins<0, (1 << Bits) - 1, 32> {
   using Codes = SmallCodes<4, Bits>;
-
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return to<float>(Codes::template codes<N>(block, i)) * s.d + s.m;
-  }
 
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
     const Range<F> range = range_of(sub.x);
-    const F d = (range.high - range.low) / float{Codes::kTop};
+    const F d = math::divide(range.high - range.low, float{Codes::kTop});
     const F inverse = finite_reciprocal(d);
     // A range that overflows would give infinity times 0.
     const F origin = d < kInfinity ? range.low : F(0);
@@ -117,14 +108,14 @@ struct q4_1 : sizes::q4_1, Shifted<4> {};
 struct q5_1 : sizes::q5_1, Shifted<5> {};
 
 /// d, signed bytes. A value is byte * d.
-struct q8_0 : sizes::q8_0, HalfScales<0> {
-  template <int N> LOWP_INLINE static auto values(const u8* block, Scales<float> s, u32 i) {
-    return to<float>(read<Lanes<i8, N>>(block + 2 + i)) * s.d;
-  }
-
+struct q8_0 : sizes::q8_0,
+              HalfScales<0>,
+              OneStep,
+              InPlane<Plane<2, 8, 32>>,
+              Integers<-128, 127, 0, 32> {
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
-    const F d = sub.largest / 127.0F;
+    const F d = math::divide(sub.largest, 127.0F);
     const F inverse = finite_reciprocal(d);
     Encoded<Like<u32, F>, 32> encoded;
     encoded.header = half_bits(d);

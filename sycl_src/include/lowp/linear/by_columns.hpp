@@ -50,8 +50,8 @@ LOWP_INLINE void multiply_by_columns(const Product& product, Task task,
   };
 
 #pragma nounroll
-  for (u32 first = 0; first < product.weights.columns; first += kDepth) {
-    const u32 depth = lowp::min(product.weights.columns - first, kDepth);
+  for (u32 first = task.columns.first; first < task.columns.end; first += kDepth) {
+    const u32 depth = lowp::min(task.columns.end - first, kDepth);
     float x[kRowsOfX][kDepth];
     if constexpr (is_cpu<Shape>) {
 #pragma nounroll
@@ -82,7 +82,7 @@ LOWP_INLINE void multiply_by_columns(const Product& product, Task task,
     in_steps_of<kRowsOfX, is_cpu<Shape> ? 1 : kRowsOfX>([&](u32 b) LOWP_LAMBDA {
       span.row = task.first_x_row + b;
       if (b < task.x_rows) {
-        product.finish(span, totals[b]);
+        product.finish(task, span, totals[b]);
       }
     });
   });

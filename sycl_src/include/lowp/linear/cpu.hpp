@@ -10,10 +10,13 @@
 //   kSlab                                     the columns of a slab
 //   kStreams                                  the rows of weights that it takes with one row of x
 //   Window<B, Columns>                        with fill(x, b, x_row, first, end)
-//   add<R>(window, start, row, first, end, sums)  for R rows; the window starts at column `start`
-//   checked(x, row, x_row, k, sum)            the finished sum
+//   add<R>(window, start, rows, first, end, totals)  for R Streams; the window starts at column
+//   `start` mend(product, x_row, row, rows, totals, b)      makes those of up to 16 finished sums
+//   again that
+//                                                   are not sound
 //
-// With one row of x, memory is the limit, and it delivers several streams faster than one.
+// With one row of x, memory is the limit, and it delivers several streams faster than one. Each
+// stream goes through its own part of the item's rows, so it reads memory with no jumps.
 #pragma once
 
 #include <lowp/linear/product.hpp>
@@ -21,8 +24,8 @@
 
 namespace lowp::linear {
 
-/// A reader with for_each_of<R>(row, first, end, f), which calls f(r, span, weights) for R rows in
-/// step with each other.
+/// A reader with for_each_of<R>(streams, first, end, f), which calls f(r, span, weights) for R rows
+/// in step with each other.
 template <class Reader>
 concept ReadsStreams = Reader::kReadsStreams;
 
@@ -46,8 +49,8 @@ template <class Reader> struct FloatDot {
   };
 
   template <u32 R, class W, u32 B = W::kRows>
-  LOWP_INLINE void add(const W& window, u32 start, u32 row, u32 first, u32 end,
-                       float (*sums)[B]) const {
+  LOWP_INLINE void add(const W& window, u32 start, Streams rows, u32 first, u32 end,
+                       Total (*totals)[B]) const {
     F lanes[R][B] = {};
     const auto take = [&]<class S>(int r, S span, F weights) LOWP_LAMBDA {
       unrolled<B>([&](int b) LOWP_LAMBDA {
@@ -57,16 +60,17 @@ template <class Reader> struct FloatDot {
       });
     };
     if constexpr (ReadsStreams<Reader>) {
-      reader.template for_each_of<R>(row, first, end, take);
+      reader.template for_each_of<R>(rows, first, end, take);
     } else {
-      reader.for_each(row, first, end,
+      reader.for_each(rows[0], first, end,
                       [&](auto span, F weights) LOWP_LAMBDA { take(0, span, weights); });
     }
-    unrolled<R * B>([&](int k)
-                        LOWP_LAMBDA { sums[k / B][k % B] += fold(lanes[k / B][k % B], Plus()); });
+    unrolled<R * B>([&](int k) LOWP_LAMBDA {
+      totals[k / B * rows.apart][k % B].sum += fold(lanes[k / B][k % B], Plus());
+    });
   }
 
-  LOWP_INLINE float checked(Values<const char>, u32, u32, u32, float sum) const { return sum; }
+  LOWP_INLINE void mend(const Product&, u32, u32, u32, auto*, u32) const {}
 };
 
 template <u32 B, class Dot>
@@ -77,11 +81,7 @@ LOWP_INLINE void multiply_rows(const Product& product, Task task, const Dot& dot
   constexpr u32 R = B == 1 ? Dot::kStreams : 1;
   const u32 k = product.weights.columns;
   typename Dot::template Window<B, kColumns> window;
-  float sums[kMaxCpuRows][B];
-#pragma nounroll
-  for (u32 r = 0; r < task.rows; ++r) {
-    unrolled<B>([&](int b) LOWP_LAMBDA { sums[r][b] = 0.0F; });
-  }
+  Total totals[kMaxCpuRows][B];
 #pragma nounroll
   for (u32 start = 0; start < k; start += kColumns) {
     const u32 stop = lowp::min(start + kColumns, k);
@@ -90,11 +90,12 @@ LOWP_INLINE void multiply_rows(const Product& product, Task task, const Dot& dot
       window.fill(product.x, b, task.x_row(b), start, stop);
     }
 #pragma nounroll
-    for (u32 r = 0; r < task.rows; r += R) {
+    for (u32 r = 0; r < task.rows / R; ++r) {
 #pragma nounroll
       for (u32 first = start; first < stop; first += Dot::kSlab) {
         const u32 end = lowp::min(first + Dot::kSlab, stop);
-        dot.template add<R>(window, start, task.first_row + r, first, end, sums + r);
+        dot.template add<R>(window, start, {task.first_row + r, task.rows / R}, first, end,
+                            totals + r);
       }
     }
   }
@@ -103,13 +104,17 @@ LOWP_INLINE void multiply_rows(const Product& product, Task task, const Dot& dot
 #pragma nounroll
     for (u32 r = 0; r < task.rows; ++r) {
       const auto place = element(task.first_x_row + b, task.first_row + r);
-      product.finish(place, dot.checked(product.x, place.column, place.row, k, sums[r][b]));
+      if (r % kCpuLanes == 0) {
+        dot.mend(product, place.row, place.column, lowp::min(task.rows - r, kCpuLanes), totals + r,
+                 b);
+      }
+      product.finish(task, place, totals[r][b].sum);
     }
   }
 }
 
-template <class Dot>
-LOWP_INLINE void multiply(cpu /*shape*/, const Product& product, Task task, const Dot& dot) {
+template <class Dot> LOWP_INLINE void multiply(const Product& product, const Dot& dot) {
+  const Task task = product.own_task();
   // The last few rows of weights may not fill the streams. They get the same bits the other way.
   if (task.x_rows == 1 && task.rows % Dot::kStreams == 0) {
     multiply_rows<1>(product, task, dot);

@@ -1,116 +1,97 @@
-// The Pieces of a ggml format, as each launch shape wants them.
+// ggml's formats, as the product of each launch shape wants them.
 #pragma once
 
 #include <lowp/ggml/reader.hpp>
-#include <lowp/linear/gpu.hpp>
-#include <lowp/linear/grid_pieces.hpp>
 #include <lowp/linear/integer_dot.hpp>
+#include <lowp/linear/packed.hpp>
 
 namespace lowp::linear {
 
 /// The `Weights` of an IntegerDot.
 template <class Codec> struct GgmlIntegers {
-  using P = Pieces<Codec>;
-  static constexpr u32 kSubSize = P::kStepSize;
-  static constexpr u32 kSubsInBlock = Codec::kSize / kSubSize;
-  static constexpr bool kHasOffsets = P::kHasOffsets;
+  using Form = Codec;
   static constexpr bool kWholeStretches = Codec::kSize == kStretch;
-  static constexpr u32 kStretchBytes = kStretch / Codec::kSize * Codec::kBytes, kStreams = 1;
-  ggml::Reader<Codec> reader;
+  static constexpr u32 kStretchBytes = kStretch / Codec::kSize * Codec::kBytes;
+  /// Arithmetic bounds the formats of under 4 bits, and streams would only make them slow to build.
+  static constexpr u32 kStreams = kStretchBytes >= 128 ? 4 : 1;
+  ggml::Reader<Codec, 1> reader;
 
-  LOWP_INLINE const u8* address(u32 row, u32 column) const {
-    return reader.block_at(row, column / Codec::kSize);
-  }
+  LOWP_INLINE const u8* address(u32 row, u32 column) const { return reader.block_at(row, column); }
 
-  LOWP_INLINE Piece codes(const u8* stretch, u32 piece) const {
+  LOWP_INLINE Piece integers(const u8* stretch, u32 piece) const {
     const u32 i = piece * kPiece;
-    const Words bytes = P::template bytes<cpu>(stretch + i / Codec::kSize * Codec::kBytes,
-                                               i % Codec::kSize, reader.grid);
-    if constexpr (HasLevels<P>) {
-      const auto levels = [](Lanes<u32, 4> half) LOWP_LAMBDA {
-        const auto indices = __builtin_bit_cast(Lanes<u8, 16>, half);
-        return __builtin_bit_cast(Lanes<u32, 4>, translated(P::kLevels, indices));
-      };
-      return piece_of<true>(concatenate(levels(bytes.lo), levels(bytes.hi)));
-    } else {
-      return piece_of<P::kSigned>(bytes);
-    }
+    return piece_of<typename Codec::Integer>(
+        reader.template integers<8>(stretch + i / Codec::kSize * Codec::kBytes, i % Codec::kSize));
   }
 
-  LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* offsets) const {
-    const u8* const blocks = address(row, first);
-    const u32 subs = (end - first) / kSubSize;
-    const auto keep = [&](u32 sub, Affine<Eight> affine) LOWP_LAMBDA {
-      store(steps + sub, affine.step);
-      if constexpr (kHasOffsets) {
-        store(offsets + sub, affine.offset);
-      }
-    };
-    if constexpr (kWholeStretches) {
-      const auto scales = Codec::scales(generate_first<Words>(
-          subs / kSubsInBlock, [&](u32 b) { return Codec::header(blocks + b * Codec::kBytes); }));
-      float d[8];
-      float m[8];
-      store(d, scales.d);
-      store(m, scales.m);
-#pragma nounroll
-      for (u32 b = 0; b < subs / kSubsInBlock; ++b) {
-        unrolled<kSubsInBlock / 8>([&](u32 k) LOWP_LAMBDA {
-          keep(b * kSubsInBlock + 8 * k,
-               P::affine(blocks + b * Codec::kBytes, ggml::Scales{d[b], m[b]},
-                         lane_numbers<Words>() + 8 * k));
-        });
-      }
-    } else {
-#pragma nounroll
-      for (u32 sub = 0; sub < subs; sub += 8) {
-        const u8* const block = blocks + sub / kSubsInBlock * Codec::kBytes;
-        const Words headers = generate_first<Words>(subs - sub, [&](u32 k) LOWP_LAMBDA {
-          return P::header(block + k / kSubsInBlock * Codec::kBytes, k % kSubsInBlock);
-        });
-        keep(sub, P::affine(block, P::scales(headers), Words(0)));
-      }
-    }
+  LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
+    reader.fill(row, first, end, steps, mins);
   }
 };
 
-/// A GPU's source (see gpu.hpp). An item takes a whole piece, for which it decodes the scales once.
-template <class Codec> struct GgmlSource {
-  using P = Pieces<Codec>;
-  static constexpr u32 kSpan = kPiece;
-  static constexpr u32 kSubs = kPiece / P::kStepSize;
-  static constexpr bool kRagged = false;
-  ggml::Reader<Codec> reader;
+/// A GPU's source (see gpu.hpp).
+template <class Codec> class GgmlSource : public PackedSource<Codec> {
+  /// Such blocks all start on a word if the first one does.
+  static constexpr bool kWholeWords = Codec::kBytes % 4 == 0;
 
-  LOWP_INLINE GgmlSource on_row(u32 row) const {
-    return {{reader.block_at(row, 0), reader.row_bytes, reader.grid}};
-  }
-
-  struct Fetched {
-    Words bytes;
-    Affine<float> affine[kSubs];
-
-    LOWP_INLINE float operator[](int k) const {
-      const u32 byte = byte_of(bytes[k / 4], k % 4);
-      const Affine<float> by = affine[k / P::kStepSize];
-      float integer = P::kSigned ? to<float>(static_cast<i8>(byte)) : to<float>(byte);
-      if constexpr (HasLevels<P>) {
-        integer = ggml::look_up(P::kLevels, byte);
-      }
-      return P::kHasOffsets ? lowp::fma(integer, by.step, by.offset) : integer * by.step;
+  struct Fetched : IntegerPiece<Codec> {
+    LOWP_INLINE float operator[](u32 k) const {
+      return ggml::Reader<Codec>::weight(this->integers, k, this->affine[k / Codec::kStepSize]);
     }
   };
 
-  LOWP_INLINE Fetched fetch(u32 column, u32 /*count*/) const {
-    const u8* const block = reader.block_at(0, column / Codec::kSize);
-    const u32 i = column % Codec::kSize;
-    Fetched fetched{P::template bytes<gpu>(block, i, reader.grid), {}};
-    unrolled<kSubs>([&](u32 k) LOWP_LAMBDA {
-      const u32 sub = i / P::kStepSize + k;
-      fetched.affine[k] = P::affine(block, P::scales(P::header(block, sub)), sub);
-    });
-    return fetched;
+public:
+  LOWP_INLINE GgmlSource(PackedSource<Codec> packed, ggml::Reader<Codec> reader)
+      : PackedSource<Codec>(packed), reader_(reader) {}
+
+  /// A stride is whole blocks, so an item stays at one place in the block.
+  LOWP_INLINE GgmlSource on(u32 row, u32 column, u32 stride) const {
+    GgmlSource moved = *this;
+    moved.first_block_ = reader_.block_at(row, column);
+    moved.place_ = column % Codec::kSize / kPiece * kPiece;
+    moved.stride_bytes_ = stride / Codec::kSize * Codec::kBytes;
+    return moved;
   }
+  LOWP_INLINE void advance() { moved_bytes_ += stride_bytes_; }
+
+  LOWP_INLINE bool is_quick() const {
+    return this->has_digits && (!kWholeWords || is_aligned(reader_.data, 4));
+  }
+  LOWP_INLINE IntegerPiece<Codec> quick() const {
+    IntegerPiece<Codec> piece = kWholeWords ? fetch(AlignedWords()) : plain();
+    if constexpr (HasLevels<Codec>) {
+      // The two codes of a byte lie half a sub-block apart. They are put together again here, and
+      // so the compiler never takes them apart.
+      constexpr u32 kApart = Codec::kStepSize / 8;
+      piece.integers = this->levels.of(generate<Lanes<u32, 4>>([&](u32 k) LOWP_LAMBDA {
+        const u32 low = k / kApart * 2 * kApart + k % kApart;
+        return piece.integers[low] | piece.integers[low + kApart] << 4;
+      }));
+    }
+    return piece;
+  }
+  LOWP_INLINE Fetched plain() const {
+    return fetch(ShiftedWords(first_block_).moved(moved_bytes_));
+  }
+
+private:
+  /// Its `integers` are still the codes.
+  LOWP_INLINE Fetched fetch(auto words) const {
+    const u8* const block = first_block_ + moved_bytes_;
+    Fetched piece;
+    piece.integers = Codec::template codes<8>(words, block, place_, reader_.grid);
+    unrolled<Fetched::kSubs>([&](u32 sub) LOWP_LAMBDA {
+      piece.affine[sub] = reader_.affine(words, block, place_ + sub * Codec::kStepSize);
+    });
+    return piece;
+  }
+
+  ggml::Reader<Codec> reader_;
+  const u8* first_block_ = nullptr;
+  /// A multiple of 4. A pointer that moved would cost Arc 64-bit addresses.
+  u32 moved_bytes_ = 0;
+  u32 place_ = 0;
+  u32 stride_bytes_ = 0;
 };
 
 } // namespace lowp::linear

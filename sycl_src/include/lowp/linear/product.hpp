@@ -8,18 +8,18 @@
 #include <lowp/unroll.hpp>
 
 /// `weights_extent` is (m, k), and `x_extent` is (batches, n). The rows of x, of the bias and of
-/// the output count through all batches. `share` is the rows of weights for an item or a
-/// work-group. A `bias_type` of 0 stands for no bias.
+/// the output count through all batches. The weights are cut into a grid of parts: `part_extent` is
+/// the size of one, and `parts_extent` their number on each axis. A `bias_type` of 0 stands for no
+/// bias.
 #define LOWP_PRODUCT_ARGUMENTS                                                                     \
-  lowp::u64 weights_extent, lowp::u64 x_extent, lowp::u32 share, LOWP_ROWS_OUT(out),               \
-      lowp::u32 out_type, LOWP_ROWS_IN(x), lowp::u32 x_type, LOWP_ROWS_IN(bias),                   \
-      lowp::u32 bias_type
+  lowp::u64 weights_extent, lowp::u64 x_extent, lowp::u64 part_extent, lowp::u64 parts_extent,     \
+      LOWP_ROWS_OUT(out), lowp::u32 out_type, LOWP_ROWS_IN(x), lowp::u32 x_type,                   \
+      LOWP_ROWS_IN(bias), lowp::u32 bias_type
+#define LOWP_VALUES(name) {LOWP_ROWS(char, name), lowp::AnyValue(name##_type)}
 #define LOWP_PRODUCT                                                                               \
   lowp::linear::Product {                                                                          \
-    lowp::Extent(weights_extent), lowp::Extent(x_extent), share,                                   \
-        {LOWP_ROWS(char, out), lowp::AnyValue(out_type)},                                          \
-        {LOWP_ROWS(char, x), lowp::AnyValue(x_type)},                                              \
-        {LOWP_ROWS(char, bias), lowp::AnyValue(bias_type)},                                        \
+    lowp::Extent(weights_extent), lowp::Extent(x_extent), lowp::Extent(part_extent),               \
+        lowp::Extent(parts_extent), LOWP_VALUES(out), LOWP_VALUES(x), LOWP_VALUES(bias)            \
   }
 
 namespace lowp::linear {
@@ -45,11 +45,26 @@ template <class Char> struct Values {
 
 LOWP_INLINE Span<1, Access::single> element(u32 row, u32 column) { return {row, column, 1}; }
 
+/// A sum of products, and a measure of the error that rounding the activations has left in it.
+struct Total {
+  float sum = 0;
+  float noise = 0;
+};
+
+/// Adds the bias to sums, and rounds them once.
+template <class S, class F>
+LOWP_INLINE void finish(Values<char> out, Values<const char> bias, S span, F sums) {
+  out.store(span, bias.type.word == 0 ? sums : sums + bias.load(span));
+}
+
 /// The part of a product that one item, or on a GPU one work-group, computes.
 struct Task {
   u32 batch;
   u32 first_row; ///< of the weights
   u32 rows;
+  /// On a GPU, long rows may be cut into sections. A CPU takes all columns.
+  u32 section;
+  Share columns;
   u32 first_x_row;
   u32 x_rows; ///< from 1 to kRowsOfX
 
@@ -60,26 +75,41 @@ struct Task {
 struct Product {
   Extent weights;
   Extent batches;
-  u32 share;
+  Extent part;
+  Extent parts;
   Values<char> out;
   Values<const char> x;
   Values<const char> bias;
 
-  /// Tasks with neighbouring numbers read the same weights, which are then in the cache.
-  LOWP_INLINE Task task(u32 number) const {
+  /// That of this work-group, which on a CPU is one item. Tasks with neighbouring numbers read the
+  /// same weights, which are then in the cache.
+  LOWP_INLINE Task own_task() const {
+    auto number = static_cast<u32>(this_item().get_group(0));
+    // A GPU takes long to divide, and with one row of x never has to.
+    const auto next_index = [&](u32 count) LOWP_LAMBDA {
+      const u32 before = number;
+      number = count == 1 ? before : before < count ? 0 : before / count;
+      return before - number * count;
+    };
     const u32 n = batches.columns;
-    const u32 x_parts = ceil_div(n, kRowsOfX);
-    const u32 parts = ceil_div(weights.rows, share);
-    const u32 x_row = number % x_parts * kRowsOfX;
-    const u32 row = number / x_parts % parts * share;
-    const u32 batch = number / x_parts / parts;
-    return {batch, row, lowp::min(weights.rows - row, share), batch * n + x_row,
+    const u32 x_row = next_index(ceil_div(n, kRowsOfX)) * kRowsOfX;
+    const u32 row = next_index(parts.rows) * part.rows;
+    const u32 section = next_index(parts.columns);
+    const u32 column = section * part.columns;
+    return {number,
+            row,
+            lowp::min(weights.rows - row, part.rows),
+            section,
+            {column, column + lowp::min(weights.columns - column, part.columns)},
+            number * n + x_row,
             lowp::min(n - x_row, kRowsOfX)};
   }
 
-  /// Adds the bias to sums, and rounds them once. A span's columns are rows of the weights.
-  template <class S, class F> LOWP_INLINE void finish(S span, F sums) const {
-    out.store(span, bias.type.word == 0 ? sums : sums + bias.load(span));
+  /// A span's columns are rows of the weights. Each section has its own matrix of sums, below that
+  /// of the section before it.
+  template <class S, class F> LOWP_INLINE void finish(Task task, S span, F sums) const {
+    span.row += task.section * batches.rows * batches.columns;
+    linear::finish(out, bias, span, sums);
   }
 };
 

@@ -1,57 +1,75 @@
-// The fast ways to read the scaled, MX and nvfp4 formats.
+// The scaled, MX and nvfp4 formats, as a CPU's product wants them, where their scales go by runs.
 #pragma once
 
-#include <lowp/linear/ggml_pieces.hpp>
 #include <lowp/linear/integer_dot.hpp>
 #include <lowp/quant/reader.hpp>
 
 namespace lowp::linear {
 
+/// The Integers of codes of `Width` bits. They are signed, but for a GPU's nibbles, which are
+/// quicker to take unsigned. A stored code of the other sort gets its top bit flipped, and the
+/// minimum makes up for that, and for a zero point.
+template <class Codec, u32 Width, u32 StepSize, class Shape>
+struct ScaledForm
+    : std::conditional_t<Width == 4 && !is_cpu<Shape>, IntegersAndMins<0, 15, StepSize>,
+                         IntegersAndMins<-(1 << (Width - 1)), (1 << (Width - 1)) - 1, StepSize>> {};
+
+template <u32 StepSize, class Shape>
+struct ScaledForm<quant::FloatCodec, 4, StepSize, Shape> : DoubledE2m1<StepSize> {};
+
+/// `flip` is the bit that was flipped in each code, or 0.
+template <class Form, class F>
+LOWP_INLINE Affine<F> scaled_affine(quant::Decoding<F> by, u32 flip) {
+  const F step = by.exact * by.scale;
+  if constexpr (Form::kHasMins) {
+    return {step, step * ((Form::kLowest < 0 ? 1.0F : -1.0F) * to<float>(flip) - by.zero_point)};
+  } else {
+    return {step * 0.5F};
+  }
+}
+
 /// The `Weights` of an IntegerDot, for integer codes of `Width` bits, or for float4_e2m1fn. Rows
-/// are whole pieces. Scales go by runs, which are whole sub-blocks.
-template <class Codec, u32 Width, u32 SubSize> struct PackedIntegers {
-  static constexpr bool kInteger = std::is_same_v<Codec, quant::IntegerCodec>;
-  static constexpr u32 kSubSize = SubSize, kStretchBytes = kStretch * Width / 8;
-  static constexpr u32 kStreams = Width == 8 ? 4 : 1;
-  static constexpr bool kHasOffsets = kInteger, kWholeStretches = false;
+/// are whole pieces, and runs are whole sub-blocks.
+template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
+  using Form = ScaledForm<Codec, Width, SubSize, cpu>;
+  static constexpr u32 kStretchBytes = kStretch * Width / 8;
+  static constexpr u32 kStreams = 4;
+  static constexpr bool kWholeStretches = false;
   quant::Tile tile;
   const u8* data;
   quant::Scheme<Codec> scheme;
-  /// For an unsigned format, its middle code. Flipping that bit makes a code signed, and zero then
-  /// has no offset to cancel.
-  u32 middle;
+  u32 flip;
   quant::Reader<Codec> reader;
 
-  LOWP_INLINE PackedIntegers(quant::Tile tile, u8* data, const quant::Scheme<Codec>& scheme,
+  LOWP_INLINE ScaledIntegers(quant::Tile tile, u8* data, const quant::Scheme<Codec>& scheme,
                              Format f)
       : tile(tile), data(data), scheme(scheme),
-        middle(f.kind == Kind::unsigned_int ? 1U << (Width - 1) : 0), reader(tile, data, scheme) {}
+        flip(f.kind == Kind::unsigned_int ? 1U << (Width - 1) : 0), reader(tile, data, scheme) {}
 
   LOWP_INLINE const u8* address(u32 row, u32 column) const {
     return data + (u64{row} * tile.columns + column) * Width / 8;
   }
 
-  LOWP_INLINE Piece codes(const u8* stretch, u32 piece) const {
+  LOWP_INLINE Piece integers(const u8* stretch, u32 piece) const {
     const u8* const p = stretch + piece * (kPiece * Width / 8);
     if constexpr (Width == 8) {
-      return piece_of<true>(read<Lanes<u32, 8>>(p) ^ (middle * ggml::kEachByte));
-    } else if constexpr (kInteger) {
-      const auto pairs = to<i16>(read<Lanes<i8, 16>>(p) ^ static_cast<i8>(middle * 0x11U));
-      return {as<i16>(as<u16>(pairs) << 12) >> 12, pairs >> 4};
-    } else {
+      return piece_of<i8>(read<PieceWords>(p) ^ (flip * kEachByte));
+    } else if constexpr (HasLevels<Form>) {
       const auto pairs = read<Lanes<u8, 16>>(p);
-      return {to<i16>(translated(ggml::kDoubledE2m1, pairs & 15)),
-              to<i16>(translated(ggml::kDoubledE2m1, pairs >> 4))};
+      return {to<i16>(levels_of(Form::kLevels, pairs & 15)),
+              to<i16>(levels_of(Form::kLevels, pairs >> 4))};
+    } else {
+      const auto pairs = to<i16>(read<Lanes<i8, 16>>(p) ^ static_cast<i8>(flip * 0x11U));
+      return {as<i16>(as<u16>(pairs) << 12) >> 12, pairs >> 4};
     }
   }
 
-  LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* offsets) const {
+  LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
     const auto keep = [&](u32 sub, auto scales) LOWP_LAMBDA {
-      const auto by = scheme.decoding(scheme.load(scales));
-      const Eight step = by.exact * by.scale * (kInteger ? 1.0F : 0.5F);
-      store(steps + sub, step);
-      if constexpr (kHasOffsets) {
-        store(offsets + sub, step * (to<float>(middle) - by.zero_point));
+      const auto affine = scaled_affine<Form>(scheme.decoding(scheme.load(scales)), flip);
+      store(steps + sub, Eight(affine.step));
+      if constexpr (Form::kHasMins) {
+        store(mins + sub, Eight(affine.min));
       }
     };
     const u32 first_scale = tile.first_scale(row);
@@ -73,60 +91,6 @@ template <class Codec, u32 Width, u32 SubSize> struct PackedIntegers {
       run += sub + 8 >= run_end ? 1 : 0;
       sub = lowp::min(sub + 8, run_end);
     }
-    if constexpr (kHasOffsets) {
-      store(offsets + subs, Eight(0));
-    }
-  }
-};
-
-/// A GPU's source (see gpu.hpp) for the same layouts, and for ByteByHalf. An item takes 16 weights.
-template <class Codec, u32 Width> struct PackedSource {
-  static constexpr bool kInteger = std::is_same_v<Codec, quant::IntegerCodec>;
-  static constexpr u32 kSpan = 16;
-  static constexpr bool kRagged = false;
-  quant::Tile tile;
-  const u8* data;
-  quant::Scheme<Codec> scheme;
-  Format format;
-  u32 first_scale = 0;
-
-  LOWP_INLINE PackedSource on_row(u32 row) const {
-    return {tile, data + u64{row} * tile.columns * Width / 8, scheme, format,
-            tile.first_scale(row)};
-  }
-
-  struct Fetched {
-    Format format;
-    /// A code in each byte. Codes of 4 bits alternate between two words.
-    Lanes<u32, 4> bytes;
-    quant::Decoding<float> by;
-
-    LOWP_INLINE float operator[](int k) const {
-      const u32 code =
-          Width == 8 ? byte_of(bytes[k / 4], k % 4) : byte_of(bytes[k / 8 * 2 + k % 2], k % 8 / 2);
-      if constexpr (kInteger) {
-        return (to<float>(code) - by.zero_point) * (by.exact * by.scale);
-      } else if constexpr (Width == 4) {
-        // Moved to a float32's lowest exponents, the code is 2^-126 of its value.
-        const float small = as<float>((code & 7U) << 22 | code >> 3 << 31);
-        return small * 0x1p126F * (by.exact * by.scale);
-      } else {
-        return Codec(format).decode(code) * (by.exact * by.scale);
-      }
-    }
-  };
-
-  LOWP_INLINE Fetched fetch(u32 column, u32 /*count*/) const {
-    // With its top bit flipped, a signed code is unsigned, and half the range too large.
-    const u32 top_bit = format.kind == Kind::signed_int ? 1U << (Width - 1) : 0;
-    const auto words = words_at<gpu, kSpan * Width / 32>(data + column / 8 * Width);
-    const auto bytes = generate<Lanes<u32, 4>>([&](int k) LOWP_LAMBDA {
-      const u32 word = Width == 8 ? words[k] : (words[k / 2] >> k % 2 * 4) & 15 * kEachByte;
-      return word ^ top_bit * kEachByte;
-    });
-    auto by = scheme.decoding(scheme.load(one_at(first_scale + column / tile.block)));
-    by.zero_point += to<float>(top_bit);
-    return {format, bytes, by};
   }
 };
 
@@ -181,12 +145,13 @@ struct ByteRuns {
   ByteByHalf element;
 
   static constexpr bool kReadsStreams = true;
-  template <u32 R, class F> LOWP_INLINE void for_each_of(u32 row, u32 first, u32 end, F f) const {
+  template <u32 R, class F>
+  LOWP_INLINE void for_each_of(Streams rows, u32 first, u32 end, F f) const {
     if constexpr (R == 1) {
-      prefetch(data + u64{row + 2} * tile.columns + first, 0, end - first);
+      prefetch(data + u64{rows[0] + 2} * tile.columns + first, 0, end - first);
     }
     u32 first_scales[R];
-    unrolled<R>([&](int r) LOWP_LAMBDA { first_scales[r] = tile.first_scale(row + r); });
+    unrolled<R>([&](int r) LOWP_LAMBDA { first_scales[r] = tile.first_scale(rows[r]); });
 #pragma nounroll
     for (u32 run = first / tile.block; first < end; ++run) {
       const u32 stop = lowp::min((run + 1) * tile.block, end);
@@ -203,8 +168,8 @@ struct ByteRuns {
 #pragma nounroll
         for (u32 c = first; c < stop; c += 16) {
           unrolled<R>([&](int r) LOWP_LAMBDA {
-            const u8* const codes = data + u64{row + r} * tile.columns + c;
-            f(r, Span<16, Access::whole>{row + r, c, 16}, decode(r, to<u32>(load<16>(codes))));
+            const u8* const codes = data + u64{rows[r]} * tile.columns + c;
+            f(r, Span<16, Access::whole>{rows[r], c, 16}, decode(r, to<u32>(load<16>(codes))));
           });
         }
       };

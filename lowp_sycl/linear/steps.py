@@ -1,0 +1,81 @@
+"""The small launches before and after a product. kernels/linear_steps.cpp is the other half."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lowp_sycl._constants import CONSTANTS, ENUMS
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT32
+from lowp_sycl.ops.cast import cast
+from lowp_sycl.ops.operand import Operand, ceil_div
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
+
+#: The columns that an item of a packed product takes at once.
+PIECE = 32
+
+
+def values(matrix: Operand) -> tuple[Operand, int, int]:
+    """The arguments that a lowp::linear::Values is made from."""
+    return matrix, matrix.strides[0], matrix.dtype.word
+
+
+def optional(matrix: Operand | None, stand_in: Operand) -> tuple[Operand, int, int]:
+    """The same for a matrix that may be absent. The kernel needs a buffer even then."""
+    return values(matrix) if matrix else (stand_in, 0, 0)
+
+
+def _wide(plan: Plan, x: Operand) -> Operand:
+    return x if x.dtype is FLOAT32 else plan.temporary(x.shape, FLOAT32, "wide x")
+
+
+def as_float32(plan: Plan, x: Operand) -> Operand:
+    wide = _wide(plan, x)
+    if wide is not x:
+        cast(plan, wide, x)
+    return wide
+
+
+def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, tuple[Any, ...]]:
+    """`x` as float32, and the LOWP_DIGITS_ARGUMENTS of a packed product with it. A device whose
+    packed products are wrong gets no digits, and so multiplies in float32."""
+    if not plan.context.has_packed_products:
+        return as_float32(plan, x), (x, 0, False)
+    (rows, k), team, wide = x.shape, CONSTANTS["SmallTeam"], _wide(plan, x)
+    pieces = ceil_div(k, PIECE * team) * team
+    words = pieces * CONSTANTS["PieceDigitBytes"] // 4
+    digits = plan.temporary((rows, words), UINT32, "digits")
+    plan.launch(
+        "product_digits",
+        rows * pieces,
+        *(extent(rows, k), digits, words, wide, wide.strides[0], *values(x)),
+        ENUMS["DigitOrder"].index(order),
+        # There are few items, and small groups spread them over the card.
+        group=32,
+    )
+    return wide, (digits, words, True)
+
+
+def half_tile(plan: Plan, w: Operand) -> tuple[Operand, Operand]:
+    """The dense float32 matrix `w` as float16, and the power of two that each row must be
+    multiplied by again."""
+    halves = plan.temporary(w.shape, FLOAT16, "half tile")
+    factors = plan.temporary(w.shape[:1], FLOAT32, "factors")
+    group = plan.team_group("product_half_tile")
+    plan.launch(
+        "product_half_tile", w.shape[0] * group, w.shape[1], halves, factors, w, group=group
+    )
+    return halves, factors
+
+
+def finish(
+    plan: Plan, out: Operand, sums: Operand, factors: Operand | None, bias: Operand | None
+) -> None:
+    """`sums` is one or more float32 matrices of the shape of `out`, below each other. `out` gets
+    their sum, times a factor for each column, plus the bias."""
+    plan.launch(
+        "product_finish",
+        item_count(plan, out.shape[0], out.shape[1], GPU_WIDE_LANES),
+        *(extent(*out.shape), *values(out), sums, sums.strides[0], sums.shape[0] // out.shape[0]),
+        *(factors or sums, factors is not None, *optional(bias, sums)),
+    )
