@@ -10,7 +10,7 @@ from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.ops.plan import Number, Plan, run
-from lowp_sycl.ops.rows import FIRST_INDEX
+from lowp_sycl.ops.rows import FIRST_INDEX, GPU_STEPS, gpu_lanes
 from lowp_sycl.ops.staging import copy, run_rows
 from lowp_sycl.runtime.context import Context
 
@@ -66,7 +66,8 @@ def _convert(
     """Any cast, by the general kernel, which uses no hardware half."""
     stem = f"convert_{x.dtype.bits_tag}_{out.dtype.bits_tag}"
     words = x.dtype.word, out.dtype.word, options.word
-    run_rows(plan, stem, out, [x], FIRST_INDEX, *words, seed, widest_bytes=4)
+    lanes = gpu_lanes(max(2, x.dtype.itemsize, out.dtype.itemsize))
+    run_rows(plan, stem, out, [x], FIRST_INDEX, *words, seed, gpu_elements=GPU_STEPS * lanes)
 
 
 def cast(

@@ -11,7 +11,7 @@ from lowp_sycl.ops.elementwise import table_length
 from lowp_sycl.ops.operand import Operand, new_operand, upload
 from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.ops.program import INPUTS, Program
-from lowp_sycl.ops.rows import FIRST_INDEX, SplatMask
+from lowp_sycl.ops.rows import FIRST_INDEX, GPU_WIDE_LANES, SplatMask
 from lowp_sycl.ops.staging import run_rows
 from lowp_sycl.runtime.context import Context
 
@@ -36,7 +36,7 @@ def _interpret(plan: Plan, out: Operand, inputs: list[Operand], instructions: Op
     unused = [out.view(out.shape, (0,) * len(out.shape))] * (INPUTS - len(inputs))
     stem = "fused_f16" if plan.context.half_path == "native" else "fused_soft16"
     arguments = SplatMask(), FIRST_INDEX, instructions
-    run_rows(plan, stem, out, inputs + unused, *arguments, widest_bytes=4)
+    run_rows(plan, stem, out, inputs + unused, *arguments, gpu_elements=GPU_WIDE_LANES)
 
 
 def _plan_table(plan: Plan) -> None:

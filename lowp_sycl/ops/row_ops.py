@@ -10,20 +10,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import BOOL, FLOAT32, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
 from lowp_sycl.ops.plan import Number, Plan
-from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES, extent, item_count
+from lowp_sycl.ops.rows import CPU_LANES, extent, gpu_lanes, item_count
 
 NAMES = ("rms_norm", "layer_norm", "softmax", "rope")
 #: The outer axes that a kernel has a stride argument for.
 _GRID_AXES = 3
 #: On a GPU, an item takes about this many spans of a long row, so that folding is a small part of
 #: its work. But a team has at least this many items if it can, so that it reads whole cache lines.
-_SPANS_PER_ITEM, _SMALL_TEAM = 4, 8
+SPANS_PER_ITEM, _SMALL_TEAM = 8, 8
+#: On a GPU, softmax cuts a longer row into parts, each for a work-group of at most this many items.
+LONGEST_UNSPLIT, _PART_GROUP = 1 << 15, 128
 
 
 def dtype_refusal(dtype: DType) -> str | None:
@@ -99,9 +100,9 @@ def _launch(plan: Plan, op: str, rows: int, x: Operand, *arguments: Any) -> None
     arguments = extent(rows, columns), *arguments
     if not plan.is_cpu:
         # The team's size fixes the order of sums, so it must not depend on the number of rows.
-        spans = ceil_div(columns, CONSTANTS["GpuWideLanes"] if x.dtype is FLOAT32 else GPU_LANES)
+        spans = ceil_div(columns, gpu_lanes(x.dtype.itemsize))
         group = plan.team_group(stem)
-        wanted = min(spans, max(ceil_div(spans, _SPANS_PER_ITEM), _SMALL_TEAM), group)
+        wanted = min(spans, max(ceil_div(spans, SPANS_PER_ITEM), _SMALL_TEAM), group)
         team_bits = math.ceil(math.log2(wanted))
         plan.launch(stem, rows << team_bits, *arguments, team_bits, group=group)
     elif columns < CPU_LANES:
@@ -137,6 +138,21 @@ def _broadcast_mask(plan: Plan, mask: Operand, x: Operand) -> Operand:
     return mask.broadcast_to(x.shape)
 
 
+def _launch_split_softmax(plan: Plan, rows: int, x: Operand, *arguments: Any) -> None:
+    """The cuts fix the order of sums, so they must not depend on the number of rows."""
+    columns, element = x.shape[-1], plan.context.element(x.dtype)
+    stems = [f"softmax_{step}_{element}" for step in ("sum", "write")]
+    group = min(_PART_GROUP, *map(plan.team_group, stems))
+    turn = group * gpu_lanes(x.dtype.itemsize)
+    # Each item of a group reads the sum of one part, so there are no more parts than items.
+    part_columns = turn * max(SPANS_PER_ITEM, ceil_div(columns, turn * group))
+    parts = ceil_div(columns, part_columns)
+    sums = plan.temporary((rows, parts, 2), FLOAT32, "sums of parts")
+    arguments = extent(rows, columns), *arguments, sums, parts, part_columns
+    for stem in stems:
+        plan.launch(stem, rows * parts * group, *arguments, group=group)
+
+
 def plan_softmax(plan: Plan) -> None:
     """The call's number is the scale."""
     x, out = rows_in_and_out(plan)
@@ -144,4 +160,8 @@ def plan_softmax(plan: Plan) -> None:
     inputs = [x, _broadcast_mask(plan, mask, x)] if mask else [x]
     for rows, sizes, (target, source, *masks) in _grids(plan, out, inputs):
         added = (*masks[0], mask.dtype.word) if mask else (source[0], *(0,) * _GRID_AXES, 0)
-        _launch(plan, "softmax", rows, x, sizes, *target, *source, Number(0), *added)
+        arguments = sizes, *target, *source, Number(0), *added
+        if plan.is_cpu or x.shape[-1] <= LONGEST_UNSPLIT:
+            _launch(plan, "softmax", rows, x, *arguments)
+        else:
+            _launch_split_softmax(plan, rows, x, *arguments)

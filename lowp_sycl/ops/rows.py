@@ -9,6 +9,7 @@ from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
 from lowp_sycl.ops.plan import Plan
 
 CPU_LANES, GPU_LANES = CONSTANTS["CpuLanes"], CONSTANTS["GpuLanes"]
+GPU_WIDE_LANES, GPU_STEPS = CONSTANTS["GpuWideLanes"], CONSTANTS["GpuSteps"]
 #: The least and the most elements for an item in the CPU shape. A long share lets the prefetcher
 #: get going, and a short one balances the cores.
 CPU_SHARE, LONGEST_CPU_SHARE = 1 << 14, 1 << 16
@@ -36,12 +37,17 @@ def extent(rows: int, columns: int) -> int:
     return rows << 32 | columns
 
 
-def item_count(plan: Plan, rows: int, columns: int, gpu_lanes: int = GPU_LANES) -> int:
+def gpu_lanes(widest_bytes: int) -> int:
+    """The elements of a span of `transform` in the GPU shape."""
+    return {1: CONSTANTS["GpuByteLanes"], 2: GPU_LANES}.get(widest_bytes, GPU_WIDE_LANES)
+
+
+def item_count(plan: Plan, rows: int, columns: int, gpu_elements: int = GPU_LANES) -> int:
     """The items for a matrix. rows.hpp divides the work to match."""
     if plan.is_cpu:
         fair_share = rows * columns // (32 * plan.context.caps.compute_units)
         return ceil_div(rows * columns, min(max(fair_share, CPU_SHARE), LONGEST_CPU_SHARE))
-    return rows * ceil_div(columns, gpu_lanes)
+    return rows * ceil_div(columns, gpu_elements)
 
 
 class Matrices(NamedTuple):
@@ -74,20 +80,20 @@ def launch_rows(
     first: int,
     operands: list[Operand],
     arguments: tuple[Any, ...] = (),
-    widest_bytes: int = 1,
+    gpu_elements: int | None = None,
 ) -> None:
     """Launch `stem` as (extent, operands..., arguments...), on operands that `as_matrices` takes.
 
-    `widest_bytes` is for a kernel whose `Widest` is wider than all of them.
+    `gpu_elements` are an item's, for a kernel where they do not follow from the operands' types.
     """
     matrices = as_matrices(operands, allows_splats(arguments))
     assert matrices is not None
     rows, columns, strides, mask = matrices
-    is_wide = max(widest_bytes, *[x.dtype.itemsize for x in operands]) >= 4
+    gpu_elements = gpu_elements or GPU_STEPS * gpu_lanes(max(x.dtype.itemsize for x in operands))
     filled: list[Any] = [first if a is FIRST_INDEX else a for a in arguments]
     plan.launch(
         stem,
-        item_count(plan, rows, columns, CONSTANTS["GpuWideLanes"] if is_wide else GPU_LANES),
+        item_count(plan, rows, columns, gpu_elements),
         extent(rows, columns),
         *[value for pair in zip(operands, strides, strict=True) for value in pair],
         *[mask | a.other_bits if isinstance(a, SplatMask) else a for a in filled],

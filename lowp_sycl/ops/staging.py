@@ -77,7 +77,7 @@ def _gather(plan: Plan, out: Operand, x: Operand, axes: list[_Axis]) -> None:
     for target, source in _corners(out, x, looped):
         plan.launch(
             f"gather_{out.dtype.bits_tag}",
-            item_count(plan, rows, inner[0], gpu_lanes=1),
+            item_count(plan, rows, inner[0], gpu_elements=1),
             *(extent(rows, inner[0]), target, source, *itertools.chain.from_iterable(axes)),
         )
 
@@ -168,7 +168,7 @@ def run_rows(
     out: Operand,
     inputs: Sequence[Operand],
     *arguments: Any,
-    widest_bytes: int = 1,
+    gpu_elements: int | None = None,
 ) -> None:
     """`launch_rows` for operands of one shape, with any strides."""
     if FIRST_INDEX not in arguments:
@@ -180,7 +180,7 @@ def run_rows(
         return all_fit or x.is_dense or (splats and not any(x.strides))
 
     for first, parts in in_parts(plan, [out], inputs, fits):
-        launch_rows(plan, stem, first, parts, arguments, widest_bytes)
+        launch_rows(plan, stem, first, parts, arguments, gpu_elements)
 
 
 def fill(plan: Plan, out: Operand, code: int | Number) -> None:

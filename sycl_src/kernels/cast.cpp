@@ -1,6 +1,7 @@
 // Casts between the float types that compute, to nearest even: through float32, which holds every
 // value of each.
-#include <lowp/element.hpp>
+#include <lowp/byte_table.hpp>
+#include <lowp/encode_span.hpp>
 #include <lowp/rows.hpp>
 
 using namespace lowp;
@@ -23,7 +24,17 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
       const U nan = (codes & sign) != 0U ? U(negative_nan) : U(positive_nan);
       return value != value ? nan : target.encode_number(bound(value));
     };
-    transform<Shape, typename From::Bits>(extent, out, each, x);
+    if constexpr (is_cpu<Shape>) {
+      transform<Shape, typename From::Bits>(extent, out, each, x);
+    } else if constexpr (std::is_same_v<From, Byte>) {
+      transform<Shape, u8>(extent, out, tabulated(each), x);
+    } else {
+      const auto value = [&](u32 code) LOWP_LAMBDA { return from.decode(code); };
+      const auto codes = [&, encode = span_encoder(target)]<class V>(V values) LOWP_LAMBDA {
+        return encode(generate<V>([&](int k) LOWP_LAMBDA { return bound(values[k]); }));
+      };
+      transform<Shape, typename From::Bits>(extent, out, Shortcut{each, value, codes}, x);
+    }
   };
   if constexpr (is_cpu<Shape> && std::is_same_v<To, Byte>) {
     // In the usual formats, NaN is a magnitude like any other, and zero has a sign.

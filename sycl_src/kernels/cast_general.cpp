@@ -12,7 +12,7 @@ LOWP_INLINE void convert(Extent extent, Rows<Out> out, Rows<const In> x, u64 fir
   using Widest = Wider<u32, Wider<In, Out>>;
   const auto each = [&](auto codes, auto places)
                         LOWP_LAMBDA { return cast(to<Widest>(codes), first, places); };
-  transform<Shape, Widest>(extent, out, each, x, Places{extent});
+  transform<Shape, Wider<u16, In>>(extent, out, each, x, Places{extent});
 }
 
 } // namespace

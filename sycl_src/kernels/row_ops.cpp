@@ -3,6 +3,7 @@
 #include <lowp/row_ops/cpu.hpp>
 #include <lowp/row_ops/formulas.hpp>
 #include <lowp/row_ops/gpu.hpp>
+#include <lowp/row_ops/split_softmax.hpp>
 
 using namespace lowp;
 using namespace lowp::row_ops;
@@ -46,3 +47,14 @@ using namespace lowp::row_ops;
 ROW_OP(rms_norm)
 ROW_OP(layer_norm)
 ROW_OP(softmax)
+
+#define SPLIT(step, tag, E)                                                                        \
+  LOWP_KERNEL_gpu(softmax_##step##_##tag)(ROWS_ARGUMENTS, softmax_ARGUMENTS, LOWP_OUT(sums),       \
+                                          u32 parts, u32 part_columns) {                           \
+    SoftmaxPart(GRID, parts, part_columns, Softmax{number}, OUT(E, 0), X(E, 0),                    \
+                softmax_INPUTS(Beside<E>))                                                         \
+        .step(LOWP_AT(PartSum, sums));                                                             \
+  }
+
+LOWP_FOR_VALUES(SPLIT, sum)
+LOWP_FOR_VALUES(SPLIT, write)

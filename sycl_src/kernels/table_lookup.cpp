@@ -1,6 +1,6 @@
 // Ops on narrow types by way of a table that is indexed by the input's code.
 #include <lowp/elementwise.hpp>
-#include <lowp/estimate.hpp>
+#include <lowp/rough.hpp>
 
 using namespace lowp;
 
@@ -43,13 +43,12 @@ LOWP_INLINE void lookup(Extent extent, Rows<Out> out, Rows<const In> x, const Ou
 }
 
 /// For GPUs, where a scattered load of each result would cost more than computing it. Only a result
-/// that is too near a rounding boundary comes from the table.
+/// that is too near a rounding boundary, or far out in a tail, comes from the table.
 template <class Element, class Op>
 LOWP_INLINE void compute_or_lookup(Extent extent, Rows<u16> out, Rows<const u16> x,
                                    const u16* table) {
   const auto each = [&](u32 code) LOWP_LAMBDA {
-    const Estimate y(Op{}(Element::decode(code)),
-                     [](float v) { return Element::encode_number(v); });
+    const auto y = rough::rounded(Element(), rough::of(Op{}, Element::decode(code)));
     return y.is_settled ? y.code : table[code];
   };
   transform<gpu, u16>(extent, out, each, x);

@@ -1,5 +1,6 @@
 """Arithmetic, the predicates and the gated ops."""
 
+import itertools
 import operator
 
 import ml_dtypes
@@ -46,6 +47,26 @@ def test_float32_and_mixed_types_give_float32(op, device):
         x = normal(1000, dtype)
         assert_same(getattr(lp, op)(x, wide, device=device), ARITHMETIC[op](x.astype("f4"), wide))
         assert_same(getattr(lp, op)(wide, x, device=device), ARITHMETIC[op](wide, x.astype("f4")))
+
+
+def hardest_quotients(count):
+    """Integers n and d of 24 bits whose quotient is as near to a tie as any can be: n * 2**k
+    differs from an odd multiple of d by at most 3."""
+    for d in [(1 << 24) - 1, *(rng.integers(1 << 23, 1 << 24, count) | 1).tolist()]:
+        for k, miss in itertools.product((24, 25), (-3, -1, 1, 3)):
+            tie = miss * pow(d, -1, 1 << k) % (1 << k) | 1 << 24
+            if (tie * d - miss) % (1 << k) == 0 and (n := (tie * d - miss) >> k) < 1 << 24:
+                yield n, d
+
+
+def test_float32_quotients_are_correctly_rounded(device):
+    n, d = np.array(list(hardest_quotients(5000)), "f4").T
+    for shift_n, shift_d in (0, 0), (-123, 0), (-140, -60), (-60, 24), (100, -70), (0, 100):
+        a, b = np.ldexp(n, shift_n), -np.ldexp(d, shift_d)
+        assert_same(lp.div(a, b, device=device), a / b)
+    a, b = rng.integers(0, 1 << 32, (2, 1 << 16), np.uint32).view("f4")
+    a[::5] *= 0
+    assert_same(lp.div(a, b, device=device), a / b)
 
 
 @pytest.mark.parametrize("op", ARITHMETIC)

@@ -12,7 +12,8 @@ from toolkit import assert_same, bits
 import lowp_sycl as lp
 from lowp_sycl.check import row_references as exact
 from lowp_sycl.ops import staging
-from lowp_sycl.runtime.context import context_for, overridden
+from lowp_sycl.ops.row_ops import LONGEST_UNSPLIT
+from lowp_sycl.runtime.context import Context, context_for, overridden
 
 OPS = ["rms_norm", "layer_norm", "softmax"]
 #: Around a span, a team, a stretch of a sum, and the terms that softmax keeps.
@@ -115,6 +116,34 @@ def test_softmax_does_not_round_or_overflow_its_logits(device):
             check("softmax", huge, device, scale=scale, mask=huge[::-1])
         ties = np.full((1, length), 1e30, "f4")
         assert_promised(lp.softmax(ties, scale=0.3, device=device), np.full(ties.shape, 1 / length))
+
+
+@each_type
+@pytest.mark.parametrize("length", [LONGEST_UNSPLIT + 1, 300_001])
+def test_a_gpu_shares_the_softmax_of_a_long_row_among_groups(dtype, length, monkeypatch):
+    x, mask = normal((6, length), dtype, spread=4), normal((6, length), "f4", seed=1)
+    x[1, : length // 2] = mask[2, 100:] = mask[3] = -np.inf
+    mask[4] += 1e8
+    mask[5, : length // 2] -= 1e8
+    groups, submit = [], Context.submit
+
+    def counted(context, kernel, arguments, items, group, *rest):
+        groups.append(items // group)
+        return submit(context, kernel, arguments, items, group, *rest)
+
+    with overridden(launch_shape="gpu"):
+        check("softmax", x[2:], None, scale=-0.3)
+        check("softmax", x, None)
+        check("softmax", x, None, mask=mask)
+        whole = lp.softmax(x, mask=mask)
+        assert_same(lp.softmax(x[2], mask=mask[2]), whole[2])
+        assert_same(lp.softmax(y := x.copy(), mask=mask, out=y), whole)
+        x[0, -1] = np.nan
+        assert np.isnan(lp.softmax(x[0]).astype("f4")).all()
+        monkeypatch.setattr(Context, "submit", counted)
+        lp.softmax(x[2])
+    assert len(groups) == 2
+    assert min(groups) > 4
 
 
 def test_softmax_keeps_the_smallest_results(shape):

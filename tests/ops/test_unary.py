@@ -189,3 +189,11 @@ def test_extreme_parameters_keep_the_limits_at_infinity(device):
     x = half(-np.inf, np.inf)
     assert_same(lp.xielu(x, -200, -200, 0.5, -1e-6, device=device), half(np.inf, np.inf))
     assert_same(lp.swiglu_oai(x, half(1, 1), alpha=0, device=device), half(-np.inf, 7))
+
+
+def test_the_root_of_every_float32_significand_is_correctly_rounded(shape):
+    x = np.arange(127 << 23, 129 << 23, dtype=np.uint32).view("f4")
+    np.testing.assert_array_equal(lp.sqrt(x), np.sqrt(x))
+    for exponent in -149, -126, -102, -100, 126:
+        some = np.ldexp(x[::997], exponent)
+        np.testing.assert_array_equal(lp.sqrt(some), np.sqrt(some))

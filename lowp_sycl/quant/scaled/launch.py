@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lowp_sycl._constants import ENUMS
+from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import BFLOAT16, UINT8, UINT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
@@ -28,10 +28,12 @@ MAX_READ_ELEMENTS = (1 << 32) - (1 << 16)
 LONGEST_RUN = 1 << 16
 #: CPU: short runs are batched up to this size, so that a batch and the next one stay in L1.
 BATCH_ELEMENTS = 1 << 11
-#: GPU: the spans of a long run that each item of its team takes, until the team fills a group.
-RUN_SPANS = 2
+#: GPU: the spans that an item codes under the same scales. A run that fills a group gives it more.
+CODING_STEPS = CONSTANTS["GpuRunSteps"]
 #: The spans for an item of the extremes kernel: below each other, or along a run in each shape.
 COLUMN_STEPS, CPU_RUN_STEPS, GPU_RUN_STEPS = 32, CPU_SHARE // CPU_LANES, 16
+#: The codes that a GPU multiplies as packed integers, by codec and width.
+_DIGIT_ORDERS = {("integer", 8): "natural", ("integer", 4): "evens_first", ("float", 4): "pairs_1"}
 
 
 class Scheme(NamedTuple):
@@ -92,11 +94,13 @@ def _is_byte_aligned(tiles: list[Tile], width: int) -> bool:
     )
 
 
-def _items(plan: Plan, tile: Tile) -> int:
-    """The items of a launch whose kernel uses for_each_scaled_span."""
-    if tile.by_column or plan.is_cpu:
-        return item_count(plan, tile.rows, tile.columns)
-    return item_count(plan, tile.runs, tile.block)
+def _launch_coding(plan: Plan, stem: str, tile: Tile, *arguments: Any) -> None:
+    """For a kernel that uses for_each_scaled_span."""
+    team = tile.team(plan, stem, GPU_LANES * CODING_STEPS)
+    items = tile.walkers(GPU_LANES, team, CODING_STEPS)
+    if plan.is_cpu:
+        items = item_count(plan, tile.rows, tile.columns)
+    plan.launch(stem, items, *tile.arguments, team, *arguments)
 
 
 def _has_whole_runs(plan: Plan, layout: Layout, grid: Grid, width: int, x: Operand) -> bool:
@@ -119,10 +123,7 @@ def _quantize_runs(plan: Plan, grid: Grid, scheme: Scheme, data: Operand, x: Ope
             repeats = ceil_div(CPU_SHARE, share * tile.block)
             items = ceil_div(tile.runs, share * repeats)
         else:
-            # The kernels for scales of a byte keep a whole block in their team's registers.
-            spans = 1 if scheme.scale.dtype.itemsize == 1 else RUN_SPANS
-            share = tile.team(plan, stem, GPU_LANES * spans)
-            repeats = ceil_div(tile.block, share * GPU_LANES)
+            share, repeats = tile.team(plan, stem, GPU_LANES * CODING_STEPS), 1
             items = tile.runs * share
         plan.launch(
             stem,
@@ -181,10 +182,10 @@ def encode(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Operand
         noise: tuple[Any, ...] = ()
         if scheme.options.stochastic:
             stem, noise = f"quant_stochastic_{scheme.codec}", (x.dtype.word, Number(0), tile.first)
-        plan.launch(
+        _launch_coding(
+            plan,
             stem,
-            _items(plan, tile),
-            *tile.arguments,
+            tile,
             *(codes.at(tile.first if unpacked else tile.first * width // 8), values),
             *scales.arguments(tile.first_scale, unpacked),
             *noise,
@@ -219,10 +220,10 @@ def decode(
         codes = None if aligned else packing.unpacked(plan, data, width, start, part.size)
         for tile in tiles:
             tile, scales = _spread(plan, tile, scheme)
-            plan.launch(
+            _launch_coding(
+                plan,
                 f"quant_decode_{scheme.codec}_{plan.context.element(out.dtype)}",
-                _items(plan, tile),
-                *tile.arguments,
+                tile,
                 codes.at(tile.first - start) if codes else data.at(tile.first * width // 8),
                 part.at(tile.first - start),
                 *scales.arguments(tile.first_scale, not aligned),
@@ -230,9 +231,9 @@ def decode(
 
 
 def widens_as_half(plan: Plan, dtype: DType) -> bool:
-    """Whether a product may read `dtype` with lowp::linear::ByteByHalf."""
+    """Whether a CPU's product may read `dtype` with lowp::linear::ByteByHalf."""
     suits = dtype.name in ("float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz")
-    return suits and plan.context.half_path == "native"
+    return suits and plan.is_cpu and plan.context.half_path == "native"
 
 
 def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
@@ -242,13 +243,15 @@ def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
             f"{layout.format.name}; use slices of it, such as w[:{layout.shape[0] // 256 * 128}]"
         )
     (tile,) = matrix_grid(layout.shape, layout.axis, layout.block_size).tiles(0, layout.size)
-    # The faster kernels are named for their codes, and for what the length of a run divides by.
+    # linear_scaled.cpp says how the faster kernels are named. A GPU's read whole words.
     codes = "half" if widens_as_half(plan, scheme.element) else scheme.codec
-    tags = [
-        f"{codes}{scheme.element.width}_by{run}"
-        for run in (32, 16)
-        if not tile.by_column and tile.columns % 32 == 0 and tile.block % run == 0
-    ]
-    built = (tag for tag in tags if f"linear_{tag}_{plan.context.launch_shape}" in manifest())
-    fastest = next(built, scheme.codec)
-    return Reader(scheme.codec, fastest, (*tile.arguments, data, *scheme.arguments(0)))
+    width = scheme.element.width
+    suits = not tile.by_column and tile.columns % 32 == 0
+    suits &= plan.is_cpu or plan.is_word_aligned(data)
+    arguments = *tile.arguments, data, *scheme.arguments(0)
+    for run in 32, 16:
+        tag = f"{codes}{width}_by{run}_{scheme.scaling}"
+        is_built = f"linear_{tag}_{plan.context.launch_shape}" in manifest()
+        if suits and tile.block % run == 0 and is_built:
+            return Reader(scheme.codec, tag, arguments, _DIGIT_ORDERS.get((codes, width)))
+    return Reader(scheme.codec, scheme.codec, arguments)

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <lowp/convert.hpp>
+#include <lowp/gpu_convert.hpp>
 
 namespace lowp {
 
@@ -32,6 +33,12 @@ struct Half {
   template <class U> LOWP_INLINE static auto decode(U codes) {
     return to<float>(as<_Float16>(to<u16>(codes)));
   }
+  /// GPU: both values of each word. Unpacking the codes first would double the instructions.
+  template <class W> LOWP_INLINE static auto decode_words(W words) {
+    return generate<Lanes<float, 2 * lane_count<W>>>([&](int k) LOWP_LAMBDA {
+      return to<float>(_Float16{__builtin_bit_cast(Lanes<_Float16, 2>, lane(words, k / 2))[k % 2]});
+    });
+  }
   template <class F> LOWP_INLINE static auto encode_number(F x) {
     return to<u32>(as<u16>(to<_Float16>(x)));
   }
@@ -47,14 +54,17 @@ struct SoftHalf {
     if constexpr (lane_count<U> > 1) {
       return widen(codes, format());
     } else {
-      // A GPU multiplies subnormals at full speed, and this needs fewer of its registers.
-      const u32 shifted = (codes & 0x7FFFU) << 13;
-      const u32 special = as<u32>(as<i32>(0x0F7FFFFFU - shifted) >> 31) & kInfinityBits;
-      return as<float>(as<u32>(as<float>(shifted) * 0x1p112F) | special | (codes >> 15 << 31));
+      constexpr SubnormalWidener kWidener(format());
+      const float value = kWidener.small(codes << 16) * kWidener.rebias;
+      return lowp::fabs(value) < 0x1p16F ? value : as<float>(as<u32>(value) | kInfinityBits);
     }
   }
   template <class F> LOWP_INLINE static auto encode_number(F x) {
-    return narrow_number(x, format());
+    if constexpr (lane_count<F> > 1) {
+      return narrow_number(x, format());
+    } else {
+      return (ShortRounder(format()).magnitude(x) & 0x7FFFU) | (as<u32>(x) >> 16 & 0x8000U);
+    }
   }
 };
 
@@ -65,10 +75,12 @@ struct BFloat16 {
   static constexpr Format format() { return formats::bfloat16; }
   static constexpr u32 nan_code() { return format().nan_code(); }
   template <class U> LOWP_INLINE static auto decode(U codes) { return as<float>(codes << 16); }
-  template <class F> LOWP_INLINE static auto encode_number(F x) {
+  /// The code in the upper half of a word.
+  template <class F> LOWP_INLINE static auto rounded(F x) {
     const auto bits = as<u32>(x);
-    return (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
+    return bits + 0x7FFFU + ((bits >> 16) & 1U);
   }
+  template <class F> LOWP_INLINE static auto encode_number(F x) { return rounded(x) >> 16; }
 };
 
 /// Any signed float format of 8 bits or fewer, described at run time.

@@ -18,6 +18,14 @@ template <class F> LOWP_INLINE F trunc(F x) { return __builtin_elementwise_trunc
 template <class F> LOWP_INLINE F rint(F x) { return __builtin_elementwise_rint(x); }
 template <class F> LOWP_INLINE F sqrt(F x) { return __builtin_elementwise_sqrt(x); }
 
+/// `abs` for an operand of arithmetic, where it costs a GPU nothing. It may change a NaN's bits.
+template <class F> LOWP_INLINE F fabs(F x) { return __builtin_elementwise_abs(x); }
+
+/// One instruction on a GPU, where `min` and `max` take two. For a NaN they give the other number
+/// or NaN, and of two zeros either.
+LOWP_INLINE float fmin(float a, float b) { return __builtin_fminf(a, b); }
+LOWP_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+
 /// To the nearest integer, ties away from zero. The addend is the float just below one half.
 template <class F> LOWP_INLINE F round(F x) {
   return lowp::trunc(x + lowp::copysign(F(0x1.fffffep-2F), x));
@@ -40,6 +48,23 @@ template <class U, class F> LOWP_INLINE U generate_first(u32 count, F f) {
     }
   }
   return found;
+}
+
+/// GPU: f of each lane of the inputs, in a loop. That is slow but short, for what is rare.
+template <class V, class F, class... In> LOWP_INLINE V lane_by_lane(F f, In... inputs) {
+  V results(0);
+#pragma nounroll
+  for (int k = 0; k < lane_count<V>; ++k) {
+    // Registers cannot be indexed.
+    const auto picked = [&](auto input) LOWP_LAMBDA {
+      auto found = lane(input, 0);
+      unrolled<lane_count<V>>([&](int j) LOWP_LAMBDA { found = j == k ? lane(input, j) : found; });
+      return found;
+    };
+    const auto result = static_cast<Lane<V>>(f(picked(inputs)...));
+    results = generate<V>([&](int j) LOWP_LAMBDA { return j == k ? result : lane(results, j); });
+  }
+  return results;
 }
 
 /// The type of `v.lo` and `v.hi`, the two halves of a vector.
@@ -72,6 +97,14 @@ template <class V, class Combine> LOWP_INLINE Lane<V> fold(V v, Combine combine)
   } else {
     return fold(combine(HalfOf<V>(v.lo), HalfOf<V>(v.hi)), combine);
   }
+}
+
+/// GPU: whether any lane is NaN, or infinities of both signs meet. A sum finds that in fewer
+/// instructions than comparisons do.
+template <class V> LOWP_INLINE bool may_hold_nan(V v) {
+  float sum = lane(v, 0);
+  unrolled<lane_count<V> - 1>([&](int k) LOWP_LAMBDA { sum += lane(v, k + 1); });
+  return sum != sum;
 }
 
 /// Whether a comparison holds in any lane.

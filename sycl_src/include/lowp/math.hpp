@@ -4,7 +4,7 @@
 // Polynomials are minimax fits for relative error, with their bounds beside them.
 #pragma once
 
-#include <lowp/lane_math.hpp>
+#include <lowp/divide.hpp>
 #include <lowp/turns.hpp>
 
 namespace lowp::math {
@@ -27,29 +27,6 @@ template <class F> struct Pair {
 template <class F> LOWP_INLINE Pair<F> exact_product(F a, F b) {
   const F high = a * b;
   return {high, lowp::fma(a, b, -high)};
-}
-
-/// n / d, correctly rounded, for a finite n and d in [1, 2^120], where the quotient is above 2^-100
-/// or d is a small integer.
-template <class F> LOWP_INLINE F quotient(F n, F d) {
-  if constexpr (lane_count<F> > 1) {
-    return n / d;
-  } else {
-    // A GPU's exact division would cost more than the rest of an activation. Subtracting d's bits
-    // from a constant is 1 / d within 5.1%. Three Newton steps bring that within an ulp, and a
-    // fourth rounds it correctly; two corrections by the exact remainder then do so for the
-    // quotient (Markstein).
-    F r = as<float>(0x7EF311C7U - as<u32>(d));
-    const auto improved = [&](F guess) LOWP_LAMBDA {
-      return lowp::fma(lowp::fma(-d, guess, 1.0F), guess, guess);
-    };
-    r = improved(improved(improved(improved(r))));
-    // Where d's significand is all ones, Newton stops an ulp short.
-    r = (as<u32>(d) & 0x7FFFFFU) == 0x7FFFFFU ? as<float>(0x7F000000U - as<u32>(d)) : r;
-    F q = n * r;
-    q = lowp::fma(lowp::fma(-q, d, n), r, q);
-    return lowp::copysign(lowp::fma(lowp::fma(-q, d, n), r, q), n);
-  }
 }
 
 /// e^z = (1 + excess) * 2^n.
@@ -90,6 +67,21 @@ template <class F> LOWP_INLINE Exponential<F> exponential(F z, F low = F(-0.0F))
   return {head + lowp::fma(square, q, tail), square * q, shifted};
 }
 
+/// e^z * 2^Raise, where that is a normal float, and 0 where it is nearest to 2^-127, plus `addend`.
+/// The error is 2^-22 + |z| * 2^-28, or if `Coarse`, 2^-18.
+template <int Raise = 0, bool Coarse = false, class F>
+LOWP_INLINE F short_exp(F z, F addend = F(-0.0F)) {
+  constexpr float kShifter = Exponential<F>::kShifter + Raise;
+  const F shifted = lowp::fma(z, 0x1.715476p0F, kShifter);
+  const F r = lowp::fma(shifted - kShifter, -kLn2, z);
+  // For |r| <= 0.3467. Errors 2^-18.6 and 2^-23.3.
+  const F near = Coarse ? polynomial(r, 0x1.ffffe8p-1F, 0x1.fffb32p-1F, 0x1.0005b8p-1F,
+                                     0x1.57e132p-3F, 0x1.53a0a6p-5F)
+                        : polynomial(r, 1.0F, 0x1.fffff6p-1F, 0x1.fffdc4p-2F, 0x1.555a6cp-3F,
+                                     0x1.573abap-5F, 0x1.0fa806p-7F);
+  return lowp::fma(near, as<float>(as<u32>(shifted) << 23), addend);
+}
+
 template <class F> LOWP_INLINE F exp(F x) {
   // e^-104 rounds to 0, and e^89 overflows.
   const auto e = exponential(lowp::clamp(x, -104.0F, 89.0F));
@@ -111,13 +103,24 @@ template <class F> LOWP_INLINE F tanh(F x) {
   return lowp::copysign(quotient(t, t + 2.0F), x);
 }
 
+/// Past this |z|, 1 + e^-|z| is 1 by far, and a quotient by 1 + e^|z| could underflow.
+inline constexpr float kFarSigmoid = 64.0F;
+
+/// times_sigmoid for a finite x, and z from -kFarSigmoid to 80.
+template <class F> LOWP_INLINE F times_near_sigmoid(F x, F z, F z_low = F(0.0F)) {
+  const auto e = exponential(-z, -z_low);
+  return quotient(x, lowp::fma(e.excess + 1.0F, e.power(), 1.0F));
+}
+
+/// times_sigmoid for z up to 80, or else NaN.
+LOWP_INLINE float times_usual_sigmoid(float x, float z, float z_low = 0.0F) {
+  return times_near_sigmoid(z >= -kFarSigmoid ? x : kQuietNan, z, z_low);
+}
+
 /// x / (1 + e^-z), with z carried in two floats.
 template <class F> LOWP_INLINE F times_sigmoid(F x, F z, F z_low = F(0.0F)) {
-  // Past this, 1 + e^-|z| is 1 by far, and the quotient could underflow.
-  constexpr float kFar = 64.0F;
-  const auto e = exponential(-z, -z_low);
-  F y = quotient(x, lowp::fma(e.excess + 1.0F, e.power(), 1.0F));
-  const auto is_far = lowp::abs(z) > kFar;
+  F y = times_near_sigmoid(x, z, z_low);
+  const auto is_far = lowp::abs(z) > kFarSigmoid;
   if (any(is_far)) [[unlikely]] {
     // x e^z, with the exponent applied last, so that a large x can lift it out of underflow. Below
     // -174, e^z is under 2^-251, and x may be infinite.
@@ -128,11 +131,10 @@ template <class F> LOWP_INLINE F times_sigmoid(F x, F z, F z_low = F(0.0F)) {
   return y;
 }
 
-/// x times the standard normal distribution function.
-template <class F> LOWP_INLINE F times_normal_cdf(F x) {
-  // With a = |x| and u = a / (a + 3), a * Phi(-a) = u * G(u) * e^(-a^2 / 2), where G falls smoothly
-  // from 1.5 to 0.48. From 14.5 on, that product rounds to 0.
-  const F a = lowp::min(lowp::abs(x), 14.5F);
+/// a * Phi(-a) * 2^32 for a in [0, 14.5], where Phi is the standard normal distribution function.
+template <class F> LOWP_INLINE F raised_normal_tail(F a) {
+  // With u = a / (a + 3), a * Phi(-a) = u * G(u) * e^(-a^2 / 2), where G falls smoothly from 1.5 to
+  // 0.48.
   const F u = quotient(a, a + 3.0F);
   const F v = u - 0.5F;
   constexpr float kCentre = 0x1.754a76p-1F; // G(0.5)
@@ -146,46 +148,65 @@ template <class F> LOWP_INLINE F times_normal_cdf(F x) {
   const Pair<F> z = exact_product(-0.5F * a, a);
   const auto e = exponential(z.high, z.low);
   const F product = u * (kCentre + lowp::fma(kCentre + rest, e.excess, rest));
-  return lowp::copysign(lowp::fma(product * e.power(32), -0x1p-32F, lowp::max(x, 0.0F)), x);
+  return product * e.power(32);
+}
+
+/// x * Phi(x).
+template <class F> LOWP_INLINE F times_normal_cdf(F x) {
+  // From 14.5 on, the tail rounds to 0.
+  const F tail = raised_normal_tail(lowp::min(lowp::abs(x), 14.5F));
+  return lowp::copysign(lowp::fma(tail, -0x1p-32F, lowp::max(x, 0.0F)), x);
+}
+
+/// log(1 + t) for t in [0, 1].
+template <class F> LOWP_INLINE F log1p(F t) {
+  // Error 2^-27.5.
+  const F q =
+      polynomial(t, -0x1.ffffd2p-2F, 0x1.554dd8p-2F, -0x1.ff2518p-3F, 0x1.9353f2p-3F,
+                 -0x1.3a62aap-3F, 0x1.b52c4ap-4F, -0x1.d7cf8ep-5F, 0x1.4a6fd6p-6F, -0x1.b1ee3ep-9F);
+  return lowp::fma(t * q, t, t);
 }
 
 template <class F> LOWP_INLINE F softplus(F x) {
   const F t = exp(-lowp::abs(x));
-  // log(1 + t) on [0, 1]. Error 2^-27.5.
-  const F q =
-      polynomial(t, -0x1.ffffd2p-2F, 0x1.554dd8p-2F, -0x1.ff2518p-3F, 0x1.9353f2p-3F,
-                 -0x1.3a62aap-3F, 0x1.b52c4ap-4F, -0x1.d7cf8ep-5F, 0x1.4a6fd6p-6F, -0x1.b1ee3ep-9F);
-  return lowp::max(x, 0.0F) + lowp::fma(t * q, t, t);
+  return lowp::max(x, 0.0F) + log1p(t);
 }
 
-template <class F> LOWP_INLINE F log(F x) {
-  // x = (1 + t) * 2^k, with 1 + t in [2/3, 4/3). A subnormal's bits are an integer times 2^-149.
-  const auto subnormal = x < 0x1p-126F;
-  const auto bits = as<i32>(subnormal ? to<float>(as<i32>(x)) : x);
-  const auto k = as<i32>(as<u32>(bits) - 0x3F2AAAABU) >> 23;
-  const F t = as<float>(as<u32>(bits) - (as<u32>(k) << 23)) - 1.0F;
+/// log(x * 2^shift), for a normal x > 0.
+template <class F, class I> LOWP_INLINE F log_of_normal(F x, I shift) {
+  // x = (1 + t) * 2^k, with 1 + t in [2/3, 4/3).
+  const auto k = as<i32>(as<u32>(x) - 0x3F2AAAABU) >> 23;
+  const F t = as<float>(as<u32>(x) - (as<u32>(k) << 23)) - 1.0F;
   // Error 2^-27.7.
   const F q = polynomial(t, -0.5F, 0x1.555506p-2F, -0x1.fffef4p-3F, 0x1.99d05ep-3F, -0x1.559d36p-3F,
                          0x1.1ed424p-3F, -0x1.f32078p-4F, 0x1.1e73ap-3F, -0x1.07e5f4p-3F);
-  const F y = lowp::fma(to<float>(subnormal ? k - 149 : k), kLn2, lowp::fma(t * q, t, t));
+  return lowp::fma(to<float>(k + shift), kLn2, lowp::fma(t * q, t, t));
+}
+
+template <class F> LOWP_INLINE F log(F x) {
+  using I = Like<i32, F>;
+  // A subnormal's bits are an integer times 2^-149.
+  const auto subnormal = x < 0x1p-126F;
+  const F y = log_of_normal(subnormal ? to<float>(as<i32>(x)) : x, subnormal ? I(-149) : I(0));
   const F edge = x == 0.0F ? F(-kInfinity) : x < 0.0F ? F(kQuietNan) : x;
   return as<u32>(x) - 1U < kInfinityBits - 1U ? y : edge;
 }
 
-/// sin(|x| + phase * pi / 2).
-template <class F> LOWP_INLINE F sine(F x, u32 phase) {
+/// Three floats of pi / 2 leave an error of n * 2^-73, and no float is within 2^-30 of a multiple.
+inline constexpr float kLargestNear = 0x1p16F;
+
+/// sin(|x| + phase * pi / 2). If `Near`, it holds only for |x| up to kLargestNear.
+template <bool Near = false, class F> LOWP_INLINE F sine(F x, u32 phase) {
   constexpr float kHalfPi = 0x1.921fb6p0F;
   constexpr float kHalfPiLow = -0x1.777a5cp-25F;
   constexpr float kShifter = 0x1.8p23F;
-  // Three floats of pi / 2 leave an error of n * 2^-73, and no float is within 2^-30 of a multiple.
-  constexpr float kLargestNear = 0x1p16F;
   const F a = lowp::abs(x);
   const F shifted = lowp::fma(a, 0x1.45f306p-1F, kShifter);
   const F n = shifted - kShifter;
   F r = lowp::fma(n, 0x1.ee59dap-50F, lowp::fma(n, -kHalfPiLow, lowp::fma(n, -kHalfPi, a)));
   auto quadrant = as<u32>(shifted);
 
-  if (any(a > kLargestNear)) {
+  if (!Near && any(a > kLargestNear)) {
 #pragma nounroll
     for (int k = 0; k < lane_count<F>; ++k) {
       if (lane(a, k) > kLargestNear && lane(a, k) < kInfinity) {
@@ -208,9 +229,9 @@ template <class F> LOWP_INLINE F sine(F x, u32 phase) {
   return as<float>(as<u32>((quadrant & 1U) != 0U ? even : odd) ^ ((quadrant & 2U) << 30));
 }
 
-template <class F> LOWP_INLINE F sin(F x) {
-  return as<float>(as<u32>(sine(x, 0)) ^ (as<u32>(x) & kSignBit));
+template <bool Near = false, class F> LOWP_INLINE F sin(F x) {
+  return as<float>(as<u32>(sine<Near>(x, 0)) ^ (as<u32>(x) & kSignBit));
 }
-template <class F> LOWP_INLINE F cos(F x) { return sine(x, 1); }
+template <bool Near = false, class F> LOWP_INLINE F cos(F x) { return sine<Near>(x, 1); }
 
 } // namespace lowp::math

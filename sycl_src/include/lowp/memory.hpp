@@ -45,10 +45,6 @@ template <int N, class T> LOWP_INLINE Lanes<T, N> load_words(const T* p) {
   return __builtin_bit_cast(Lanes<T, N>, load<N * sizeof(T) / 4>(reinterpret_cast<const u32*>(p)));
 }
 
-template <class V> LOWP_INLINE void store_words(Lane<V>* p, V v) {
-  store(reinterpret_cast<u32*>(p), __builtin_bit_cast(Lanes<u32, sizeof(V) / 4>, v));
-}
-
 /// From this many bytes of output on, a CPU kernel writes with `stream`.
 inline constexpr u64 kStreamBytes = u64{1} << 24;
 

@@ -3,6 +3,9 @@
 // operator() works on float32 lanes, to within 4 ulp. A tabled op also has `exact`, for finite x
 // other than zero within the function's domain, which decides where the float32 result is too near
 // a rounding boundary.
+//
+// For a GPU, an op may have `usual`: the same bits in fewer instructions, or NaN for an argument
+// that it leaves to operator().
 #pragma once
 
 #include <lowp/math.hpp>
@@ -12,6 +15,15 @@ namespace lowp::op {
 
 #define LOWP_UNARY template <class F> LOWP_INLINE F operator()(F x) const
 #define LOWP_BINARY template <class F> LOWP_INLINE F operator()(F a, F b) const
+
+/// The op's `usual` if it has one, and else the op itself.
+template <class Op, class... X> LOWP_INLINE float usual(const Op& op, X... x) {
+  if constexpr (requires { op.usual(x...); }) {
+    return op.usual(x...);
+  } else {
+    return op(x...);
+  }
+}
 
 struct abs {
   LOWP_UNARY { return lowp::abs(x); }
@@ -49,6 +61,7 @@ struct sqr {
 /// Rounding a square root twice is harmless when the first has 2p + 2 bits.
 struct sqrt {
   LOWP_UNARY { return lowp::sqrt(x); }
+  LOWP_INLINE static float usual(float x) { return math::usual_root(x); }
 };
 
 struct exp {
@@ -69,21 +82,26 @@ struct tanh {
 };
 struct sigmoid {
   LOWP_UNARY { return math::times_sigmoid(F(1.0F), x); }
+  LOWP_INLINE static float usual(float x) {
+    return math::times_usual_sigmoid(1.0F, lowp::min(x, math::kFarSigmoid));
+  }
   static Wide exact(Wide x) { return exact::sigmoid(x); }
 };
 struct silu {
   LOWP_UNARY { return math::times_sigmoid(x, x); }
+  LOWP_INLINE static float usual(float x) {
+    return math::times_usual_sigmoid(x, lowp::fmin(x, math::kFarSigmoid));
+  }
   static Wide exact(Wide x) { return x * exact::sigmoid(x); }
 };
 
 /// The tanh form, as x * sigmoid(z) with z = 2 sqrt(2 / pi) (x + 0.044715 x^3), which does not
 /// cancel. z reaches -100 while the result is still normal, so it is carried in two floats.
 struct gelu {
-  LOWP_UNARY {
+  /// z, for |t| up to 14.
+  template <class F> LOWP_INLINE static math::Pair<F> argument(F t) {
     constexpr math::Pair<float> kLinear{0x1.988454p0F, -0x1.857936p-25F};
     constexpr math::Pair<float> kCubic{0x1.2444f2p-4F, 0x1.49b16ap-29F};
-    // Past 14 only the sign of z counts.
-    const F t = lowp::clamp(x, -14.0F, 14.0F);
     const auto square = math::exact_product(t, t);
     const F slope = lowp::fma(square.high, kCubic.high, kLinear.high);
     // kShort - slope is exact, since the slope is below 16 and kShort ends in zero bits.
@@ -92,7 +110,16 @@ struct gelu {
     slope_low += (kLinear.high - kShort) + kLinear.low;
     slope_low = lowp::fma(square.low, kCubic.high, lowp::fma(square.high, kCubic.low, slope_low));
     const auto z = math::exact_product(t, slope);
-    return math::times_sigmoid(x, z.high, lowp::fma(t, slope_low, z.low));
+    return {z.high, lowp::fma(t, slope_low, z.low)};
+  }
+  LOWP_UNARY {
+    // Past 14 only the sign of z counts.
+    const auto z = argument(lowp::clamp(x, -14.0F, 14.0F));
+    return math::times_sigmoid(x, z.high, z.low);
+  }
+  LOWP_INLINE static float usual(float x) {
+    const auto z = argument(lowp::fmin(x, 9.0F));
+    return math::times_usual_sigmoid(x, z.high, z.low);
   }
   static Wide exact(Wide x) {
     const Wide linear{0xCC42299EA1B28468, 0};
@@ -102,13 +129,26 @@ struct gelu {
 };
 struct gelu_erf {
   LOWP_UNARY { return math::times_normal_cdf(x); }
+  LOWP_INLINE static float usual(float x) {
+    const float tail = math::raised_normal_tail(lowp::fmin(lowp::abs(x), 14.5F));
+    // x - tail, or -tail. The factor is 1 or 0, so a zero keeps its sign, and -inf gives NaN.
+    return lowp::fma(tail, -0x1p-32F, x * (x < 0.0F ? 0.0F : 1.0F));
+  }
   static Wide exact(Wide x) { return x * exact::normal_cdf(x); }
 };
 /// x * sigmoid(1.702 x).
 struct gelu_quick {
-  LOWP_UNARY {
+  template <class F> LOWP_INLINE static math::Pair<F> argument(F x) {
     const auto z = math::exact_product(x, F(0x1.b3b646p0F));
-    return math::times_sigmoid(x, z.high, lowp::fma(x, -0x1.78d4fep-26F, z.low));
+    return {z.high, lowp::fma(x, -0x1.78d4fep-26F, z.low)};
+  }
+  LOWP_UNARY {
+    const auto z = argument(x);
+    return math::times_sigmoid(x, z.high, z.low);
+  }
+  LOWP_INLINE static float usual(float x) {
+    const auto z = argument(lowp::fmin(x, 38.0F));
+    return math::times_usual_sigmoid(x, z.high, z.low);
   }
   static Wide exact(Wide x) { return x * exact::sigmoid(x * Wide{0xD9DB22D0E5604189, 0}); }
 };
@@ -165,20 +205,32 @@ struct xielu {
   float softplus_p;
   float beta;
   float eps;
-  LOWP_UNARY {
-    // alpha (e^m - 1 - x) + beta x, with m = min(x, eps) and alpha = beta + softplus_n. The terms
-    // are grouped so that they cancel only where the function crosses zero.
-    const F m = eps != eps ? F(eps) : lowp::min(x, eps);
-    const auto e = math::exponential(lowp::clamp(m, -18.0F, 0.0F));
+  /// With m = min(x, eps), and `clipped` that in [-18, 0]. An infinite x may give NaN.
+  template <class F> LOWP_INLINE F formula(F x, F m, F clipped) const {
+    // alpha (e^m - 1 - x) + beta x, with alpha = beta + softplus_n. The terms are grouped so that
+    // they cancel only where the function crosses zero.
+    const auto e = math::exponential(clipped);
     const F expm1 = lowp::fma(e.excess, e.power(), e.power() - 1.0F);
     const float alpha = beta + softplus_n;
     const F bend = e.power() == 1.0F ? e.curvature + (m - x) : expm1 - x;
     const F near = lowp::fma(bend, alpha, beta * x);
     const F far = lowp::fma(expm1, alpha, -softplus_n * x);
-    const F y = x > 0.0F ? x * lowp::fma(x, softplus_p, beta) : x < -2.0F ? far : near;
+    const F positive = x * lowp::fma(x, softplus_p, beta);
+    const F negative = x < -2.0F ? far : near;
+    return x > 0.0F ? positive : negative;
+  }
+  LOWP_UNARY {
+    const F m = eps != eps ? F(eps) : lowp::min(x, eps);
+    const F y = formula(x, m, lowp::clamp(m, -18.0F, 0.0F));
     // Both limits are +inf, even where a softplus has underflowed to 0.
     const bool has_underflowed = softplus_n * softplus_p == 0.0F;
     return lowp::abs(x) == (has_underflowed ? kInfinity : kQuietNan) ? F(kInfinity) : y;
+  }
+  LOWP_INLINE float usual(float x) const {
+    // m counts only where x <= 0.
+    const float m = lowp::fmin(x, lowp::fmin(eps, 0.0F));
+    const xielu op{softplus_n, softplus_p, eps != eps ? eps : beta, eps};
+    return op.formula(x, m, lowp::fmax(m, -18.0F));
   }
 };
 
@@ -193,10 +245,15 @@ struct mul {
 };
 struct div {
   LOWP_BINARY { return a / b; }
+  LOWP_INLINE static float usual(float a, float b) { return math::usual_quotient(a, b); }
 };
 
+/// A gated op is gate(a) * factor(b).
 template <class Activation> struct gated {
-  LOWP_BINARY { return Activation{}(a)*b; }
+  template <class F> LOWP_INLINE static F gate(F a) { return Activation{}(a); }
+  template <class F> LOWP_INLINE static F factor(F b) { return b; }
+  LOWP_BINARY { return gate(a) * b; }
+  LOWP_INLINE static float usual(float a, float b) { return op::usual(Activation{}, a) * b; }
 };
 using reglu = gated<relu>;
 using geglu = gated<gelu>;
@@ -208,12 +265,22 @@ using swiglu = gated<silu>;
 struct swiglu_oai {
   float alpha;
   float limit;
-  LOWP_BINARY {
-    const F gate = lowp::min(a, limit);
-    const auto z = math::exact_product(gate, F(alpha));
+  template <class F> LOWP_INLINE F gate(F a) const {
+    const F g = lowp::min(a, limit);
+    const auto z = math::exact_product(g, F(alpha));
     // With an alpha of 0, an infinite gate has a limit, though z is NaN.
-    const F y = alpha == 0.0F ? 0.5F * gate : math::times_sigmoid(gate, z.high, z.low);
-    return y * (clip{-limit, limit}(b) + 1.0F);
+    return alpha == 0.0F ? 0.5F * g : math::times_sigmoid(g, z.high, z.low);
+  }
+  template <class F> LOWP_INLINE F factor(F b) const { return clip{-limit, limit}(b) + 1.0F; }
+  LOWP_BINARY {
+    const F y = gate(a);
+    return y * factor(b);
+  }
+  LOWP_INLINE float usual(float a, float b) const {
+    const float g = lowp::min(a, limit);
+    const auto z = math::exact_product(g, alpha);
+    const bool is_near = lowp::abs(z.high) <= math::kFarSigmoid;
+    return math::times_near_sigmoid(is_near ? g : kQuietNan, z.high, z.low) * factor(b);
   }
 };
 

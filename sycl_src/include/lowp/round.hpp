@@ -28,6 +28,11 @@ template <class U, class I>
 LOWP_INLINE constexpr Unpacked<U> normalize(U negative, U integer, I exponent) {
   using X = Unpacked<U>;
   exponent += X::kWidth - 1;
+  if constexpr (lane_count<U> == 1) {
+    const int zeros = X::kWidth == 32 ? __builtin_clz(static_cast<u32>(integer | 1U))
+                                      : __builtin_clzll(integer | 1U);
+    return {negative, integer == 0 ? I(X::kZero) : exponent - zeros, integer << zeros};
+  }
 #ifdef __clang__
 #pragma unroll
 #endif

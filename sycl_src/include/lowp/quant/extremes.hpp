@@ -20,12 +20,19 @@ public:
   LOWP_INLINE explicit ExtremesFinder(bool symmetric) : symmetric_(symmetric) {}
 
   LOWP_INLINE void add(Like<float, U> x) {
-    highest_ = lowp::max(highest_, as<i32>(as<u32>(x) & (symmetric_ ? ~kSignBit : ~0U)));
+    highest_ = lowp::max(highest_, as<i32>(x));
     lowest_ = lowp::max(lowest_, as<u32>(x));
   }
 
+  /// For a finder of one lane.
+  template <class V> LOWP_INLINE void add_each(V x) {
+    unrolled<lane_count<V>>([&](int k) LOWP_LAMBDA { add(x[k]); });
+  }
+
   LOWP_INLINE Extremes<U> lanes() const {
-    return {as<u32>(highest_), symmetric_ ? U(0) : lowest_ & ~kSignBit};
+    const U above = as<u32>(highest_);
+    const U below = lowest_ & ~kSignBit;
+    return symmetric_ ? Extremes<U>{lowp::max(above, below), 0} : Extremes<U>{above, below};
   }
 
 private:
@@ -52,17 +59,11 @@ template <class Shape, class U>
 LOWP_INLINE Extremes<u32> across_team(Extremes<U> lanes, u32 team, bool symmetric) {
   Extremes<u32> own{fold(lanes.above, Max()), fold(lanes.below, Max())};
   if constexpr (!is_cpu<Shape>) {
-    auto& slots = *local_memory<u32[2][kMaxTeamGroup]>();
-    // Each round combines up to 16 items that lie `step` apart.
-#pragma nounroll
-    for (u32 step = 1, left = team; left > 1; step *= 16, left /= 16) {
-      if (step > 1) {
-        barrier();
-      }
-      const u32 count = lowp::min(left, 16U);
-      own.above = fold_items(slots[0], count, step, own.above, 0U, Max());
+    auto& slots = *local_memory<TeamSlots>();
+    if (team > 1) {
+      own.above = fold_team(slots, team, own.above, Max());
       if (!symmetric) {
-        own.below = fold_items(slots[1], count, step, own.below, 0U, Max());
+        own.below = fold_team(slots, team, own.below, Max());
       }
     }
   }

@@ -52,25 +52,43 @@ struct Packed {
   }
 
   template <int N, Access A> LOWP_INLINE void store(Span<N, A> span, Lanes<u32, N> codes) const {
-    if (width == 8) {
-      put(bytes, span, codes);
-      return;
-    }
     if (width == 16) {
       put(reinterpret_cast<u16*>(bytes), span, codes);
-      return;
+    } else if (width == 8 && !Span<N, A>::is_in_words) {
+      put(bytes, span, codes);
+    } else {
+      store(span, in_words(to<u8>(codes)));
     }
+  }
+
+  /// For codes of 8 bits or fewer, which come in a byte each.
+  template <int N, Access A> LOWP_INLINE void store(Span<N, A> span, InWords<N / 4> codes) const {
     using Bytes = Lanes<u8, N>;
+    auto w = codes.words;
+    if constexpr (Span<N, A>::is_in_words) {
+      if (width == 8) {
+        put(bytes, span, codes);
+        return;
+      }
+    }
     if constexpr (!Span<N, A>::is_whole) {
-      const auto lanes = lane_numbers<Lanes<i32, N>>();
-      codes = lanes < span.count ? codes : Lanes<u32, N>(0);
+      w &= generate<decltype(w)>([&](int k) LOWP_LAMBDA {
+        const int left = lowp::max(span.count - 4 * k, 0);
+        return left >= 4 ? ~0U : ~(~0U << 8 * left);
+      });
     }
     if (width == 4) {
-      const auto pairs = __builtin_bit_cast(Lanes<u16, N / 2>, to<u8>(codes));
-      put(bytes, nibble_bytes(span), pairs | (pairs >> 4));
+      w &= 0x0F0F0F0FU;
+      w |= w >> 4;
+      if constexpr (Span<N, A>::is_in_words) {
+        w &= 0x00FF00FFU;
+        w |= w >> 8;
+        put(bytes, nibble_bytes(span), InWords<1>{(w[0] & 0xFFFFU) | w[1] << 16});
+      } else {
+        put(bytes, nibble_bytes(span), __builtin_bit_cast(Lanes<u16, N / 2>, w));
+      }
       return;
     }
-    const auto w = __builtin_bit_cast(Lanes<u32, N / 4>, to<u8>(codes));
     const auto triples = __builtin_bit_cast(
         Bytes, (w & 0x3FU) | ((w >> 2) & 0xFC0U) | ((w >> 4) & 0x3F000U) | ((w >> 6) & 0xFC0000U));
     const auto dense = generate<Bytes>([&](int k) { return triples[(k / 3 * 4 + k % 3) % N]; });

@@ -16,17 +16,12 @@ public:
       : tile_(tile), packed_(scheme.packed(data)), scheme_(scheme), to_odd_(to_odd) {}
 
   template <class S> LOWP_INLINE Lanes<float, S::lanes> read(S span) const {
-    const u32 index = span.row * tile_.columns + span.column;
-    const u32 first_scale = tile_.rows == 1 ? 0 : tile_.first_scale(span.row);
-    const u32 run = tile_.by_column ? 0 : span.column / tile_.block;
-    const bool crosses_runs =
-        !tile_.by_column && span.column + span.count > (run + 1) * tile_.block;
-    if (crosses_runs || packed_.codes_to_boundary(index) != 0) [[unlikely]] {
+    if constexpr (S::is_whole) {
+      return read_whole(span);
+    } else {
+      // With a way for each layout, a product would not fit a GPU's registers.
       return read_one_by_one(span);
     }
-    return decode(packed_.load(moved_to(span, index)),
-                  tile_.by_column ? fetch(moved_to(span, first_scale + span.column))
-                                  : fetch(one_at(first_scale + run)).template in_lanes<S::lanes>());
   }
 
   template <class F> LOWP_INLINE void for_each(u32 row, u32 first, u32 end, F f) const {
@@ -48,6 +43,21 @@ public:
         tile_, row, first, end, [&](auto scales) LOWP_LAMBDA { return fetch(scales); }, read_run);
   }
 
+private:
+  template <class S> LOWP_INLINE Lanes<float, S::lanes> read_whole(S span) const {
+    const u32 index = span.row * tile_.columns + span.column;
+    const u32 first_scale = tile_.rows == 1 ? 0 : tile_.first_scale(span.row);
+    const u32 run = tile_.by_column ? 0 : span.column / tile_.block;
+    const bool crosses_runs =
+        !tile_.by_column && span.column + span.count > (run + 1) * tile_.block;
+    if (crosses_runs || packed_.codes_to_boundary(index) != 0) [[unlikely]] {
+      return read_one_by_one(span);
+    }
+    return decode(packed_.load(moved_to(span, index)),
+                  tile_.by_column ? fetch(moved_to(span, first_scale + span.column))
+                                  : fetch(one_at(first_scale + run)).template in_lanes<S::lanes>());
+  }
+
   /// Slow, but short and right for any span.
   template <class S> LOWP_INLINE Lanes<float, S::lanes> read_one_by_one(S span) const {
     const u32 first_scale = tile_.first_scale(span.row);
@@ -64,7 +74,6 @@ public:
     return weights;
   }
 
-private:
   template <class S> LOWP_INLINE auto fetch(S scales) const {
     return scheme_.decoding(scheme_.load(scales));
   }

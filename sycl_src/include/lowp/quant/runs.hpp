@@ -78,38 +78,41 @@ LOWP_INLINE void quantize_runs(cpu /*shape*/, Tile tile, u32 batch, u32 batches,
   }
 }
 
-/// GPU: `team` items take a run, in at most `steps` spans each.
+/// GPU: `team` items take a run. But one item takes a whole `Block`.
 template <class Element, u32 Block, class Codec>
-LOWP_INLINE void quantize_runs(gpu /*shape*/, Tile tile, u32 team, u32 steps, u8* data,
+LOWP_INLINE void quantize_runs(gpu /*shape*/, Tile tile, u32 team, u32 /*batches*/, u8* data,
                                const typename Element::Bits* x, const Scheme<Codec>& scheme) {
   constexpr u32 N = kLanes<gpu>;
   const Packed packed = scheme.packed(data);
-  ExtremesFinder<Lanes<u32, N>> finder(scheme.symmetric());
-  const auto choose_scale = [&](u32 items, bool active, u32 scale) LOWP_LAMBDA {
-    const auto stored = scheme.choose(across_team<gpu>(finder.lanes(), items, scheme.symmetric()));
-    if (active && (item_id() & (items - 1)) == 0) {
-      scheme.store(one_at(scale), stored);
-    }
-    return scheme.encoding(stored);
-  };
+  const auto values = flat_reader<Element>(x);
+  ExtremesFinder<u32> finder(scheme.symmetric());
   if constexpr (Block == 0) {
-    tile.by_column = false;
-    const Walk<gpu> walk(tile, team, steps);
-    walk.for_each([&](auto span) LOWP_LAMBDA { finder.add(flat_reader<Element>(x).read(span)); });
-    const auto by = choose_scale(team, walk.active, walk.scale);
-    walk.for_each([&](auto span) LOWP_LAMBDA {
-      packed.store(span, scheme.encode(flat_reader<Element>(x).read(span), by));
-    });
-  } else {
-    // One span for each item, which keeps it in registers.
-    const bool active = item_id() < tile.columns / N;
-    const Span<N, Access::checked> span{0, active ? item_id() * N : 0, N};
-    const auto values = flat_reader<Element>(x).read(span);
-    finder.add(values);
-    const auto by = choose_scale(Block / N, active, span.column / Block);
-    if (active) {
-      packed.store(span, scheme.encode(values, by));
+    const Walk<gpu> walk(tile, team);
+    walk.for_each([&](auto span) LOWP_LAMBDA { finder.add_each(values.read(span)); });
+    const auto stored = scheme.choose(across_team<gpu>(finder.lanes(), team, scheme.symmetric()));
+    if (walk.active && (item_id() & (team - 1)) == 0) {
+      scheme.store(one_at(walk.scale), stored);
     }
+    auto by = scheme.encoding(stored);
+    by.is_checked = true;
+    walk.for_each([&](auto span)
+                      LOWP_LAMBDA { packed.store(span, scheme.encode(values.read(span), by)); });
+  } else if (item_id() < tile.columns / Block) {
+    const auto span = [](u32 k) {
+      return Span<N, Access::checked>{0, item_id() * Block + k * N, N};
+    };
+    Lanes<float, N> held[Block / N];
+    unrolled<Block / N>([&](u32 k)
+                            LOWP_LAMBDA { finder.add_each(held[k] = values.read(span(k))); });
+    const auto stored = scheme.choose(finder.lanes());
+    scheme.store(one_at(item_id()), stored);
+    auto by = scheme.encoding(stored);
+    by.is_checked = true;
+    by.inverse = finder.lanes().above < kInfinityBits ? 0 : kQuietNan;
+    unrolled<Block / N>([&](u32 k) LOWP_LAMBDA {
+      // Battlemage would spill a longer block.
+      packed.store(span(k), scheme.encode(Block > 16 ? values.read(span(k)) : held[k], by));
+    });
   }
 }
 

@@ -2,6 +2,7 @@
 // back.
 #pragma once
 
+#include <lowp/divide.hpp>
 #include <lowp/element.hpp>
 #include <lowp/quant/codec.hpp>
 #include <lowp/quant/extremes.hpp>
@@ -42,8 +43,12 @@ template <class U> struct ScaleCodes {
 template <class F> struct Encoding {
   F factor;
   F zero_point;
+  /// GPU: the usual_reciprocal of a factor that divides.
+  F inverse = 0;
+  /// GPU: whether the values have been looked at. `inverse` is then NaN if one is not finite.
+  bool is_checked = false;
   template <int N> LOWP_INLINE Encoding<Lanes<F, N>> in_lanes() const {
-    return {factor, zero_point};
+    return {factor, zero_point, inverse};
   }
 };
 
@@ -63,9 +68,9 @@ template <class F> LOWP_INLINE F product_to_odd(F a, F b) {
   const F product = a * b;
   // The residual of a tiny product would underflow.
   const F boost = lowp::abs(b) < 1.0F ? F(0x1p40F) : F(1);
-  const F residual = lowp::fma(lowp::abs(a), lowp::abs(b) * boost, -(lowp::abs(product) * boost));
+  const F residual = lowp::fma(lowp::fabs(a), lowp::abs(b) * boost, -(lowp::fabs(product) * boost));
   const U truncated = residual < 0.0F ? as<u32>(product) - 1U : as<u32>(product);
-  return as<float>(residual < 0.0F || residual > 0.0F ? truncated | 1U : truncated);
+  return as<float>(lowp::fabs(residual) > 0.0F ? truncated | 1U : truncated);
 }
 
 template <class Codec> class Scheme {
@@ -78,7 +83,11 @@ template <class Codec> class Scheme {
 public:
   LOWP_INLINE Scheme(char* scales, char* extra, Format format, Options options)
       : scales_(scales), extra_(extra), format_(format), options_(options), codec_(format),
-        tensor_scale_(is_nvfp4() ? *pointer_to<float>(extra) : 1.0F) {}
+        tensor_scale_(is_nvfp4() ? *pointer_to<float>(extra) : 1.0F),
+        scale_widener_(is_nvfp4()                ? kBlockScale
+                       : !options.short_scales   ? formats::float32
+                       : options.bfloat16_scales ? formats::bfloat16
+                                                 : formats::float16) {}
 
   LOWP_INLINE bool symmetric() const { return !kInteger || options_.symmetric; }
 
@@ -94,7 +103,7 @@ public:
       return {choose_mx(extremes.above), 0};
     }
     if (is_nvfp4()) {
-      const auto scale = as<float>(extremes.above) / 6.0F / tensor_scale_;
+      const auto scale = math::divide(as<float>(extremes.above), 6.0F, tensor_scale_);
       return {narrow(lowp::max(scale, 0x1p-6F), kBlockScale, true), 0};
     }
     return choose_scaled(extremes);
@@ -123,11 +132,7 @@ public:
     }
     const auto scale = options_.short_scales ? as<u32>(widened(get(pointer_to<u16>(scales_), span)))
                                              : get(pointer_to<u32>(scales_), span);
-    if (!has_zero_point()) {
-      return {scale, 0};
-    }
-    return {scale, format_.width() == 16 ? get(pointer_to<u16>(extra_), span)
-                                         : get(pointer_to<u8>(extra_), span)};
+    return {scale, load_zero_point(span)};
   }
 
   template <class U> LOWP_INLINE Encoding<Like<float, U>> encoding(ScaleCodes<U> stored) const {
@@ -138,21 +143,37 @@ public:
       return {stored.scale == kMxNan ? F(kQuietNan) : as<float>(bits), 0};
     }
     if (is_nvfp4()) {
-      const F factor = (1.0F / tensor_scale_) / widen(stored.scale, kBlockScale);
+      const F factor = math::divide(F(1), tensor_scale_, widen(stored.scale, kBlockScale));
       return {factor < kInfinity ? factor : F(0), 0};
     }
-    return {as<float>(stored.scale), zero_point(stored)};
+    const F scale = as<float>(stored.scale);
+    return {scale, zero_point(stored),
+            generate<F>([&](int k) LOWP_LAMBDA { return math::usual_reciprocal(lane(scale, k)); })};
   }
 
-  template <class F, class G> LOWP_INLINE Like<u32, F> encode(F x, Encoding<G> by) const {
-    return encode_after(x, by, [](F scaled) LOWP_LAMBDA { return scaled; });
-  }
-
-  /// With stochastic rounding. `noise` is uniform over its 32 bits.
-  template <class F, class G>
-  LOWP_INLINE Like<u32, F> encode(F x, Encoding<G> by, Like<u32, F> noise) const {
-    return encode_after(
-        x, by, [&](F scaled) LOWP_LAMBDA { return round_stochastically(codec_, scaled, noise); });
+  /// The codes of a span. With `noise`, which is uniform over its 32 bits, rounding is stochastic.
+  template <class F, class G, class... Noise>
+  LOWP_INLINE auto encode(F x, Encoding<G> by, Noise... noise) const {
+    if constexpr (lane_count<F> != kGpuLanes) {
+      return encode_any(x, by, noise...);
+    } else {
+      // Where quotient_by is not exact, the quotient is below 2^-52, and any rounding makes it 0.
+      const F scaled =
+          divides() ? math::quotient_by(x, by.factor, by.inverse) : times_factor(x, by);
+      if (by.is_checked ? may_hold_nan(by.inverse) : may_hold_nan(scaled)) [[unlikely]] {
+        const auto one = [&](float value, float factor, float zero_point,
+                             auto... bits) LOWP_LAMBDA {
+          return encode_any(value, Encoding<float>{factor, zero_point}, bits...);
+        };
+        const auto codes = lane_by_lane<Like<u32, F>>(one, x, by.factor, by.zero_point, noise...);
+        if constexpr (kInteger) {
+          return codes;
+        } else {
+          return in_words(to<u8>(codes));
+        }
+      }
+      return codec_.encode_numbers(rounded(scaled, noise...), by.zero_point);
+    }
   }
 
   template <class U> LOWP_INLINE Decoding<Like<float, U>> decoding(ScaleCodes<U> stored) const {
@@ -169,12 +190,36 @@ public:
     return {zero_point(stored), 1, as<float>(stored.scale)};
   }
 
+  /// GPU: decoding(load(one_at(index))) with no branch on the type of the scale, for a product's
+  /// inner loop. An infinite scale becomes NaN.
+  LOWP_INLINE Decoding<float> quick_decoding(u32 index) const {
+    if (options_.scaling == Scaling::mx) {
+      return decoding(load(one_at(index)));
+    }
+    if (is_nvfp4()) {
+      return {0, scale_widener_.checked(u32{pointer_to<u8>(scales_)[index]} << 24), tensor_scale_};
+    }
+    // A scale of 16 bits is read twice, and the widener drops the lower copy.
+    const u32 second = options_.short_scales ? 0 : 1;
+    const u16* const halves = pointer_to<u16>(scales_) + (index << second);
+    const float scale = scale_widener_.checked(u32{halves[second]} << 16 | halves[0]);
+    return {zero_point(ScaleCodes<u32>{0, load_zero_point(one_at(index))}), 1, scale};
+  }
+
   /// The values of `codes`, rounded to nearest or to odd.
   template <class U, class G>
   LOWP_INLINE Like<float, U> decode(U codes, Decoding<G> by, bool to_odd = false) const {
-    using F = Like<float, U>;
-    const F value = codec_.decode(codes);
-    const F exact = (kInteger ? value - by.zero_point : value) * by.exact;
+    return times_scale(unscaled(codes), by, to_odd);
+  }
+
+  /// The two steps of `decode`.
+  template <class U> LOWP_INLINE Like<float, U> unscaled(U codes) const {
+    return codec_.decode(codes);
+  }
+  template <class F, class G>
+  LOWP_INLINE F times_scale(F value, Decoding<G> by, bool to_odd) const {
+    const F exact =
+        kInteger ? lowp::fma(value, by.exact, -by.zero_point * by.exact) : value * by.exact;
     // A product with a power of two is exact already.
     const bool direct = !to_odd || options_.scaling == Scaling::mx;
     return direct ? exact * by.scale : product_to_odd(exact, F(by.scale));
@@ -185,17 +230,39 @@ private:
   LOWP_INLINE bool has_byte_scales() const { return options_.scaling == Scaling::mx || is_nvfp4(); }
   LOWP_INLINE bool has_zero_point() const { return kInteger && options_.has_zero_point; }
 
+  template <class S> LOWP_INLINE Lanes<u32, S::lanes> load_zero_point(S span) const {
+    if (!has_zero_point()) {
+      return 0;
+    }
+    return format_.width() == 16 ? get(pointer_to<u16>(extra_), span)
+                                 : get(pointer_to<u8>(extra_), span);
+  }
+
   template <class U> LOWP_INLINE Like<float, U> zero_point(ScaleCodes<U> stored) const {
     return kInteger ? codec_.decode(stored.zero_point) : Like<float, U>(0);
   }
 
-  /// The codes of `x`, which goes through `round` once it is scaled.
-  template <class F, class G, class Round>
-  LOWP_INLINE Like<u32, F> encode_after(F x, Encoding<G> by, Round round) const {
-    if (options_.scaling == Scaling::scaled) {
-      return codec_.encode(round(x / by.factor), by.zero_point);
+  LOWP_INLINE bool divides() const { return options_.scaling == Scaling::scaled; }
+
+  template <class F, class G> LOWP_INLINE static F times_factor(F x, Encoding<G> by) {
+    return x * by.factor * pow2(kMxFractionBits);
+  }
+
+  /// `scaled` itself, if the codec is to round it to nearest.
+  template <class F, class... Noise> LOWP_INLINE F rounded(F scaled, Noise... noise) const {
+    if constexpr (sizeof...(noise) == 0) {
+      return scaled;
+    } else {
+      return round_stochastically(codec_, scaled, noise...);
     }
-    return codec_.encode(round(x * by.factor * pow2(kMxFractionBits)), 0.0F);
+  }
+
+  template <class F, class G, class... Noise>
+  LOWP_INLINE Like<u32, F> encode_any(F x, Encoding<G> by, Noise... noise) const {
+    if (divides()) {
+      return codec_.encode(rounded(x / by.factor, noise...), by.zero_point);
+    }
+    return codec_.encode(rounded(times_factor(x, by), noise...), 0.0F);
   }
 
   /// Between float32 and the codes of a scale of 16 bits.
@@ -204,7 +271,7 @@ private:
                                     : lowp::encode(SoftHalf(), scale);
   }
   template <class U> LOWP_INLINE Like<float, U> widened(U codes) const {
-    return options_.bfloat16_scales ? BFloat16::decode(codes) : widen(codes, formats::float16);
+    return options_.bfloat16_scales ? BFloat16::decode(codes) : SoftHalf::decode(codes);
   }
 
   /// NaN or infinity among the values makes the scale NaN, and so does a scale past its type's
@@ -220,7 +287,7 @@ private:
       range = range * half + below * half;
       steps = (2.0F * steps + 1.0F) * half;
     }
-    F scale = range / steps;
+    F scale = math::divide(range, steps);
     scale = scale == 0.0F ? F(1) : scale;
     if (options_.short_scales) {
       // One that would round to zero becomes the smallest of its type.
@@ -229,7 +296,7 @@ private:
     scale = scale < kInfinity ? scale : F(kQuietNan);
     if constexpr (kInteger) {
       const F middle = codec_.highest_code() - codec_.largest();
-      const F zero_point = symmetric() ? middle : codec_.lowest_code() + below / scale;
+      const F zero_point = symmetric() ? middle : codec_.lowest_code() + math::divide(below, scale);
       return {as<u32>(scale), codec_.encode(zero_point, 0.0F)};
     } else {
       return {as<u32>(scale), 0};
@@ -243,7 +310,8 @@ private:
     if (options_.mode == ScaleMode::rceil) {
       // ceil(log2(ratio)) with the logarithm rounded to float32 first, as torchao has it: a ratio
       // a few ulps above a power of two stays at that power. Near one, log2(1 + f) is f log2(e).
-      const auto ratio = as<float>(largest) / (codec_.largest() * pow2(-kMxFractionBits));
+      const auto ratio =
+          math::divide(as<float>(largest), codec_.largest() * pow2(-kMxFractionBits));
       const auto tiny = ratio < 0x1p-126F;
       const U bits = as<u32>(tiny ? ratio * 0x1p64F : ratio);
       exponent = as<i32>(bits >> 23) - (tiny ? I(64) : I(0));
@@ -271,7 +339,25 @@ private:
   Options options_;
   Codec codec_;
   float tensor_scale_;
+  SubnormalWidener scale_widener_;
 };
+
+/// The scheme, with constants in place of the options that are the same for every format of this
+/// Scaling, so that the compiler can fold them.
+template <Scaling Fixed, class Codec>
+LOWP_INLINE Scheme<Codec> scheme_of(char* scales, char* extra, u32 element, u32 word) {
+  Options options(word);
+  options.scaling = Fixed;
+  options.unpacked = false;
+  options.symmetric |= Fixed != Scaling::scaled;
+  if constexpr (Fixed == Scaling::nvfp4) {
+    return {scales, extra, formats::float4_e2m1fn, options};
+  } else if constexpr (Fixed == Scaling::mx && std::is_same_v<Codec, IntegerCodec>) {
+    return {scales, extra, {0, 8, 0, Kind::signed_int}, options};
+  } else {
+    return {scales, extra, Format::unpack(element), options};
+  }
+}
 
 } // namespace lowp::quant
 
@@ -281,3 +367,6 @@ private:
 #define LOWP_SCHEME(Codec)                                                                         \
   lowp::quant::Scheme<Codec>(LOWP_AT(char, scales), LOWP_AT(char, extra),                          \
                              lowp::Format::unpack(element), lowp::quant::Options(options))
+#define LOWP_FIXED_SCHEME(scaling, Codec)                                                          \
+  lowp::quant::scheme_of<lowp::Scaling::scaling, Codec>(LOWP_AT(char, scales),                     \
+                                                        LOWP_AT(char, extra), element, options)

@@ -72,36 +72,4 @@ LOWP_INLINE void for_each_run(Tile tile, u32 row, u32 column, u32 end, Fetch fet
   }
 }
 
-/// Calls f(span, fetch(span of scales)) for this item's spans, none of which crosses the end of a
-/// run. A GPU copies a run's one scale into all lanes, so that `f` is compiled only once.
-template <class Shape, class Fetch, class F>
-LOWP_INLINE void for_each_scaled_span(Tile tile, bool streaming, Fetch fetch, F f) {
-  if constexpr (is_cpu<Shape>) {
-    for_each_segment(tile, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
-      for_each_run(tile, row, column, end, fetch,
-                   [&](u32 first, u32 stop, auto scales_of) LOWP_LAMBDA {
-                     for_each_span(first, stop, !tile.by_column && streaming,
-                                   [&](auto span) LOWP_LAMBDA { f(span, scales_of(span)); });
-                   });
-    });
-  } else {
-    constexpr u32 N = kLanes<Shape>;
-    const u32 length = tile.by_column ? tile.columns : tile.block;
-    const u32 spans_in_run = ceil_div(length, N);
-    const u32 runs_in_row = tile.rows == 1 ? 1 : ceil_div(tile.columns, length);
-    const u32 unit = item_id() / spans_in_run;
-    const u32 row = tile.rows == 1 ? 0 : unit / runs_in_row;
-    const u32 run = unit - row * runs_in_row;
-    const u32 column = run * length + (item_id() - unit * spans_in_run) * N;
-    const u32 stop = lowp::min((run + 1) * length, tile.columns);
-    if (row < tile.rows && column < stop) {
-      const u32 first_scale = tile.rows == 1 ? 0 : tile.first_scale(row);
-      const Span<N, Access::checked> span{0, row * tile.columns + column,
-                                          static_cast<int>(lowp::min(stop - column, N))};
-      f(span, tile.by_column ? fetch(moved_to(span, first_scale + column))
-                             : fetch(one_at(first_scale + run)).template in_lanes<N>());
-    }
-  }
-}
-
 } // namespace lowp::quant

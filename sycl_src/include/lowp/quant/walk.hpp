@@ -1,4 +1,4 @@
-// How the items of a reduction divide a tile among themselves.
+// How the items of a launch divide a tile among themselves.
 #pragma once
 
 #include <lowp/quant/tile.hpp>
@@ -40,7 +40,7 @@ template <class Shape, u32 N = kLanes<Shape>> struct Walk {
     } else {
       stride = team * N;
       const u32 pieces = ceil_div(tile.block, stride * steps);
-      const u32 unit = item_id() / team;
+      const u32 unit = team_number(team);
       const u32 row = unit / pieces / tile.runs_in_row();
       const u32 run = unit / pieces % tile.runs_in_row();
       const u32 column = run * tile.block + unit % pieces * stride * steps;
@@ -53,6 +53,17 @@ template <class Shape, u32 N = kLanes<Shape>> struct Walk {
     }
   }
 
+  /// Where each run has a scale of its own, and one team takes all of it.
+  LOWP_INLINE Walk(Tile tile, u32 team) : stride(team * N), scale(team_number(team)) {
+    const u32 row = tile.rows == 1 ? 0 : scale / tile.runs_in_row();
+    const u32 column = (tile.rows == 1 ? scale : scale - row * tile.runs_in_row()) * tile.block;
+    active = row < tile.rows && column < tile.columns;
+    first = row * tile.columns + column + (item_id() & (team - 1)) * N;
+    end = active ? row * tile.columns + lowp::min(column + tile.block, tile.columns) : 0;
+  }
+
+  LOWP_INLINE static u32 team_number(u32 team) { return item_id() >> (31 - __builtin_clz(team)); }
+
   template <class F> LOWP_INLINE void for_each(F f) const {
 #pragma nounroll
     for (u32 index = first; index < end; index += stride) {
@@ -60,5 +71,26 @@ template <class Shape, u32 N = kLanes<Shape>> struct Walk {
     }
   }
 };
+
+/// Calls f(span, fetch(span of scales)) for this item's spans, none of which crosses the end of a
+/// run. A GPU item's are those of a Walk, and so all have the same scales. It copies a run's one
+/// scale into all lanes, so that `f` is compiled only once.
+template <class Shape, class Fetch, class F>
+LOWP_INLINE void for_each_scaled_span(Tile tile, u32 team, bool streaming, Fetch fetch, F f) {
+  if constexpr (is_cpu<Shape>) {
+    for_each_segment(tile, [&](u32 row, u32 column, u32 end) LOWP_LAMBDA {
+      for_each_run(tile, row, column, end, fetch,
+                   [&](u32 first, u32 stop, auto scales_of) LOWP_LAMBDA {
+                     for_each_span(first, stop, !tile.by_column && streaming,
+                                   [&](auto span) LOWP_LAMBDA { f(span, scales_of(span)); });
+                   });
+    });
+  } else if (const Walk<gpu> walk(tile, team, kGpuRunSteps); walk.active) {
+    const Span<kGpuLanes, Access::checked> scales{0, walk.scale, static_cast<int>(walk.width)};
+    const auto by =
+        tile.by_column ? fetch(scales) : fetch(one_at(walk.scale)).template in_lanes<kGpuLanes>();
+    walk.for_each([&](auto span) LOWP_LAMBDA { f(span, by); });
+  }
+}
 
 } // namespace lowp::quant

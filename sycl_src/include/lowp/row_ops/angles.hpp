@@ -88,8 +88,9 @@ struct Frequencies {
       // An infinite factor stops the rotation, and must not make NaN of the remainder.
       const auto finite = [](auto f) LOWP_LAMBDA { return lowp::clamp(f, -0x1p126F, 0x1p126F); };
       const V factor = lanewise<Shape>(finite, factors.load<Shape>(span));
-      const V quotient = high / factor;
-      low = (lowp::fma(-quotient, factor, high) + low) / factor;
+      const auto divide = [](auto n, auto d) LOWP_LAMBDA { return math::divide(n, d); };
+      const V quotient = lanewise<Shape>(divide, high, factor);
+      low = lanewise<Shape>(divide, lowp::fma(-quotient, factor, high) + low, factor);
       high = quotient;
     }
     if constexpr (is_cpu<Shape>) {

@@ -18,6 +18,8 @@ template <class Element> class LongRow {
   static constexpr u32 kStretch = 256;
 
 public:
+  using Shape = cpu;
+  static constexpr bool kCoarse = false;
   using Stat = float;
   /// sum_and_write keeps this many of its terms, and computes the others twice.
   static constexpr u32 kKept = 32 * kStretch;
@@ -199,6 +201,8 @@ LOWP_INLINE void for_long_rows(Grid grid, Op op, Target<Element> out, Source<Ele
 /// output are arrays with an entry for each column.
 class ShortRows {
 public:
+  using Shape = cpu;
+  static constexpr bool kCoarse = false;
   using Stat = CpuFloats;
 
   LOWP_INLINE ShortRows(CpuFloats* out, u32 columns) : out_(out), columns_(columns) {}

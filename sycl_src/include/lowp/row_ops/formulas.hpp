@@ -3,13 +3,16 @@
 // A Row is a LongRow or ShortRows (cpu.hpp), or a TeamRow (gpu.hpp). It calls a function `f`, which
 // is generic over lanes, with the values of `inputs` at each column:
 //
+//   Shape                          its launch shape
+//   kCoarse                        whether 18 bits are enough for a term, and worth the saving
 //   Stat                           a number for each row: float, or lanes where a lane is a row
 //   length()                       the number of columns, as a float
 //   largest(f, inputs...)          the largest f(values...) that is not NaN, or -infinity
 //   sums<K>(f, inputs...)          K sums, to which f(sums, values...) adds its terms
 //   write(f, inputs...)            out = f(values...)
-//   sum_and_write(f, g, inputs...) out = f(values...) * g(the sum of all f(values...))
-//   any(condition)                 whether it holds for any of the rows that run in step with this
+//   sum_and_write(f, g, inputs...) out = f(values...) * g(the sum of all f(values...)), for Powers
+//   f any(condition)                 whether it holds for any of the rows that run in step with
+//   this
 //
 // Rows that run in step repeat a pass if one of them needs it. The others then get the same numbers
 // as before. The order of a sum follows from the length alone. So no row affects another's bits.
@@ -28,6 +31,20 @@ template <class F> LOWP_INLINE Like<i32, F> exponent_of(F x) {
 /// -x, for a number that is kept from one pass to the next. Intel's CPU driver takes a true
 /// negation to be the same in all items, and after a barrier gives them all the last item's.
 template <class F> LOWP_INLINE F minus(F x) { return 0.0F - x; }
+
+/// n / d, for d in [1, 2^120]. A GPU gives NaN for an infinite n.
+template <class Row, class F> LOWP_INLINE F divided(F n, std::type_identity_t<F> d) {
+  return is_cpu<typename Row::Shape> ? n / d : math::quotient(n, d);
+}
+
+/// 1 / sqrt(x) within 2 ulp, for a normal x or NaN.
+template <class Row, class F> LOWP_INLINE F inverse_root(F x) {
+  if constexpr (is_cpu<typename Row::Shape>) {
+    return 1.0F / lowp::sqrt(x);
+  } else {
+    return math::near_inverse_root(x);
+  }
+}
 
 /// layer_norm if `Centred`, and else rms_norm.
 ///
@@ -62,9 +79,9 @@ template <bool Centred> struct Norm {
 #pragma nounroll
     for (int retries = 0;; ++retries) {
       const auto sums = row.template sums<Centred ? 2 : 1>(add_terms, x);
-      square = sums.of[0] / row.length();
+      square = divided<Row>(sums.of[0], row.length());
       if constexpr (Centred) {
-        mean = sums.of[1] / row.length();
+        mean = divided<Row>(sums.of[1], row.length());
       }
       const auto needs_zoom = zooms == 0 && !(square >= 0x1p-80F && square <= 0x1p90F);
       const auto needs_pivot = !needs_zoom && mean * mean > 0.6F * square;
@@ -84,7 +101,7 @@ template <bool Centred> struct Norm {
     // The floor makes zeros of a constant row if eps is 0 or was zoomed away. square - square is
     // NaN for a row that holds an infinity, and else 0.
     const Stat variance = lowp::fma(minus(mean), mean, square) + (square - square);
-    const Stat factor = 1.0F / lowp::sqrt(lowp::max(variance + eps * zoom * zoom, 0x1p-126F));
+    const Stat factor = inverse_root<Row>(lowp::max(variance + eps * zoom * zoom, 0x1p-126F));
     const Stat offset = minus(mean) * factor;
     const auto result = [&](auto value, auto w, [[maybe_unused]] auto... b) LOWP_LAMBDA {
       if constexpr (Centred) {
@@ -97,17 +114,28 @@ template <bool Centred> struct Norm {
   }
 };
 
-/// e^d * 2^32 for d < 1, within 2^-22 + |d| * 2^-28. The factor keeps every term that matters clear
-/// of underflow, and the result is exactly 0 from -110.2 down. That saves math::exp's last steps.
-template <class F> LOWP_INLINE F raised_exp(F d) {
-  constexpr float kShifter = math::Exponential<F>::kShifter + 32.0F;
-  const F z = lowp::max(d, -110.2F);
-  const F shifted = lowp::fma(z, 0x1.715476p0F, kShifter);
-  const F r = lowp::fma(shifted - kShifter, -math::kLn2, z);
-  // For |r| <= 0.3467. Error 2^-23.3.
-  return math::polynomial(r, 1.0F, 0x1.fffff6p-1F, 0x1.fffdc4p-2F, 0x1.555a6cp-3F, 0x1.573abap-5F,
-                          0x1.0fa806p-7F) *
-         as<float>(as<u32>(shifted) << 23);
+/// e^d * 2^32, for d = exponent(values...) below 1. The factor keeps every term that matters clear
+/// of underflow, and the result is exactly 0 from kLowest down. That saves math::exp's last steps.
+template <bool Coarse, class Exponent> struct Powers {
+  static constexpr float kLowest = -110.2F;
+  Exponent exponent;
+
+  LOWP_INLINE auto operator()(auto... values) const {
+    return math::short_exp<32, Coarse>(lowp::max(exponent(values...), kLowest));
+  }
+
+  // For a GPU, each an instruction shorter: the sum with a power, and a power that is not NaN.
+  LOWP_INLINE float added_to(float sum, auto... values) const {
+    return math::short_exp<32, Coarse>(lowp::max(exponent(values...), kLowest), sum);
+  }
+  LOWP_INLINE float number(auto... values) const {
+    return math::short_exp<32, Coarse>(lowp::fmax(exponent(values...), kLowest));
+  }
+};
+
+template <bool Coarse, class Exponent>
+LOWP_INLINE Powers<Coarse, Exponent> powers(Exponent exponent) {
+  return {exponent};
 }
 
 /// One pass finds `top`, the largest logit x * scale + mask. The next takes e^(logit - top).
@@ -115,20 +143,36 @@ template <class F> LOWP_INLINE F raised_exp(F d) {
 struct Softmax {
   float scale;
 
+  /// Up to here, `top` is within 1/16 of the exact logit that it was rounded from.
+  static constexpr float kLargestNear = 0x1p20F;
+  template <class Stat> LOWP_INLINE static auto is_near(Stat top) {
+    return lowp::abs(top) <= kLargestNear;
+  }
+
+  /// A fully masked row has a sum of 0, and gives zeros.
+  template <class Row, class Stat> LOWP_INLINE static Stat factor_for(Stat sum) {
+    return sum > 0.0F ? divided<Row>(Stat(1.0F), sum) : sum;
+  }
+
+  /// (value * scale + m) * shrink - top.
+  template <class F, class Stat> LOWP_INLINE F past(F value, F m, Stat top, Stat shrink) const {
+    // mask - top, as the exact sum of two floats (Knuth). `low` is NaN where `high` is infinite.
+    const F high = lowp::fma(m, shrink, minus(top));
+    const F taken = lowp::fma(m, minus(shrink), high);
+    const F low = lowp::fma(m, shrink, taken - high) - (top + taken);
+    return lowp::fma(value, scale * shrink, high) + lowp::max(F(-0x1p127F), low);
+  }
+
   template <class Row, class X, class M> LOWP_INLINE void operator()(Row& row, X x, M mask) const {
     using Stat = typename Row::Stat;
-    // A fully masked row has a sum of 0, and gives zeros.
-    const auto reciprocal = [](Stat sum) LOWP_LAMBDA { return sum > 0.0F ? 1.0F / sum : sum; };
-    // Up to here, `top` is within 1/16 of the exact logit that it was rounded from.
-    const auto is_near = [](Stat top) LOWP_LAMBDA { return lowp::abs(top) <= 0x1p20F; };
+    const auto reciprocal = [](Stat sum) LOWP_LAMBDA { return factor_for<Row>(sum); };
     Stat top;
-    if (!mask.is_given()) {
-      top = row.largest([&](auto value) LOWP_LAMBDA { return value * scale; }, x);
+    if (!mask.is_given() && scale > 0.0F) {
+      top = row.largest([](auto value) LOWP_LAMBDA { return value; }, x) * scale;
       if (!row.any(!is_near(top))) [[likely]] {
-        const auto power = [&](auto value) LOWP_LAMBDA {
-          return raised_exp(lowp::fma(value, scale, minus(top)));
-        };
-        row.sum_and_write(power, reciprocal, x);
+        const auto past_top = [&](auto value)
+                                  LOWP_LAMBDA { return lowp::fma(value, scale, minus(top)); };
+        row.sum_and_write(powers<Row::kCoarse>(past_top), reciprocal, x);
         return;
       }
     } else {
@@ -141,13 +185,8 @@ struct Softmax {
     Stat shrink = 1.0F;
     Stat grow = 1.0F;
     Stat rest = 0.0F;
-    const auto past_top = [&](auto value, auto m) LOWP_LAMBDA {
-      // mask - top, as the exact sum of two floats (Knuth). `low` is NaN where `high` is infinite.
-      const auto high = lowp::fma(m, shrink, minus(top));
-      const auto taken = lowp::fma(m, minus(shrink), high);
-      const auto low = lowp::fma(m, shrink, taken - high) - (top + taken);
-      return lowp::fma(value, scale * shrink, high) + lowp::max(decltype(low)(-0x1p127F), low);
-    };
+    const auto past_top = [&](auto value, auto m)
+                              LOWP_LAMBDA { return past(value, m, top, shrink); };
     if (const auto is_far = !is_near(top); row.any(is_far)) [[unlikely]] {
       const int bits = lowp::clamp(exponent_of(scale) + 3, 3, 126);
       shrink = is_far ? Stat(pow2(-bits)) : shrink;
@@ -159,9 +198,9 @@ struct Softmax {
       rest = row.largest(past_top, x, mask);
       rest = is_far && rest > -kInfinity ? rest : Stat(0.0F);
     }
-    const auto power = [&](auto value, auto m)
-                           LOWP_LAMBDA { return raised_exp((past_top(value, m) - rest) * grow); };
-    row.sum_and_write(power, reciprocal, x, mask);
+    const auto exponent = [&](auto value, auto m)
+                              LOWP_LAMBDA { return (past_top(value, m) - rest) * grow; };
+    row.sum_and_write(powers<Row::kCoarse>(exponent), reciprocal, x, mask);
   }
 };
 

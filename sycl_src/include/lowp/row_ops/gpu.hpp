@@ -1,6 +1,7 @@
 // The Row (see formulas.hpp) of the GPU shape, where a team of items shares a row.
 #pragma once
 
+#include <lowp/encode_span.hpp>
 #include <lowp/row_ops/grid.hpp>
 #include <lowp/team.hpp>
 
@@ -11,14 +12,13 @@ namespace lowp::row_ops {
 /// step, since a barrier is for the whole group.
 template <class Element> class TeamRow {
   static constexpr u32 N = sizeof(typename Element::Bits) == 4 ? kGpuWideLanes : kGpuLanes;
-  /// A team folds in two stages, of at most this many values each.
-  static constexpr u32 kStage = 16;
-  static_assert(kStage * kStage >= kMaxTeamGroup);
 
 public:
+  using Shape = gpu;
+  static constexpr bool kCoarse = sizeof(typename Element::Bits) == 2;
   using Stat = float;
   struct Shared {
-    u32 slots[2][kMaxTeamGroup];
+    TeamSlots slots;
     /// The number of the last call of `any` whose condition held.
     u32 vote;
   };
@@ -44,13 +44,18 @@ public:
     return result;
   }
 
+  /// Folds a number of each member.
+  template <class Combine> LOWP_INLINE float fold(float v, Combine combine) const {
+    return fold_team(shared_->slots, team_, v, combine);
+  }
+
   template <class F, class... In> LOWP_INLINE float largest(F f, In... inputs) const {
     float best = -kInfinity;
     for_each_span([&](auto span) LOWP_LAMBDA {
-      const auto take = [&](auto... values) LOWP_LAMBDA { best = lowp::max(best, f(values...)); };
+      const auto take = [&](auto... values) LOWP_LAMBDA { best = lowp::fmax(best, f(values...)); };
       for_each_lane<span.lanes>(take, inputs.template load<gpu>(span)...);
     });
-    return fold_team(best, -kInfinity, Max());
+    return fold(best, Max());
   }
 
   template <int K, class F, class... In> LOWP_INLINE Sums<float, K> sums(F f, In... inputs) const {
@@ -62,8 +67,7 @@ public:
       unrolled<K>([&](int k) LOWP_LAMBDA { running[k].add(part.of[k]); });
     });
     Sums<float, K> result;
-    unrolled<K>([&](int k)
-                    LOWP_LAMBDA { result.of[k] = fold_team(running[k].total, 0.0F, Plus()); });
+    unrolled<K>([&](int k) LOWP_LAMBDA { result.of[k] = fold(running[k].total, Plus()); });
     return result;
   }
 
@@ -76,12 +80,31 @@ public:
     }
   }
 
+  /// The sum of Powers.
+  template <class F, class... In> LOWP_INLINE float sum(F f, In... inputs) const {
+    const auto add = [&](auto& part, auto... values)
+                         LOWP_LAMBDA { part.of[0] = f.added_to(part.of[0], values...); };
+    return sums<1>(add, inputs...).of[0];
+  }
+
+  /// out = f(values...) * factor, for Powers that give NaN only if the factor is NaN too.
+  template <class F, class... In>
+  LOWP_INLINE void write_times(F f, float factor, In... inputs) const {
+    if (writes_ && factor == factor) {
+      const auto product = [&](auto... values) LOWP_LAMBDA { return f.number(values...) * factor; };
+      for_each_span([&](auto span) LOWP_LAMBDA {
+        out_.store(span, span_encoder(Element())(
+                             lanewise<gpu>(product, inputs.template load<gpu>(span)...)));
+      });
+    } else if (writes_) {
+      for_each_element(0, [&](auto span) LOWP_LAMBDA { out_.store(span, Element::nan_code()); });
+    }
+  }
+
   /// The terms are computed twice. That costs a GPU less than the registers to keep them would.
   template <class F, class G, class... In>
   LOWP_INLINE void sum_and_write(F f, G g, In... inputs) const {
-    const auto add = [&](auto& part, auto... values) LOWP_LAMBDA { part.of[0] += f(values...); };
-    const float factor = g(sums<1>(add, inputs...).of[0]);
-    write([&](auto... values) LOWP_LAMBDA { return f(values...) * factor; }, inputs...);
+    write_times(f, g(sum(f, inputs...)), inputs...);
   }
 
 private:
@@ -93,22 +116,18 @@ private:
     for (u32 column = member * N; column < whole; column += team_ * N) {
       f(Span<N, Access::checked>{0, column, N});
     }
+    for_each_element(whole, f);
+  }
+
+  template <class F> LOWP_INLINE void for_each_element(u32 first, F f) const {
 #pragma nounroll
-    for (u32 column = whole + member; column < columns_; column += team_) {
+    for (u32 column = first + (local_id() & (team_ - 1)); column < columns_; column += team_) {
       f(Span<1, Access::single>{0, column, 1});
     }
   }
 
   template <int Count, class F, class... V> LOWP_INLINE static void for_each_lane(F f, V... v) {
     unrolled<Count>([&](int k) LOWP_LAMBDA { f(lane(v, k)...); });
-  }
-
-  /// Each stage has its own slots, so the other's barrier lies between its reads and its next
-  /// write.
-  template <class Combine> LOWP_INLINE float fold_team(float v, float start, Combine f) const {
-    const u32 near = lowp::min(team_, kStage);
-    v = fold_items(shared_->slots[0], near, 1, v, start, f);
-    return fold_items(shared_->slots[1], ceil_div(team_, kStage), near, v, start, f);
   }
 
   Target<Element> out_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <lowp/any_element.hpp>
+#include <lowp/encode_span.hpp>
 #include <lowp/rows.hpp>
 
 // An array of rows is a buffer and its strides on three outer axes, in elements, fastest first.
@@ -81,13 +82,17 @@ template <class Element> struct Source {
     return {data + strides.offset(at) * element_bytes(element), strides, element};
   }
 
+  /// The same, without the first `columns` of each row.
+  LOWP_INLINE Source after(u32 columns) const {
+    return {data + u64{columns} * element_bytes(element), strides, element};
+  }
+
   /// The values of a span of the first row.
   template <class Shape, class S> LOWP_INLINE Lanes<float, S::lanes> load(S span) const {
     return with_element(element, [&]<class E>(E) LOWP_LAMBDA {
       const auto row = rows_of(pointer_to<typename E::Bits>(data), 0);
       if constexpr (!std::is_same_v<S, SplitSpan>) {
-        const auto decode = [](auto code) LOWP_LAMBDA { return E::decode(code); };
-        return lanewise<Shape>(decode, row.load(span));
+        return row.values(E(), span);
       } else if constexpr (std::is_same_v<E, BFloat16>) {
         const auto words =
             read<Lanes<u32, S::lanes / 2>>(reinterpret_cast<const u8*>(row.at(span)));
@@ -112,6 +117,9 @@ template <class Choice> struct Optional : Source<Choice> {
 
   LOWP_INLINE bool is_given() const { return this->element.word != 0; }
   LOWP_INLINE Optional from(RowIndex at) const { return {Source<Choice>::from(at), neutral}; }
+  LOWP_INLINE Optional after(u32 columns) const {
+    return {Source<Choice>::after(columns), neutral};
+  }
 
   template <class Shape, class S> LOWP_INLINE Lanes<float, S::lanes> load(S span) const {
     if (is_given()) {
@@ -131,9 +139,17 @@ template <class Element> struct Target {
     return {data + strides.offset(at) * element_bytes(element), strides, element};
   }
 
+  LOWP_INLINE Target after(u32 columns) const {
+    return {data + u64{columns} * element_bytes(element), strides, element};
+  }
+
   /// The codes nearest to `values`.
   template <class Shape, class V> LOWP_INLINE auto encoded(V values) const {
-    return lanewise<Shape>([&](auto value) LOWP_LAMBDA { return encode(element, value); }, values);
+    if constexpr (is_cpu<Shape>) {
+      return encode(element, values);
+    } else {
+      return encode_span(element, values);
+    }
   }
 
   /// Writes codes to a span of the first row.
