@@ -2,8 +2,10 @@
 
     python tools/gpu_code.py [REGEX] [--device tgllp|acm-g10|pvc|mtl|lnl|bmg]... [--in-turn]
 
-Prints SIMD width, instruction count and spilled bytes for each. Exits with 1 if a module does not
-compile or spills where it may not, and otherwise with 3 if a compiler could not be had.
+Prints SIMD width, instruction count and spilled bytes for each, and its instructions for a byte
+moved. For a product it prints those for a weight, with one, two and four rows of x. Exits with 1 if
+a module does not compile, passes its bound in gpu_budget.py or product_budget.py, or spills where
+it may not, and otherwise with 3 if a compiler could not be had.
 """
 
 from __future__ import annotations
@@ -22,6 +24,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import current_ocloc
+import product_budget
+from gpu_budget import JUDGED_DEVICES, bound_for, instructions_per_byte
+from gpu_listing import Listing, parse
 from unavailable import Unavailable, announce, exit_status
 
 from lowp_sycl.runtime.modules import BUILD_OPTIONS, Module, manifest
@@ -44,20 +49,45 @@ class Compiled:
     simd: int = 0
     instructions: int = 0
     spilled_bytes: int = 0
+    per_byte: float | None = None
+    bound: float | None = None
+    per_weight: product_budget.InnerLoops | None = None
+
+    @property
+    def spills_wrongly(self) -> bool:
+        # The current compiler changes from week to week, so most of its spills are only shown.
+        is_judged = self.device in INSTALLED or self._is_judged_product
+        return bool(self.spilled_bytes) and is_judged and not MAY_SPILL.search(self.module)
+
+    @property
+    def _is_judged_product(self) -> bool:
+        return self.device in JUDGED_DEVICES and self.module.startswith("linear_")
+
+    @property
+    def passes_bound(self) -> bool:
+        if self._is_judged_product:
+            return not product_budget.is_within_bounds(self.module, self.per_weight)
+        return self.bound is not None and (self.per_byte is None or self.per_byte >= self.bound)
 
     @property
     def is_sound(self) -> bool:
         if self.error or self.simd < 8 or not self.instructions:
             return False
-        # The current compiler changes from week to week, so its spills are shown but not judged.
-        is_excused = self.device not in INSTALLED or bool(MAY_SPILL.search(self.module))
-        return is_excused or not self.spilled_bytes
+        return not self.spills_wrongly and not self.passes_bound
 
     def __str__(self) -> str:
         if self.error:
             return f"{self.device}: FAILED {self.error}"
-        spills = f"{self.spilled_bytes:5d} spilled{'' if self.is_sound else '!'}"
-        return f"{self.device}: SIMD{self.simd:<2} {self.instructions:6d} instr {spills}"
+        cost = "    - a byte" if self.per_byte is None else f"{self.per_byte:5.1f} a byte"
+        if self.per_weight:
+            cost = " ".join(f"{figure:4.1f}" for figure in self.per_weight) + " a weight"
+        cost += "!" if self.passes_bound else " "
+        spills = f"{self.spilled_bytes:5d} spilled{'!' * self.spills_wrongly}"
+        return f"{self.device}: SIMD{self.simd:<2} {self.instructions:6d} instr {cost}{spills}"
+
+
+class CompileError(Exception):
+    """Holds the end of the compiler's output."""
 
 
 def gpu_modules(pattern: str = "") -> list[Module]:
@@ -74,7 +104,8 @@ def ocloc_for(device: str) -> list[str]:
     return ["ocloc"]
 
 
-def compile_for(module: Module, device: str) -> Compiled:
+def assembly(module: Module, device: str) -> tuple[str, int]:
+    """The text of the module's listing, and its SIMD width."""
     exact_division, wide_addresses = BUILD_OPTIONS["opencl"]
     options = [exact_division] * module.exact_division
     options += [wide_addresses] * (device in LARGE_ALLOCATIONS)
@@ -88,26 +119,34 @@ def compile_for(module: Module, device: str) -> Compiled:
             text=True,
             check=False,
         )
-        # The compiler may try several times; the last listing is the one that it kept.
+        # The compiler may try several times; the last listing is the one that it kept. A module
+        # with constant data also gets an empty kernel for its symbols.
         listings = sorted(Path(scratch).glob("*_entry_*.asm"), key=os.path.getmtime)
+        listings = [path for path in listings if f"_{module.name}" in path.read_text()[:200]]
         if done.returncode != 0 or not listings:
-            return Compiled(
-                module.name, device, " ".join((done.stdout + done.stderr).split()[-30:])
-            )
-        text = listings[-1].read_text()
+            raise CompileError(" ".join((done.stdout + done.stderr).split()[-30:]))
+        simd = re.search(r"_simd(\d+)_", listings[-1].name)
+        return listings[-1].read_text(), int(simd[1]) if simd else 0
 
-    def number(pattern: str, where: str) -> int:
-        found = re.search(pattern, where)
-        return int(found[1]) if found else 0
 
-    spilled = number(r"//\.spill size (\d+)", text)
+def summary(module: Module, device: str, listing: Listing) -> Compiled:
     return Compiled(
         module.name,
         device,
-        simd=number(r"_simd(\d+)_", listings[-1].name),
-        instructions=number(r"//\.instCount (\d+)", text),
-        spilled_bytes=spilled,
+        simd=listing.simd,
+        instructions=sum(len(block.instructions) for block in listing.blocks.values()),
+        spilled_bytes=listing.spilled_bytes,
+        per_byte=instructions_per_byte(module.name, listing),
+        bound=bound_for(module, device),
+        per_weight=product_budget.inner_loops(module.name, listing),
     )
+
+
+def compile_for(module: Module, device: str) -> Compiled:
+    try:
+        return summary(module, device, parse(*assembly(module, device)))
+    except CompileError as error:
+        return Compiled(module.name, device, str(error))
 
 
 def compile_all(jobs: Iterable[tuple[Module, str]]) -> Iterator[Compiled]:
@@ -153,7 +192,7 @@ def main() -> int:
         row = [next(results) for _ in targets[module]]
         unsound += not all(result.is_sound for result in row)
         print(f"{module.name:38}", " | ".join(map(str, row)), flush=True)
-    print(f"{len(modules)} modules, of which {unsound} failed or spilled where they may not")
+    print(f"{len(modules)} modules, of which {unsound} failed, or are marked with !")
     return 1 if unsound else exit_status() if len(devices) < len(wanted) else 0
 
 
