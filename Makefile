@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 KERNEL_SOURCES := $(shell find sycl_src cmake -type f -not -name '*.pyc') CMakeLists.txt
 CPP_SOURCES := $(shell find sycl_src tests -name '*.cpp' -o -name '*.hpp')
+RIG_SOURCES := $(shell find tools/rig -name '*.cpp' -o -name '*.hpp')
 # An editable install that keeps its build folder, so that only changed kernels are compiled.
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/kernels --editable
 
-.PHONY: run test test-slow test-driver test-packages lint tidy gpu-code ggml-hashes bench clean
+.PHONY: run test test-slow test-driver test-emulator test-packages nvidia-pack lint tidy gpu-code \
+  ggml-hashes bench clean
 
 # With the gguf package, which holds the codebooks of iq1 to iq3.
 run: $(VENV)/installed-models
@@ -25,6 +27,15 @@ test-driver: $(VENV)/installed-test
 	$(BIN)/python tools/gpu_driver.py
 	$(BIN)/python -m pytest -m driver tests/driver
 
+# Every GPU module on a strict emulator. JOBS takes the tool's arguments, such as a pattern.
+test-emulator: $(VENV)/installed-test
+	$(BIN)/python tools/gpu_results.py $(JOBS)
+	$(if $(JOBS),,$(BIN)/python -m pytest -m rig tests/rig)
+
+# For a machine with an NVIDIA GPU. NVIDIA_PACK takes the tool's arguments, such as --wide.
+nvidia-pack: $(VENV)/installed-models
+	$(BIN)/python tools/nvidia_pack.py dist/lowp_sycl_nvidia.tar.xz $(NVIDIA_PACK)
+
 # Installs the wheel, the sdist and the git repository into fresh environments.
 test-packages: $(VENV)/installed
 	tools/check_packages.sh $(BIN)/python $(PACKAGES)
@@ -33,7 +44,8 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	"$$($(BIN)/python cmake/conda_env.py icpx)/bin/compiler/clang-format" --dry-run -Werror $(CPP_SOURCES)
+	"$$($(BIN)/python cmake/conda_env.py icpx)/bin/compiler/clang-format" --dry-run -Werror \
+	  $(CPP_SOURCES) $(RIG_SOURCES)
 
 tidy: $(VENV)/tools
 	tools/tidy.sh "$$($(BIN)/python cmake/conda_env.py icpx)" $(filter %.cpp,$(CPP_SOURCES))

@@ -15,15 +15,24 @@ import os
 import sys
 from pathlib import Path
 
+#: The packages of each, and what the user is told about them.
 ENVIRONMENTS = {
     "icpx": (
-        "dpcpp_impl_linux-64=2025.3.2",
+        ["dpcpp_impl_linux-64=2025.3.2"],
         "Intel's DPC++ compiler; Intel's End User License Agreement for Developer Tools applies",
     ),
-    "pocl": ("pocl-cpu=7.1", "PoCL, an OpenCL device without fp16"),
-    "spirv": ("spirv-tools", "the SPIR-V validator"),
-    "llama": ("llama.cpp ==9222 cpu*", "llama.cpp and ggml"),
-    "level-zero": ("level-zero", "the Level Zero loader and its validation layer"),
+    "pocl": (["pocl-cpu=7.1"], "PoCL, an OpenCL device without fp16"),
+    "spirv": (["spirv-tools"], "the SPIR-V validator"),
+    "llama": (["llama.cpp ==9222 cpu*"], "llama.cpp and ggml"),
+    "level-zero": (["level-zero"], "the Level Zero loader and its validation layer"),
+    "rig": (
+        ["llvm-spirv-19", "llvm-tools=19", "opencl-headers>=2024.10"],
+        "LLVM and the OpenCL headers, for running the GPU modules without an Intel GPU",
+    ),
+    "cuda": (
+        ["cuda-cudart-dev_linux-64=12.4", "cuda-driver-dev_linux-64=12.4"],
+        "CUDA's headers and link stub; NVIDIA's End User License Agreement applies",
+    ),
 }
 
 
@@ -33,15 +42,15 @@ def cache_dir() -> Path:
 
 def prefix_of(name: str) -> Path:
     """Where the environment lives. A new pin gets a new folder."""
-    spec, _ = ENVIRONMENTS[name]
+    spec = " ".join(ENVIRONMENTS[name][0])
     return cache_dir() / f"{name}-{hashlib.sha256(spec.encode()).hexdigest()[:8]}"
 
 
-async def _install(spec: str, prefix: Path) -> None:
+async def _install(specs: list[str], prefix: Path) -> None:
     import rattler
 
     records = await rattler.solve(
-        ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
+        ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, prefix, show_progress=False)
 
@@ -55,15 +64,15 @@ def _announce(notice: str) -> None:
 
 
 def ensure(name: str) -> Path:
-    spec, what = ENVIRONMENTS[name]
+    specs, what = ENVIRONMENTS[name]
     prefix = prefix_of(name)
     prefix.mkdir(parents=True, exist_ok=True)
     done = prefix / ".complete"
     with open(prefix / ".lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not done.exists():
-            _announce(f"lowp_sycl: fetching {spec} into {prefix} ({what})")
-            asyncio.run(_install(spec, prefix))
+            _announce(f"lowp_sycl: fetching {', '.join(specs)} into {prefix} ({what})")
+            asyncio.run(_install(specs, prefix))
             done.touch()
     return prefix
 

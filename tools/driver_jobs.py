@@ -1,135 +1,94 @@
-"""What gpu_driver.py launches: the runner's cases, and the calls that have no case.
+"""What gpu_driver.py and gpu_results.py launch: the self-check, the runner's cases, and a model.
 
-    python tools/driver_jobs.py DEVICE LOG < NAMES
+    python tools/driver_jobs.py launch|judge|hash DEVICE LOG < NAMES
 
-runs the named jobs, and adds a line of JSON to LOG for each.
+runs the named jobs, and adds a line of JSON to LOG for each. "launch" is for a driver that executes
+nothing. The other modes are for the rig: "judge" compares each job's outputs with its reference,
+and "hash" only notes their hash, which takes less time.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
 import json
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import gguf
 import numpy as np
+from half_tile_case import HalfTile
+from model_case import ModelFile
 
-import lowp_sycl as lp
 from lowp_sycl.check import cases
-from lowp_sycl.check.cases.case import Case
+from lowp_sycl.check.cases.case import Case, NotApplicable
 from lowp_sycl.check.guards import Guarded
-from lowp_sycl.cli.main import main
-from lowp_sycl.dtypes.formats import resolve
-from lowp_sycl.ops.operand import new_operand
-from lowp_sycl.quant import faults
+from lowp_sycl.check.judge import digest
 from lowp_sycl.runtime import modules, self_check, settings, submission
 from lowp_sycl.runtime.context import Context, context_for, overridden
 
-Job = Callable[[Context], object]
-
+SELF_CHECK = "self_check"
 #: Before a module's name, this makes a job that only builds it.
 BUILD = "build "
+#: After a case's name, this runs it with LOWP_SYCL_FP16=emulated, which has modules of its own.
+EMULATED = " emulated"
 
 
-def _case(case: Case, context: Context) -> None:
-    case.path(context)
-    job = case.prepare(Guarded(context), case.inputs(0))
-    job.call()
-    job.read()
+@dataclass
+class Record:
+    job: str
+    modules: set[str]
+    hash: str | None = None
+    error: str | None = None
 
 
-def _emulated(job: Job, context: Context) -> None:
-    with overridden(fp16="emulated"):
-        job(context_for(context.queue))
+def _cases(exhaustive: bool) -> dict[str, Case]:
+    listed = [*cases.standard(), ModelFile(), HalfTile()]
+    listed += cases.exhaustive() if exhaustive else []
+    return {case.name: case for case in listed}
 
 
-def _self_check(context: Context) -> None:
-    """Its kernels, which a device that returns garbage never gets as far as."""
-    memory = context.allocate(1 << 12)
-    for name in "self_check_gpu", "self_check_half_gpu":
+def names(exhaustive: bool = False) -> list[str]:
+    plain = list(_cases(exhaustive))
+    with_half = [name for name in plain if "=f16" in name or name.startswith("FUSE")]
+    return [SELF_CHECK, *plain, *(name + EMULATED for name in with_half)]
+
+
+def _self_check(mode: str, context: Context) -> None:
+    if mode != "launch":
+        assert context.self_check.status == self_check.PASSED, context.self_check
+        return
+    # A device that returns garbage never gets past the first kernel.
+    memory = context.allocate(1 << 14)
+    for name in "self_check_gpu", "self_check_half_gpu", "self_check_packed_gpu":
         context.submit(context.kernel(name), [memory, self_check.NO_OFFSET], 64, 64, memory, 0)
     assert self_check.outcome(context.queue, settings.Settings()).status == self_check.FAILED
 
 
-def _arrays(context: Context) -> None:
-    """Filling and strided copying, in each width."""
-    for dtype in "uint8", "float16", "float32", "int64":
-        x = lp.zeros((5, 20, 70), dtype, device=context.queue)
-        for view in x.T, x[:, ::2, 1:], x[::-1, 0, ::3], x[0].T:
-            lp.asnumpy(view.copy())
-
-
-def _errors(context: Context) -> None:
-    for dtype in "float32", "float16", "bfloat16", "float8_e4m3fn":
-        x = lp.zeros((64, 256), dtype, device=context.queue)
-        for axis in None, 0, 1:
-            lp.error(x, x, axis=axis)
-        lp.error(x.reshape(-1, 2), x.reshape(-1, 2), axis=0)
-        lp.error(x, x, importance=np.ones(256, np.float32))
-
-
-def _codes(context: Context) -> None:
-    for name in "int4", "int8":
-        codes = lp.zeros((8, 64), name, device=context.queue)
-        lp.Quantized.from_codes(codes, name, np.float32(1)).codes  # noqa: B018
-    for dtype in "uint8", "int64":
-        faults.first_outside(context, new_operand(context, (64,), resolve(dtype)), (-1, 0, 1))
-
-
-def _mixed_types(context: Context) -> None:
-    """Pairs of types that the cases have only one way round, or not at all."""
-    wide = lp.zeros((8, 256), "float32", device=context.queue)
-    lp.cast(wide, "float32", saturate=True)
-    lp.cast(lp.zeros(8, "int64", device=context.queue), "float64")
-    for dtype in "float16", "bfloat16", "float8_e4m3fn":
-        narrow = lp.zeros((8, 256), dtype, device=context.queue)
-        lp.add(wide, narrow)
-        lp.div(wide, narrow)
-        for target in "float32", "bfloat16", "float8_e5m2":
-            lp.fuse(lambda x, target=target: lp.cast(x * 2, target))(narrow)
-        for name in ("int8", "float8_e4m3fn") if narrow.dtype.itemsize == 2 else ():
-            lp.quantize(narrow, name, axis=1, block_size=32)
-
-
-def _model(context: Context) -> None:
-    """Its tensors are in a file's mapping."""
-    writer = gguf.GGUFWriter("model.gguf", "llama")
-    for name in "token_embd", "blk.0.attn_q", "blk.0.ffn_down":
-        writer.add_tensor(f"{name}.weight", np.ones((32, 512), np.float16))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    device = "-b", context.caps.filter_string
-    output = io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-        status = main(["quantize", "model.gguf", "small.gguf", "q4_k", *device])
-    assert status == 0, output.getvalue()
-    for path in "model.gguf", "small.gguf":
-        for tensor in lp.load_gguf(path, device=context.queue).values():
-            lp.asnumpy(lp.dequantize(tensor) if isinstance(tensor, lp.Quantized) else tensor)
-
-
-def by_name() -> dict[str, Job]:
-    jobs: dict[str, Job] = {case.name: functools.partial(_case, case) for case in cases.standard()}
-    for job in _self_check, _arrays, _errors, _codes, _mixed_types, _model:
-        jobs[job.__name__.lstrip("_")] = job
-    # LOWP_SYCL_FP16=emulated has modules of its own.
-    for name, other in list(jobs.items()):
-        if "=f16" in name or other in (_arrays, _errors, _mixed_types) or name.startswith("FUSE"):
-            jobs[f"{name} emulated"] = functools.partial(_emulated, other)
-    return jobs
+def _case(mode: str, context: Context, case: Case, record: Record) -> None:
+    try:
+        case.path(context)
+    except NotApplicable:
+        if context.caps.fp16:
+            raise
+        return
+    guarded, inputs = Guarded(context), case.inputs(0)
+    job = case.prepare(guarded, inputs)
+    job.call()
+    outputs = job.read()
+    if mode != "launch":
+        record.hash = digest(outputs[name] for name in sorted(outputs))
+        record.error = guarded.broken_guard()
+    if mode == "judge":
+        record.error = record.error or case.judge(context, inputs, outputs).problem
 
 
 @contextlib.contextmanager
-def _watched(launched: set[str]) -> Iterator[None]:
+def _watched_in_python(launched: set[str]) -> Iterator[None]:
     """Notes the modules that are launched, and keeps garbage from steering any job: after each real
     copy to the host all its bits are set, which is how a kernel says that it found no fault."""
     submit, copy = Context.submit, submission.copy
@@ -151,25 +110,44 @@ def _watched(launched: set[str]) -> Iterator[None]:
         yield
 
 
-def _run(device: str, log: Path, names: list[str]) -> None:
-    context, jobs = context_for(device), by_name()
+@contextlib.contextmanager
+def _watched_by_the_rig(launched: set[str]) -> Iterator[None]:
+    """Notes the modules that the rig's driver has launched since the last job."""
+    try:
+        yield
+    finally:
+        listing = Path(os.environ["LOWP_RIG_LAUNCHES"])
+        launched.update(listing.read_text().replace("__sycl_kernel_", "").split())
+        listing.write_text("")
+
+
+def _run(mode: str, device: str, log: Path, jobs: list[str]) -> None:
+    os.environ["LOWP_RIG_LAUNCHES"] = f"{log}.launches"
+    context, by_name = context_for(device), _cases(exhaustive=True)
     if device.startswith("level_zero"):
         assert "libze_validation_layer" in Path("/proc/self/maps").read_text()
-    for name in names:
-        launched: set[str] = set()
-        error = None
+    watched = _watched_in_python if mode == "launch" else _watched_by_the_rig
+    for name in jobs:
+        record = Record(name, set())
         try:
-            with _watched(launched):
-                if name.startswith(BUILD):
+            with watched(record.modules):
+                if name == SELF_CHECK:
+                    _self_check(mode, context)
+                elif name.startswith(BUILD):
                     context.kernel(name.removeprefix(BUILD))
+                elif name.endswith(EMULATED):
+                    case = by_name[name.removesuffix(EMULATED)]
+                    with overridden(fp16="emulated"):
+                        _case(mode, context_for(context.queue), case, record)
                 else:
-                    jobs[name](context)
-                context.wait()
+                    _case(mode, context, by_name[name], record)
         except Exception as cause:
-            error = "".join(traceback.format_exception_only(cause)).strip()
+            record.error = "".join(traceback.format_exception_only(cause)).strip()
+        # If the device is lost, this ends the process.
+        context.wait()
         with log.open("a") as file:
-            print(json.dumps({"job": name, "modules": sorted(launched), "error": error}), file=file)
+            print(json.dumps(vars(record), default=sorted), file=file)
 
 
 if __name__ == "__main__":
-    _run(sys.argv[1], Path(sys.argv[2]), sys.stdin.read().splitlines())
+    _run(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.stdin.read().splitlines())

@@ -200,5 +200,5 @@ def test_a_wait_that_dpctl_would_abort_in():
 def test_the_tool_reports_an_error_and_a_crash():
     found = gpu_driver.launch("xe", "opencl", ["build absent", "build self_check_gpu"])
     assert found.errors == ["build absent: KeyError: 'absent'"]
-    found = gpu_driver.launch("xe", "cuda", ["model"])
-    assert found.errors[0] == "the process ended with status 1, in model"
+    found = gpu_driver.launch("xe", "cuda", ["self_check"])
+    assert found.errors[0] == "the process ended with status 1, in self_check"

@@ -1,10 +1,12 @@
 """examples/generate.py against a Llama forward pass in NumPy, with no cache."""
 
 import runpy
+import shutil
 
 import gguf
 import numpy as np
 import pytest
+from model_files import quantized_smollm2
 from toolkit import ROOT
 
 import lowp_sycl as lp
@@ -49,9 +51,16 @@ def decoded(tensors):
     return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}
 
 
-def test_smollm2_gives_the_references_greedy_tokens(example, tmp_path, capsys):
-    path = tmp_path / "smollm2.gguf"
-    runpy.run_path(str(ROOT / "examples/quantize_smollm2.py"))["make_f16"](path)
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """The files in F16 and in Q4_K_M."""
+    folder = tmp_path_factory.mktemp("smollm2")
+    yield quantized_smollm2(folder)
+    shutil.rmtree(folder)
+
+
+def test_smollm2_gives_the_references_greedy_tokens(example, smollm2, capsys):
+    path = smollm2[0]
     tensors = lp.load_gguf(path)
     tokenizer = example["tokenizer_of"](tensors.metadata)
     prompt = tokenizer.encode("Once upon a time, in a small village by the sea,").ids
@@ -64,7 +73,19 @@ def test_smollm2_gives_the_references_greedy_tokens(example, tmp_path, capsys):
 
     example["main"]([str(path), "--tokens", "1"])
     assert capsys.readouterr().out == "The capital of France is Paris\n"
-    path.unlink()
+
+
+def test_smollm2_in_q4_k_m_gives_the_references_text(example, smollm2, shape):
+    path = smollm2[1]
+    tensors = lp.load_gguf(path)
+    tokenizer = example["tokenizer_of"](tensors.metadata)
+    prompt = tokenizer.encode("The capital of France is").ids
+    steps = example["Llama"](tensors, 16).generate(prompt)
+    made = [next(steps) for _ in range(8)]
+    weights = decoded(gguf.GGUFReader(path).tensors)
+    logits = reference_logits(weights, prompt + made[:-1], heads=9, base=1e5, eps=1e-5)
+    assert list(logits[len(prompt) - 1 :].argmax(-1)) == made
+    assert tokenizer.decode(made).startswith(" Paris")
 
 
 def write_quantized(path, architecture="llama"):

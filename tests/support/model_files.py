@@ -3,12 +3,13 @@
 import filecmp
 import struct
 import subprocess
+import sys
 
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from toolkit import conda_prefix
+from toolkit import ROOT, conda_prefix
 
 from lowp_sycl.cli.main import main
 
@@ -176,3 +177,9 @@ def refusal(capsys, *arguments):
     assert out == ""
     assert err.count("\n") == 1
     return err
+
+
+def quantized_smollm2(folder):
+    """Runs the example, and gives its files in F16 and in Q4_K_M."""
+    subprocess.run([sys.executable, ROOT / "examples/quantize_smollm2.py", folder], check=True)
+    return folder / "smollm2-135m-f16.gguf", folder / "smollm2-135m-q4_k_m.gguf"

@@ -5,7 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from lowp_sycl.check.cases import casts, elementwise, fused, half, products, quantized, rows
+from lowp_sycl.check.cases import (
+    casts,
+    codes,
+    copies,
+    elementwise,
+    errors,
+    fused,
+    half,
+    products,
+    quantized,
+    rows,
+)
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.tensor_files import Part
 from lowp_sycl.errors import LowpValueError
@@ -17,7 +28,7 @@ _ALIASES = {"CLIP": "CLAMP", "CAST": "CPY", "LINEAR": "MUL_MAT", "MATMUL": "MUL_
 
 
 def standard() -> list[Case]:
-    kinds = (half, elementwise, casts, fused, quantized, rows, products)
+    kinds = (half, elementwise, casts, copies, fused, quantized, codes, errors, rows, products)
     return [case for kind in kinds for case in kind.standard()]
 
 

@@ -201,6 +201,8 @@ def standard() -> Iterator[Case]:
             yield _seeded(dtype, target, saturate=True)
             yield _seeded(dtype, target, rounding="toward_zero")
             yield _seeded(dtype, target, saturate=True, rounding="stochastic")
+    yield _seeded(FLOAT32, FLOAT32, saturate=True)
+    yield _seeded(DTYPES["int64"], FLOAT64)
     for dtype, target in itertools.permutations(_ALL, 2):
         if dtype.width == target.width and (dtype.itemsize > 1 or FP8 in (dtype, target)):
             yield Bitcast(dtype, target)

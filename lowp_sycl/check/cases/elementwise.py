@@ -171,20 +171,21 @@ class Elementwise(Case):
 
 
 class Mixed(Case):
-    """Arithmetic between a narrow array and a float32 array, or a Python scalar."""
+    """Arithmetic between a narrow array and a float32 array, or an array and a Python scalar."""
 
-    def __init__(self, function: str, dtype: DType, scalar: float | None = None) -> None:
+    def __init__(self, function: str, dtype: DType, other: DType | float) -> None:
         ne, self.within = _UNARY_SHAPES[1], _range_of(function, dtype)
-        second = {"type_b": FLOAT32} if scalar is None else {"scalar": scalar}
-        dtypes = (dtype, FLOAT32) if scalar is None else (dtype,)
+        self.scalars = [] if isinstance(other, DType) else [other]
+        dtypes = (dtype, other) if isinstance(other, DType) else (dtype,)
         sources = [samples.seeded(shape_of(ne), t, self.within) for t in dtypes]
-        super().__init__(op_name(function), {"type": dtype, "ne": ne, **second}, sources)
+        variables = {"type": dtype, "ne": ne, "scalar" if self.scalars else "type_b": other}
+        super().__init__(op_name(function), variables, sources)
         self.function, self.dtype = function, dtype
-        self.scalars = [] if scalar is None else [scalar]
-        self.result = dtypes[-1]
+        self.narrowest = min(dtypes, key=lambda t: t.width)
+        self.result = dtype if self.scalars else FLOAT32
 
     def path(self, context: Context) -> str:
-        return path_of(context, self.function, self.dtype)
+        return path_of(context, self.function, self.narrowest)
 
     def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
         arrays, out = [guarded.put(x) for x in inputs], guarded.output(inputs[0].shape, self.result)
@@ -279,7 +280,8 @@ def _arithmetic_cases(function: str, dtype: DType) -> Iterator[Case]:
         yield Elementwise(function, dtype, _repeat_variables(ne, nr), sources, within)
     yield Mixed(function, dtype, 0.1)
     if dtype is not FLOAT32:
-        yield Mixed(function, dtype)
+        yield Mixed(function, dtype, FLOAT32)
+        yield Mixed(function, FLOAT32, dtype)
 
 
 def standard() -> Iterator[Case]:

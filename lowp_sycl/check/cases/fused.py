@@ -18,9 +18,11 @@ from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.rounding import Tensor, Values, round_once, widen
 from lowp_sycl.check.samples import Range, Source
-from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
+from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.runtime.context import Context
+
+_E5M2 = DTYPES["float8_e5m2"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,17 @@ _CHAINS = (
             result=FLOAT32,
         )
         for dtype in WIDE
+    ),
+    *(
+        _Chain(
+            "mul_cast",
+            1,
+            lambda x, target=target: cast(x * 2.0, target),
+            lambda x, t=dtype: _through(x * 2, t, t),
+            dtypes=(dtype,),
+            result=target,
+        )
+        for dtype, target in ((FLOAT16, FP8), (BFLOAT16, FP8), (FP8, FLOAT32), (_E5M2, BFLOAT16))
     ),
     _Chain(
         "add_bitcast_add",

@@ -310,11 +310,13 @@ def _plain_bytes(ne: Shape, fmt: Format) -> Source:
 
 
 def _variants(fmt: Format, dtype: DType) -> Iterator[Variables]:
-    """Every type gets the usual layout, and float32 the other options too."""
+    """Every type gets the usual layouts, and float32 the other options too."""
     usual: Variables = {"ne": _WHOLE_BLOCKS, "v": 0}
     ragged: Variables = {"ne": _RAGGED, "v": 1}
     yield {**usual, "axis": 2} if "scale" in fmt.takes else usual
     if dtype is not FLOAT32:
+        if fmt.name in ("int8", "float8_e4m3fn"):
+            yield {**usual, "axis": 3, "block_size": 32}
         return
     if fmt.name in ("int4", "float8_e4m3fn", "mxfp4", "nvfp4"):
         yield {**ragged, "rounding": "stochastic", "seed": 7}

@@ -183,6 +183,7 @@ def _softmaxes(dtype: DType) -> Iterator[Case]:
     yield _softmax(dtype, (15, 15, 1, 1), FLOAT32, (2, 3))
     yield _softmax(dtype, (16, 2, 32, 1), FLOAT32, scale=0.1, inplace=True)
     yield _softmax(dtype, (200000, 1, 1, 1))
+    yield _softmax(dtype, (40001, 2, 1, 1), FLOAT16, scale=0.1)
 
 
 def _rope(

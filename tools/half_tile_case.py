@@ -1,0 +1,51 @@
+"""A case for the tools alone: rounding a tile of weights to float16.
+
+A product does that only on its way to oneMKL, which does not run on the rig.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowp_sycl.check.cases.case import Case, Job, Outputs, path_of
+from lowp_sycl.check.guards import Guarded
+from lowp_sycl.check.judge import Verdict, judge_parts
+from lowp_sycl.check.rounding import Tensor
+from lowp_sycl.check.samples import Random
+from lowp_sycl.dtypes.formats import FLOAT16
+from lowp_sycl.linear import steps
+from lowp_sycl.ops.operand import Operand, download, upload
+from lowp_sycl.ops.plan import Plan, in_run, run
+from lowp_sycl.runtime.context import Context
+
+
+def _rows_of_every_size(random: Random) -> Tensor:
+    return (random.standard_normal((21, 1203)) * np.logspace(-30, 30, 21)[:, None]).astype("f4")
+
+
+def _plan(plan: Plan) -> tuple[Operand, Operand]:
+    return steps.half_tile(plan, plan.input("w"))
+
+
+class HalfTile(Case):
+    def __init__(self) -> None:
+        super().__init__("HALF_TILE", {}, [_rows_of_every_size])
+
+    def path(self, context: Context) -> str:
+        return path_of(context, "linear", FLOAT16)
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        context = guarded.context
+
+        def read() -> Outputs:
+            made, operands = run(context, _plan, w=upload(context, inputs[0]))
+            halves, factors = (download(context, in_run(x, operands)) for x in made)
+            return {"halves": halves, "factors": factors}
+
+        return Job(lambda: None, read, 0, 0)
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        exponents = np.frexp(np.abs(inputs[0]).max(axis=1))[1] - 15
+        halves = np.ldexp(inputs[0], -exponents[:, None]).astype(np.float16)
+        factors = np.ldexp(np.float32(1), exponents)
+        return judge_parts(outputs, {"halves": halves, "factors": factors}, reference="numpy")
