@@ -111,7 +111,7 @@ def main() -> None:
         for row in filter(options.wants, ROWS):
             name, weighted, target = ROWS[row]
             flags = ["--imatrix", matrix] if weighted else ["--pure"]
-            command = [sys.executable, "-m", "lowp_sycl", "quantize", *flags, *["--mix"] * weighted]
+            command = [sys.executable, "-m", "lowp_sycl", "quantize", *flags]
             peer = [prefix / "bin" / "llama-quantize", *flags]
             # The first of these brings the libraries into the page cache.
             start_up = min(seconds(command, small, ours, name) for _ in range(2))

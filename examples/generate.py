@@ -43,7 +43,10 @@ class Llama:
             raise ValueError(f"this example runs the llama architecture, not {architecture!r}")
         config = {key.removeprefix("llama."): value for key, value in tensors.metadata.items()}
         unknown = [name for name in tensors if not re.fullmatch(KNOWN, name)]
-        if unknown or config.get("rope.scaling.type", "none") != "none":
+        if unknown or (scaling := config.get("rope.scaling.type", "linear")) not in (
+            "none",
+            "linear",
+        ):
             raise ValueError(f"this example cannot apply {(unknown or ['rope scaling'])[0]!r}")
         self.heads = config["attention.head_count"]
         self.kv_heads = config.get("attention.head_count_kv", self.heads)
@@ -54,6 +57,12 @@ class Llama:
             "dims": config.get("rope.dimension_count"),
             "freq_factors": tensors.get("rope_freqs.weight"),
         }
+        factor = config.get("rope.scaling.factor", config.get("rope.scale_linear"))
+        if factor and scaling == "linear":
+            own = tensors.get(
+                "rope_freqs.weight", lp.full((self.rotary["dims"] or self.size) // 2, 1, "float32")
+            )
+            self.rotary["freq_factors"] = own * factor
         self.embedding, self.norm = tensors["token_embd.weight"], tensors["output_norm.weight"]
         self.output = tensors.get("output.weight", self.embedding)
         self.layers = [

@@ -39,6 +39,24 @@ def refuse_gradient(tensor: Any, name: str) -> None:
         )
 
 
+def transform() -> str | None:
+    """The tracer or transform of torch's under which this thread runs, if there is one. None of
+    them could see what our kernels do."""
+    torch = sys.modules["torch"]
+    state, keys = torch._C, torch._C._TorchDispatchModeKey
+    if state._is_tracing():
+        return "torch.jit.trace"
+    if state._are_functorch_transforms_active():
+        return "torch.vmap or another transform of torch.func"
+    before_dispatch = state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+    if before_dispatch or state._len_torch_dispatch_stack():
+        if before_dispatch or state._get_dispatch_mode(keys.PROXY):
+            return "make_fx or torch.export"
+        if state._get_dispatch_mode(keys.FAKE) or state._get_dispatch_mode(keys.FUNCTIONAL):
+            return "fake or functional tensors"
+    return None
+
+
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Makes torch.compile end its graph at a call of `function`, and run it as it is.
 

@@ -9,27 +9,18 @@ import numpy as np
 import numpy.typing as npt
 
 import lowp_sycl
+from lowp_sycl._torch import uncompiled
 
 # Importing `tensors` adds its adapters, which an unpickled Array may be the first to need.
-from lowp_sycl.array import by_dpnp, tensors, transfer  # noqa: F401
+from lowp_sycl.array import by_dpnp, indexing, tensors, transfer  # noqa: F401
 from lowp_sycl.array.casts import cast
-from lowp_sycl.array.kinds import (
-    DPNP,
-    NUMPY,
-    Adapter,
-    ArrayLike,
-    DpnpAdapter,
-    Located,
-    adapter_of,
-    dpnp_maker,
-    storage_of,
-)
+from lowp_sycl.array.kinds import Adapter, ArrayLike, DpnpAdapter
 from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.storage import OnDevice, OnHost, moved
-from lowp_sycl.dtypes.formats import DType, DTypeLike, resolve
+from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError
-from lowp_sycl.ops.operand import Shape
-from lowp_sycl.runtime import process
+from lowp_sycl.ops import rules
+from lowp_sycl.runtime import loans, process
 from lowp_sycl.runtime.context import context_for
 from lowp_sycl.runtime.devices import if_present
 from lowp_sycl.runtime.interop import dpnp
@@ -37,16 +28,21 @@ from lowp_sycl.runtime.probe import probe
 
 
 def _comparison(relation: str) -> Callable[[Array, Any], Any]:
+    @uncompiled
     def method(self: Array, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return self._mask(by_dpnp.compare(relation, self._storage(), other), other)
+        return self._finished(array_of(by_dpnp.compare(relation, self._storage(), other)), other)
 
     return method
 
 
 def _logic(operation: str) -> Callable[[Array, Any], Array]:
-    return lambda self, other: self._mask(by_dpnp.combine(operation, self._storage(), other), other)
+    @uncompiled
+    def method(self: Array, other: Any) -> Array:
+        return self._finished(array_of(by_dpnp.combine(operation, self._storage(), other)), other)
+
+    return method
 
 
 def _reduction(name: str, doc: str) -> Callable[..., Any]:
@@ -58,7 +54,7 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
         dtype: DTypeLike = None,
         out: ArrayLike = None,
     ) -> Any:
-        result = array_of(by_dpnp.reduce(name, self._storage(), axis, keepdims))
+        result = self._finished(array_of(by_dpnp.reduce(name, self._storage(), axis, keepdims)))
         if dtype is None and out is None:
             return result
         return cast(result, result.dtype if dtype is None else dtype, out=out)
@@ -80,6 +76,7 @@ class Array(Operators):
             raise LowpTypeError(
                 f"bits must be a dpnp array of {self._type.bits}; for values, use lp.asarray"
             )
+        rules.check_rank(bits.ndim, "an Array")
         self._bits = bits
 
     @property
@@ -119,7 +116,7 @@ class Array(Operators):
     def reshape(self, *shape: Any) -> Array:
         process.enter()
         try:
-            return Array(self._bits.reshape(*shape), self._type)
+            return self._finished(Array(self._bits.reshape(*shape), self._type))
         except TypeError as error:
             raise LowpTypeError(f"shape must be integers or a tuple of them: {error}") from error
         except (ValueError, OverflowError) as error:
@@ -149,34 +146,28 @@ class Array(Operators):
         held: Array = self if target is self._type else self.astype(target)
         return held._storage().to_dpnp(target.numpy)
 
+    @uncompiled
     def __getitem__(self, key: Any) -> Array:
         process.enter()
-        return Array(self._bits[self._index(key)], self._type)
+        return self._finished(Array(self._bits[self._index(key)], self._type))
 
+    @uncompiled
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self._bits.flags.writable:
             raise LowpValueError("the array is read-only; assign to a .copy() of it")
         context = context_for(self.device)
         codes = array_of(transfer.assigned(value, self._type, context)).bits
+        key = self._index(key)
         try:
-            self._bits[self._index(key)] = codes
+            self._bits[key] = codes
         except ValueError as error:
             raise LowpValueError(
                 f"value: shape {codes.shape}, or the index, does not fit {self.shape}: {error}"
             ) from error
-        transfer.hand_back(value, context)
+        self._finished(self, value)
 
     def _index(self, key: Any) -> Any:
-        """`key`, with its masks and arrays of indices made into what dpnp takes."""
-        if isinstance(key, tuple):
-            return tuple(self._index(part) for part in key)
-        if isinstance(key, Array):
-            return key.to_dpnp()
-        if adapter_of(key) is NUMPY or isinstance(key, dpnp.ndarray):
-            return key
-        # A copy, so that its owner may change it at once.
-        indices = storage_of(key, "key").to_numpy()
-        return dpnp.asarray(indices, sycl_queue=self._bits.sycl_queue)
+        return indexing.for_dpnp(key, self.shape, self._bits.sycl_queue)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -214,7 +205,9 @@ class Array(Operators):
                 "lp.to_torch, lp.asnumpy or .to_dpnp() for the values, or .bits for the bits"
             )
         context_for(self.device).wait()
-        return self.to_dpnp().__dlpack__(**options)
+        view = self.to_dpnp().get_array()
+        loans.lend(view.usm_data, view)
+        return view.__dlpack__(**options)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -228,9 +221,11 @@ class Array(Operators):
     def __bool__(self) -> bool:
         return bool(self.item())
 
-    def _mask(self, result: OnDevice, other: Any) -> Array:
-        transfer.hand_back(other, context_for(self.device))
-        return array_of(result)
+    def _finished(self, result: Array, *others: Any) -> Array:
+        """`result`, which dpnp has computed from this array and the `others`."""
+        for x in self, *others:
+            transfer.hand_back(x, context_for(self.device))
+        return result
 
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
@@ -301,22 +296,11 @@ class ArrayAdapter(Adapter):
     def read(self, x: Array, name: str) -> OnDevice:
         return x._storage()
 
+    def usm_type(self, x: Array) -> str:
+        return str(x._bits.usm_type)
+
     def make(self, storage: OnDevice) -> ArrayLike:
         return array_of(storage)
-
-    def locate(self, x: Array, is_output: bool) -> Located | None:
-        bits = DPNP.locate(x._bits, is_output)
-        return bits and (*bits[:3], (x._type, bits[3]))
-
-    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
-        make_bits = dpnp_maker(shape, dtype.bits)
-
-        def make(memory: Any) -> Array:
-            x = object.__new__(Array)
-            x._type, x._bits = dtype, make_bits(memory)
-            return x
-
-        return make
 
 
 class _Stranded(process.Stranded, Array):

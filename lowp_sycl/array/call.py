@@ -38,7 +38,7 @@ class Call:
 
     __slots__ = (
         *("_arguments", "_borrows", "_inputs", "_outputs", "_placed_by", "_queue", "_staged"),
-        *("_as_data", "usm_type", "adapter", "context", "operands", "plan"),
+        *("_as_data", "adapter", "context", "operands", "plan"),
     )
 
     def __init__(
@@ -90,7 +90,6 @@ class Call:
         self._borrows |= adapter.needs_wait
         if not self._placed_by:
             self._queue, self._placed_by = storage.queue, name
-            self.usm_type = storage.operand.memory.get_usm_type()
         elif storage.queue != self._queue:
             raise LowpValueError(
                 f"{name} and {self._placed_by} are on different queues; move one with "
@@ -178,12 +177,25 @@ class Call:
                 overlap.check_apart(storage, source, name, in_place)
 
     def _new(self, output: Output) -> tuple[ArrayLike, Storage]:
-        _, shape, dtype, _ = output
         if self.adapter.on_host:
-            return self.adapter.new_on_host(shape, dtype)
-        # As in dpnp, a result is in the same sort of USM memory as the first array.
-        storage = OnDevice(new_operand(self.context, shape, dtype, self.usm_type), self._queue)
-        return self.adapter.make(storage), storage
+            return self.adapter.new_on_host(output.shape, output.dtype)
+        first = next(x for x in self._arguments.values() if adapter_of(x) is self.adapter)
+        return self.adapter.new_beside(first, self._queue, output.shape, output.dtype)
+
+
+def result_of(
+    device: DeviceLike,
+    inputs: Mapping[str, ArrayLike],
+    out: ArrayLike,
+    planner: Planner,
+    options: tuple[Hashable, ...],
+    numbers: Sequence[Any] = (),
+    never_in_place: Sequence[str] = (),
+) -> ArrayLike:
+    """The planner's output "out". An input that is `never_in_place` is copied if it is `out`."""
+    call = Call(device, inputs, out)
+    call.copy_if_output(*never_in_place)
+    return call.run(planner, *options, numbers=numbers)["out"]
 
 
 def _advice(name: str, device: str) -> str:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import result_of
 from lowp_sycl.array.kinds import ArrayLike, adapter_of, storage_of
-from lowp_sycl.array.repeat import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError

@@ -36,13 +36,15 @@ def asnumpy(x: ArrayLike) -> npt.NDArray[Any]:
 def asarray(x: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
     """`x` as an Array, rounded once to `dtype` if that is given.
 
-    A device array that already has the type and the queue is viewed, not copied.
+    An Array or a dpnp array that already has the type and the queue is viewed, not copied.
     """
     target, storage = None if dtype is None else resolve(dtype), storage_of(x, "x")
     context = context_for(storage.queue if device is None else device)
     if isinstance(x, Array) and device is None and target in (None, storage.dtype):
         return x
-    result = array_of(transfer.to_device(storage, target, context))
+    there = transfer.to_device(storage, target, context)
+    # torch's kernels and ours could not be kept in order on a view of a tensor.
+    result = array_of(there.dense() if there is storage and adapter_of(x).needs_wait else there)
     transfer.hand_back(x, context)
     return result
 
@@ -67,6 +69,7 @@ def empty(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     return _filled(context, shape, target, code)
 
 
+@uncompiled
 def full(shape: Any, value: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     """An Array of `value`, rounded once to `dtype`."""
     context, target = context_for(device), resolve(dtype)

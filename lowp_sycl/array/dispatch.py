@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import result_of
 from lowp_sycl.array.kinds import ArrayLike, storage_of
-from lowp_sycl.array.repeat import result_of
 from lowp_sycl.array.traced import Traced
+from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import elementwise, rules
 from lowp_sycl.ops.table import Op
 from lowp_sycl.runtime.devices import DeviceLike
@@ -46,10 +47,20 @@ def binary(
 
 
 @uncompiled
-def halves(
-    op: Op, a: ArrayLike, swapped: bool, out: ArrayLike, device: DeviceLike, *parameters: float
+def gated(
+    op: Op,
+    a: ArrayLike,
+    b: ArrayLike,
+    swapped: bool,
+    out: ArrayLike,
+    device: DeviceLike,
+    *parameters: float,
 ) -> ArrayLike:
-    """A gated op on one array. As in ggml, `swapped` has no meaning for two."""
+    """Without `b`, the two inputs are the halves of the last axis of `a`."""
+    if b is not None and swapped:
+        raise LowpValueError("swapped is for the halves of one array; with two, exchange a and b")
+    if b is not None:
+        return binary(op, a, b, out, device, *parameters)
     if isinstance(a, Traced):
         gate, up = (a.derived(a.graph.half(a.value, k)) for k in ((1, 0) if swapped else (0, 1)))
         return binary(op, gate, up, out, device, *parameters)

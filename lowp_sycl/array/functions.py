@@ -85,9 +85,7 @@ def _gated(name: str, activation: str) -> _Gated:
         out: ArrayLike = None,
         device: DeviceLike = None,
     ) -> ArrayLike:
-        if b is None:
-            return dispatch.halves(op, a, swapped, out, device)
-        return dispatch.binary(op, a, b, out, device)
+        return dispatch.gated(op, a, b, swapped, out, device)
 
     halves = "Without b, they are the halves of a's last axis, in the other order if `swapped`."
     return _named(function, name, f"{activation}(a) * b, rounded once. {halves}")
@@ -202,6 +200,4 @@ def swiglu_oai(
 ) -> ArrayLike:
     """g * sigmoid(alpha g) * (clip(b, -limit, limit) + 1), with g = min(a, limit)."""
     parameters = number(alpha, "alpha"), number(limit, "limit")
-    if b is None:
-        return dispatch.halves(OPS["swiglu_oai"], a, swapped, out, device, *parameters)
-    return dispatch.binary(OPS["swiglu_oai"], a, b, out, device, *parameters)
+    return dispatch.gated(OPS["swiglu_oai"], a, b, swapped, out, device, *parameters)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,12 @@ from lowp_sycl.array.call import Call
 from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.traced import Traced
-from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.fusion import plan_fused
 from lowp_sycl.ops.graph import Graph
 from lowp_sycl.ops.program import INPUTS, Program, compile_program
 from lowp_sycl.runtime.devices import DeviceLike
-
-#: The most traces that one fused function remembers.
-MAX_TRACES = 128
 
 
 class StandIn(Traced, Operators):
@@ -36,18 +32,6 @@ class StandIn(Traced, Operators):
         return self
 
 
-class _Constant(NamedTuple):
-    """An argument that is no array."""
-
-    value: Any
-    #: It tells 1 from 1.0, and 0.0 from -0.0, which are equal.
-    text: str
-
-
-#: A place or a keyword, with the array's type or the constant.
-_Signature = tuple[tuple[int | str, DType | _Constant], ...]
-
-
 def _is_constant(x: Any) -> bool:
     is_dtype = isinstance(x, (str, type, np.dtype)) or _torch.dtype_name(x) is not None
     return x is None or is_dtype or rules.is_scalar(x)
@@ -58,14 +42,7 @@ def _called(fn: Callable[..., Any], arguments: dict[int | str, Any]) -> Any:
     return fn(*(x for key, x in arguments.items() if key not in keywords), **keywords)
 
 
-def _trace(fn: Callable[..., Any], signature: _Signature) -> Program:
-    graph, arguments, arrays = Graph(), {}, 0
-    for key, given in signature:
-        if isinstance(given, _Constant):
-            arguments[key] = given.value
-        else:
-            arguments[key] = StandIn(graph, graph.argument(arrays, given))
-            arrays += 1
+def _trace(fn: Callable[..., Any], graph: Graph, arguments: dict[int | str, Any]) -> Program:
     result = _called(fn, arguments)
     if not isinstance(result, Traced) or result.graph is not graph:
         raise LowpTypeError(
@@ -78,14 +55,13 @@ def _trace(fn: Callable[..., Any], signature: _Signature) -> Program:
 def fuse(fn: Callable[..., Any]) -> Callable[..., ArrayLike]:
     """`fn` as one pass over memory. It takes one to four arrays, and `out=` and `device=`.
 
-    `fn` is made of lowp_sycl's element-wise ops and operators, fewer than 32 in all. It is called
-    with stand-ins, once for each combination of the arrays' dtypes and its other arguments' values.
-    So the numbers that it reads from elsewhere are fixed then. Values stay in float32 between
-    steps, and are rounded to their logical type only at the end, and before a cast or a bitcast.
+    `fn` is made of lowp_sycl's element-wise ops and operators, fewer than 32 in all. Each call runs
+    it on stand-ins, so it sees the numbers that it reads as they are then. Values stay in float32
+    between steps, and are rounded to their logical type only at the end, and before a cast or a
+    bitcast.
     """
     if not callable(fn):
         raise LowpTypeError(f"fn must be a function, not {type(fn).__name__}")
-    trace = functools.lru_cache(MAX_TRACES)(functools.partial(_trace, fn))
 
     @functools.wraps(fn)
     @_torch.uncompiled
@@ -103,10 +79,9 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., ArrayLike]:
         if not 1 <= len(names) <= INPUTS:
             raise LowpTypeError(f"a fused function takes 1 to {INPUTS} arrays, not {len(names)}")
         call = Call(device, {name: given[key] for key, name in names.items()}, out)
-        signature = tuple(
-            (key, call.storage(names[key]).dtype if key in names else _Constant(x, repr(x)))
-            for key, x in given.items()
-        )
-        return call.run(plan_fused, trace(signature), tuple(names.values()))["out"]
+        graph = Graph()
+        for number, (key, name) in enumerate(names.items()):
+            given[key] = StandIn(graph, graph.argument(number, call.storage(name).dtype))
+        return call.run(plan_fused, _trace(fn, graph, given), tuple(names.values()))["out"]
 
     return fused

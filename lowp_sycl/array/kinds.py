@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,16 +12,14 @@ import numpy.typing as npt
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT16, FLOAT64, DType, resolve
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError
-from lowp_sycl.ops.operand import Shape
+from lowp_sycl.ops import rules
+from lowp_sycl.ops.operand import Shape, new_operand
 from lowp_sycl.runtime import interop, recycling
 from lowp_sycl.runtime.context import context_of
 from lowp_sycl.runtime.interop import dpnp
 
 ArrayLike = Any
 """A NumPy array, a torch.Tensor, a dpnp array or an lp.Array."""
-
-#: An array's queue, its USM allocation, its offset in bytes, and all else that a call looks at.
-Located = tuple[Any, Any, int, Any]
 
 _KINDS = "a NumPy, PyTorch, dpnp or lp.Array array"
 
@@ -65,15 +62,6 @@ class Adapter(abc.ABC):
         """As `read`, but never a copy."""
         return self.read(x, name)
 
-    def locate(self, x: ArrayLike, is_output: bool) -> Located | None:
-        """A quick `read`, for a kind whose memory only work on its queue touches. With this and
-        `maker`, a repeated call skips its checks."""
-        return None
-
-    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
-        """A quick `make`, of dense arrays at the start of USM allocations."""
-        raise NotImplementedError
-
     def refuse_gradient(self, x: ArrayLike, name: str) -> None:  # noqa: B027
         """Raise if an op on `x` would have to record a gradient."""
 
@@ -91,6 +79,18 @@ class Adapter(abc.ABC):
         except (MemoryError, ValueError) as error:
             raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}") from error
         storage = OnHost(host, dtype)
+        return self.make(storage), storage
+
+    def usm_type(self, x: ArrayLike) -> str:
+        return "device"
+
+    def new_beside(
+        self, x: ArrayLike, queue: Any, shape: Shape, dtype: DType
+    ) -> tuple[ArrayLike, Storage]:
+        """An uninitialized array on the queue of `x`, and its storage. As in dpnp, it is in the
+        same sort of USM memory."""
+        usm_type = self.usm_type(x)
+        storage = OnDevice(new_operand(context_of(queue), shape, dtype, usm_type), queue)
         return self.make(storage), storage
 
     def bitcast(self, x: ArrayLike, storage: Storage, dtype: DType) -> ArrayLike:
@@ -154,18 +154,11 @@ class DpnpAdapter(Adapter):
 
     def read(self, x: ArrayLike, name: str) -> Storage:
         array = x if isinstance(x, dpnp.usm_ndarray) else x.get_array()
+        rules.check_rank(array.ndim, name)
         return OnDevice.of(array, BY_NUMPY.get(array.dtype) or resolve(array.dtype, name))
 
-    def locate(self, x: ArrayLike, is_output: bool) -> Located | None:
-        array = interop.as_usm_ndarray(x) if isinstance(x, dpnp.ndarray) else x
-        memory, address = array.usm_data, interop.address_of(array)
-        facts = array.dtype, array.shape, array.strides, address % 4, type(memory)
-        if is_output and not array.flags.writable:
-            return None
-        return array.sycl_queue, memory, address - interop.address_of(memory), facts
-
-    def maker(self, shape: Shape, dtype: DType) -> Callable[[Any], ArrayLike]:
-        return dpnp_maker(shape, dtype.numpy)
+    def usm_type(self, x: ArrayLike) -> str:
+        return str(x.usm_type)
 
     @classmethod
     def holds(cls, dtype: DType, queue: Any) -> bool:
@@ -179,12 +172,7 @@ class DpnpAdapter(Adapter):
         return ADAPTERS["lowp_sycl"].make(storage)
 
 
-def dpnp_maker(shape: Shape, dtype: np.dtype[Any]) -> Callable[[Any], ArrayLike]:
-    wrap, new = dpnp.from_usm_ndarray, dpnp.usm_ndarray
-    return lambda memory: wrap(new(shape, dtype, None, memory))
-
-
-NUMPY, DPNP = ADAPTERS["numpy"], DpnpAdapter()
+NUMPY = ADAPTERS["numpy"]
 
 
 class _ByType(dict[type, Adapter]):
@@ -202,3 +190,9 @@ def adapter_of(x: ArrayLike) -> Adapter:
 
 def storage_of(x: ArrayLike, name: str) -> Storage:
     return adapter_of(x).read(x, name)
+
+
+def viewed_as(x: ArrayLike, dtype: DType) -> ArrayLike:
+    """Unlike lp.bitcast, this also goes between a byte and a 4-bit code that has one to itself."""
+    storage = storage_of(x, "x")
+    return x if storage.dtype is dtype else adapter_of(x).bitcast(x, storage, dtype)

@@ -24,11 +24,11 @@ def _in_separate_allocations(a: Storage, b: Storage) -> bool:
     if isinstance(a, OnHost) and isinstance(b, OnHost) and a.extent and b.extent:
         return a.extent[1] <= b.extent[0] or b.extent[1] <= a.extent[0]
     if isinstance(a, OnDevice) and isinstance(b, OnDevice):
-        return are_apart(a.operand.memory, b.operand.memory)
+        return _are_apart(a.operand.memory, b.operand.memory)
     return False
 
 
-def are_apart(a: Any, b: Any) -> bool:
+def _are_apart(a: Any, b: Any) -> bool:
     """Whether two USM allocations, or views of them, have no byte in common."""
     return not -b.nbytes < interop.address_of(b) - interop.address_of(a) < a.nbytes
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import result_of
 from lowp_sycl.array.kinds import ArrayLike
-from lowp_sycl.array.repeat import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules

@@ -2,23 +2,28 @@
 
 Neither NumPy nor dpnp takes bfloat16 or fp8 from torch, so tensors cross as integers of their size:
 through NumPy if they are on the CPU, and through DLPack if they are on an XPU.
+
+torch allocates every result, and makes every view of a tensor. Only so can it tell when memory is
+free again, and take the views along when it moves that memory, as `share_memory_` does.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lowp_sycl import _torch
 from lowp_sycl._extras import require
 from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import DTYPES, DType
-from lowp_sycl.errors import DeviceError, LowpTypeError, LowpValueError
+from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpTypeError, LowpValueError
+from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape
-from lowp_sycl.runtime import interop, process, recycling
+from lowp_sycl.runtime import interop, loans, process
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
 
@@ -54,6 +59,7 @@ def _checked_dtype(x: Any, name: str) -> DType:
         raise LowpValueError(f"{name} is on the meta device, so it has no values; load them first")
     if not (x.is_cpu or x.is_xpu):
         raise LowpValueError(f"{name} is on {x.device}, not the CPU or an XPU; pass its .cpu()")
+    rules.check_rank(x.ndim, name)
     if x.dtype in ours:
         return ours[x.dtype]
     if x.is_quantized:
@@ -68,6 +74,27 @@ def _checked_dtype(x: Any, name: str) -> DType:
 def _as_integers(x: Any, dtype: DType) -> Any:
     """A view, which is outside autograd's graph."""
     return x.view(_library().theirs[_INTEGERS[dtype.itemsize]])
+
+
+def _empty(shape: Shape, dtype: DType, device: Any) -> Any:
+    torch, theirs, _, _ = _library()
+    try:
+        return torch.empty(shape, dtype=theirs[dtype], device=device)
+    except RuntimeError as error:
+        raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}") from error
+
+
+def _first_array(array: Any) -> Any:
+    """The NumPy array that `array` and all its fellow views keep alive."""
+    return _first_array(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _view(x: Any, address: int, shape: Shape, strides: Shape, dtype: DType) -> Any:
+    """A tensor at this address in the memory of `x`."""
+    torch, theirs, _, _ = _library()
+    memory = x.untyped_storage()
+    offset = (address - memory.data_ptr()) // dtype.itemsize
+    return torch.empty(0, dtype=theirs[dtype], device=x.device).set_(memory, offset, shape, strides)
 
 
 class _InTensor(OnHost):
@@ -114,6 +141,11 @@ class TensorAdapter(Adapter):
         return _ON_XPU
 
     def read(self, x: ArrayLike, name: str) -> Storage:
+        if transform := _torch.transform():
+            raise LowpTypeError(
+                f"{name} is a tensor under {transform}, which cannot see lowp_sycl's functions; "
+                "call them outside it, or use the layers of lowp_sycl.nn"
+            )
         dtype = _checked_dtype(x, name)
         try:
             return self._storage(x.resolve_neg() if x.is_neg() else x, dtype, name)
@@ -121,8 +153,8 @@ class TensorAdapter(Adapter):
             if isinstance(error, DeviceError):
                 raise
             raise LowpTypeError(
-                f"{name} is a {type(x).__name__} with no memory of its own, as under torch.vmap or "
-                f"in a wrapper subclass; pass a plain tensor ({error})"
+                f"{name} is a {type(x).__name__} with no memory of its own, such as a fake tensor "
+                f"or a wrapper subclass; pass a plain tensor ({error})"
             ) from error
 
     def _storage(self, x: Any, dtype: DType, name: str) -> Storage:
@@ -153,13 +185,9 @@ class TensorAdapter(Adapter):
         return x.view(theirs[dtype]) if dtype in theirs else super().bitcast(x, storage, dtype)
 
     def new_on_host(self, shape: Shape, dtype: DType) -> tuple[ArrayLike, OnHost]:
-        torch, theirs, _, _ = _library()
-        if (
-            dtype not in theirs
-            or not 0 < math.prod(shape) * dtype.itemsize < recycling.LARGE_SIZES.start
-        ):
+        if dtype not in _library().theirs or 0 in shape:
             return super().new_on_host(shape, dtype)
-        x = torch.empty(shape, dtype=theirs[dtype], device="cpu")
+        x = _empty(shape, dtype, "cpu")
         return x, _InTensor(x, dtype, x.data_ptr())
 
     def make(self, storage: Any) -> ArrayLike:
@@ -167,8 +195,11 @@ class TensorAdapter(Adapter):
         dtype = storage.dtype
         if dtype not in theirs:
             return storage.array
-        integers = storage.array.view(_INTEGERS[dtype.itemsize].numpy)
-        return torch.from_numpy(integers).view(theirs[dtype])
+        x = torch.from_numpy(storage.array.view(_INTEGERS[dtype.itemsize].numpy))
+        owner = _first_array(storage.array).base
+        if isinstance(owner, torch.Tensor) and x.numel():
+            return _view(owner, x.data_ptr(), storage.shape, x.stride(), dtype)
+        return x.view(theirs[dtype])
 
 
 class XpuTensorAdapter(TensorAdapter):
@@ -185,27 +216,43 @@ class XpuTensorAdapter(TensorAdapter):
         process.enter()
         _library().torch.xpu.current_stream(x.device).synchronize()
         try:
-            return OnDevice.of(dpnp.from_dlpack(_as_integers(x, dtype)).get_array(), dtype)
+            storage = OnDevice.of(dpnp.from_dlpack(_as_integers(x, dtype)).get_array(), dtype)
         except BufferError as error:
             raise DeviceError(
                 f"dpnp cannot reach {name} on {x.device}; install torch and dpnp for the "
                 f"same oneAPI release, or pass its .cpu() ({error})"
             ) from error
+        storage.operand.owner = x
+        return storage
+
+    def new_beside(
+        self, x: ArrayLike, queue: Any, shape: Shape, dtype: DType
+    ) -> tuple[ArrayLike, Storage]:
+        if dtype not in _library().theirs:
+            return super().new_beside(x, queue, shape, dtype)
+        result = _empty(shape, dtype, x.device)
+        return result, self.read(result, "out")
 
     def make(self, storage: OnDevice) -> ArrayLike:
+        """Memory that is not a tensor's is copied, unless it is the host's."""
         torch, theirs, _, _ = _library()
-        x, size = storage.operand, storage.dtype.itemsize
+        x = storage.operand
         context_of(storage.queue).wait()
-        if x.dtype in theirs and torch.xpu.is_available():
-            # DLPack gets the whole allocation, since not every consumer heeds its byte offset.
-            whole = Operand(x.memory, 0, (x.memory.nbytes // size,), (1,), x.dtype)
-            integers = OnDevice(whole, storage.queue).to_dpnp(_INTEGERS[size].numpy)
-            # torch refuses memory outside its own SYCL context, such as an OpenCL device's.
-            with contextlib.suppress(RuntimeError, BufferError, dpnp.DLPackCreationError):
-                flat = torch.from_dlpack(integers).view(theirs[x.dtype])
-                return flat.as_strided(x.shape, x.strides, x.offset // size)
+        if x.dtype in theirs and isinstance(x.owner, torch.Tensor):
+            return _view(x.owner, x.address, x.shape, x.strides, x.dtype)
         if x.dtype in theirs and (host := storage.host_view()):
+            loans.lend(x.memory, _first_array(host.array))
             return _ON_CPU.make(host)
+        if x.dtype in theirs and torch.xpu.is_available():
+            # Not every consumer of DLPack heeds an offset. torch refuses memory outside its own
+            # SYCL context, such as an OpenCL device's.
+            whole = storage if x.is_dense and not x.offset else storage.dense()
+            context_of(storage.queue).wait()
+            with contextlib.suppress(RuntimeError, BufferError, dpnp.DLPackCreationError):
+                ours = torch.from_dlpack(whole.to_dpnp(_INTEGERS[x.dtype.itemsize].numpy))
+                result = ours.clone()
+                torch.xpu.current_stream(result.device).synchronize()
+                return result.view(theirs[x.dtype])
         return ADAPTERS["lowp_sycl"].make(storage)
 
 
@@ -216,8 +263,8 @@ _ON_CPU, _ON_XPU = ADAPTERS["torch"], ADAPTERS["torch_xpu"]
 def to_torch(x: ArrayLike) -> Any:
     """The values of any kind of array as a torch.Tensor of the same type. Waits for the device.
 
-    It is a view if torch can reach the memory, write to it and follow its strides. Otherwise it is
-    a copy, which is on the CPU if torch does not know the device.
+    It is a view of NumPy's memory or the CPU device's, if torch can write to that and follow its
+    strides. Otherwise it is a copy, which is on the CPU if torch does not know the device.
     """
     adapter, theirs = adapter_of(x), _library().theirs
     if isinstance(adapter, TensorAdapter):

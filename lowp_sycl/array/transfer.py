@@ -9,6 +9,7 @@ from lowp_sycl.array.storage import OnDevice, Storage, moved
 from lowp_sycl.dtypes.formats import BOOL, FLOAT64, DType
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import cast, rules
+from lowp_sycl.runtime import loans
 from lowp_sycl.runtime.context import Context
 
 
@@ -23,8 +24,12 @@ def to_device(storage: Storage, dtype: DType | None, context: Context) -> OnDevi
 
 
 def hand_back(x: Any, context: Context) -> None:
-    """Wait for the kernels that read `x`, if its own library would not know to."""
-    if adapter_of(x).needs_wait:
+    """Wait for the kernels that work on `x`, if another library might use it meanwhile."""
+    adapter = adapter_of(x)
+    storage = None if adapter.on_host or adapter.needs_wait else adapter.read(x, "x")
+    if adapter.needs_wait or (
+        isinstance(storage, OnDevice) and loans.any_lent([storage.operand.memory])
+    ):
         context.wait()
 
 

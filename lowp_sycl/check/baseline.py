@@ -32,7 +32,7 @@ class Baseline:
         try:
             run = json.loads(content)
         except (ValueError, RecursionError) as error:
-            raise self._error(f"is not JSON ({error})") from error
+            raise self._error(f"is not valid JSON ({error})") from error
         if not isinstance(run, dict) or run.get("format") != FORMAT:
             raise self._error("is not the output of a run")
         if run.get("version") != VERSION:
@@ -69,7 +69,7 @@ class Baseline:
         shared = [result for result in found if result.name in self.cases]
         text = (
             f"{counts(found)['regressions']} regressions in the {len(shared)} cases shared "
-            f"with {self.path} ({self.device})"
+            f"with {self.path.name} ({self.device})"
         )
         hashed = [result for result in shared if result.hash and self.cases[result.name].hash]
         if unlike := sum(not self.same_inputs(result) for result in hashed):

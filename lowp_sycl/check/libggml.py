@@ -23,6 +23,7 @@ VARIABLE = "LOWP_SYCL_GGML"
 _FILES = ("libggml-cpu.so", "libggml-cpu-x64.so", "libggml.so")
 _PACKAGES = ("llama_cpp", "ggml")
 TYPE_IDS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 30}
+_IQ3_S_ID = 21
 _INT32_ID = 26
 _SYMBOLS = {"clip": "clamp", "scale": "scale_bias"}
 #: Room for the graph and the descriptions of its tensors.
@@ -200,6 +201,19 @@ class Ggml:
         counts = c_int64(0), c_int64(x.size // columns), c_int64(columns)
         weights = None if importance is None else c_void_p(importance.ctypes.data)
         self._call("quantize_chunk", type_id, *pointers, *counts, weights)
+        return data
+
+    def quantize_rightly(self, x: Tensor, type_id: int, importance: Tensor | None = None) -> Tensor:
+        """`quantize`, without ggml's fault in iq3_s. It leaves no room there for the codes and
+        signs of a sub-block of zeros, so those of the later ones are moved back to their places."""
+        data = self.quantize(x, type_id, None, importance)
+        if type_id == _IQ3_S_ID:
+            is_stored = np.asarray(np.reshape(x != 0, (-1, 8, 32)).any(axis=2))
+            blocks = data.reshape(-1, 110)
+            sources = np.maximum(is_stored.cumsum(axis=1) - 1, 0)[..., None]
+            for field in blocks[:, 2:66], blocks[:, 74:106]:
+                found = np.take_along_axis(field.reshape(len(blocks), 8, -1), sources, axis=1)
+                field[...] = (found * is_stored[..., None]).reshape(field.shape)
         return data
 
     def dequantize(self, data: Tensor, type_id: int, out: Tensor | None = None) -> Tensor:

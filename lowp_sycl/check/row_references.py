@@ -26,10 +26,19 @@ def layer_norm(x: Any, weight: Any = 1.0, bias: Any = 0.0, eps: float = 1e-5) ->
     return rms_norm(values - values.mean(axis=-1, keepdims=True), weight, eps) + _wide(bias)
 
 
-def softmax(x: Any, scale: float = 1.0, mask: Any = 0.0) -> Floats:
-    logits = _wide(x) * float(np.float32(scale)) + _wide(mask)
+def _past_top(logits: Floats) -> Floats:
     top = logits.max(axis=-1, keepdims=True)
-    powers = np.exp(logits - np.where(top == -np.inf, 0.0, top))
+    return _wide(logits - np.where(top == -np.inf, 0.0, top))
+
+
+def softmax(x: Any, scale: float = 1.0, mask: Any = 0.0) -> Floats:
+    """A product is exact in float64. `lost` is what adding the mask rounds away (Knuth)."""
+    products, added = _wide(x) * float(np.float32(scale)), _wide(mask)
+    logits = products + added
+    with np.errstate(invalid="ignore"):
+        taken = logits - products
+        lost = np.nan_to_num((products - (logits - taken)) + (added - taken))
+    powers = np.exp(_past_top(_past_top(logits) + lost))
     total = powers.sum(axis=-1, keepdims=True)
     return _wide(powers / np.where(total == 0, 1.0, total))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shlex
 import traceback
 from collections.abc import Callable, Sequence
@@ -26,14 +27,16 @@ from lowp_sycl.runtime.self_check import FAILED
 _VARIABLES = ("LOWP_SYCL_", "ONEAPI_DEVICE_SELECTOR", "ZE_AFFINITY_MASK")
 
 
-def command_line(words: Sequence[str]) -> str:
-    """lowp-sycl with these arguments, after the variables that are set and bear on it."""
-    settings = [
-        f"{name}={shlex.quote(value)}"
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_VARIABLES)
-    ]
-    return " ".join([*settings, shlex.join(["lowp-sycl", *words])])
+def command_line(words: Sequence[str], is_public: bool = False) -> str:
+    """lowp-sycl with these arguments, after the variables that are set and bear on it. One that
+    `is_public` names no folder of the user's."""
+
+    def shown(word: str) -> str:
+        return shlex.quote(re.sub(r"^(--[\w-]+=)?.*/(?=.)", r"\1", word) if is_public else word)
+
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    settings = [f"{name}={shown(value)}" for name, value in variables]
+    return " ".join([*settings, "lowp-sycl", *map(shown, words)])
 
 
 def _execute(case: Case, context: Context, inputs: list[Tensor]) -> tuple[Outputs, str]:
@@ -63,6 +66,8 @@ class Runner:
     baseline: Baseline | None = None
     #: The arguments that a command needs to repeat a case, beyond the mode, device and seed.
     arguments: Sequence[str] = ()
+    #: Whether the results go into a page that is made to be passed on.
+    is_public: bool = False
 
     def run(self, case: Case) -> Result:
         result = Result(case.name, case.op)
@@ -124,4 +129,4 @@ class Runner:
 
     def _command(self, case: Case) -> str:
         words = [self.mode, "-b", self.context.caps.filter_string, "-o", case.name]
-        return command_line([*words, "--seed", str(self.seed), *self.arguments])
+        return command_line([*words, "--seed", str(self.seed), *self.arguments], self.is_public)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -17,6 +18,9 @@ UNUSABLE = 2
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0 is success, 1 a failed comparison, 2 a wrong call or unusable input."""
     words = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name from a file may have characters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = imported("lowp_sycl.cli.parser").parse(list(words))
         status: int = imported(f"lowp_sycl.cli.commands.{arguments.module}").run(arguments)

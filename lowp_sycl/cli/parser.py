@@ -7,18 +7,18 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import lowp_sycl
 from lowp_sycl.cli import flags
+from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.errors import LowpValueError
 
 DEFAULT_FORMATS = "q8_0,q6_k,q5_k,q5_0,q4_k,q4_0,iq4_xs,q3_k,q2_k"
 _ABOUT_QUANTIZE = """Quantize a GGUF model, or the folder of a Hugging Face model.
-In a GGUF, a mixture such as Q4_K_M gives each tensor the
-type and the bytes that llama-quantize (build 9222, without FMA) gives it with the same options;
-docs/models.md lists the exceptions. A name that is also a tensor type, such as Q4_K or IQ4_XS,
-gives that type to every matrix, which llama-quantize does not: add --mix for its mixture."""
+In a GGUF, a name such as Q4_K_M or IQ4_XS gives each tensor
+the type and the bytes that llama-quantize (build 9222, without FMA) gives it with the same options;
+docs/models.md lists the exceptions."""
 _MODES = {
     "test": "compare the kernels' results with a reference",
     "perf": "time the kernels",
@@ -34,11 +34,11 @@ def _add_compare(commands: Any) -> None:
     add(
         "--formats",
         metavar="LIST",
-        help=f"GGUF types, mixtures such as Q4_K_M and formats of lp.quantize, with commas "
+        help=f"llama-quantize's names, such as Q4_K_M, and formats of lp.quantize, with commas "
         f"(default: {DEFAULT_FORMATS}); a scaled format has a scale for each row, or for each "
         "block as in int4:32",
     )
-    add("--mix", action="store_true", help="a GGUF type's name means llama-quantize's mixture")
+    add("--pure", action="store_true", help="give every matrix each mixture's main type")
     add(
         "--against",
         metavar="ORIGINAL",
@@ -82,13 +82,12 @@ def _add_quantize(commands: Any) -> None:
     add(
         "format",
         metavar="FORMAT",
-        help="a mixture, such as Q4_K_M or IQ2_M, or a tensor type, such as Q8_0 or Q4_K; left out "
+        help="a name of llama-quantize's, such as Q8_0, Q4_K_M or IQ2_M, or NVFP4; left out "
         "with --bits or --size; for a folder, float8_e4m3fn, float8_e4m3fn:128x128, int8, "
         "int4:128, nvfp4 or mxfp4",
     ).required = False
     add("--bits", metavar="BITS", help="choose the types for at most so many bits per weight")
     add("--size", metavar="SIZE", help="choose the types for a file of at most, say, 7.5GiB")
-    add("--mix", action="store_true", help="a type's name means llama-quantize's mixture")
     add("--pure", action="store_true", help="give every matrix the mixture's main type")
     flags.add_imatrix(parser)
     # Both kinds of rule go into one list, since the first match wins.
@@ -114,8 +113,8 @@ def _check_quantize(arguments: argparse.Namespace) -> None:
     """For a GGUF. A folder takes fewer flags, and has its own check."""
     if [arguments.format, arguments.bits, arguments.size].count(None) != 2:
         raise LowpValueError("give one of FORMAT (such as Q4_K_M), --bits and --size")
-    if arguments.pure and (arguments.mix or arguments.format is None):
-        raise LowpValueError("--pure asks for one type, so it goes with no --mix, --bits or --size")
+    if arguments.pure and arguments.format is None:
+        raise LowpValueError("--pure asks for one type, so it goes with no --bits or --size")
 
 
 def _add_report(commands: Any) -> None:
@@ -158,8 +157,13 @@ def _add_runner(commands: Any) -> None:
             flags.add_against(parser)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(for_terminal(message))
+
+
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="lowp-sycl", description=lowp_sycl.__doc__)
+    parser = _Parser(prog="lowp-sycl", description=lowp_sycl.__doc__)
     parser.add_argument("--version", action="version", version=lowp_sycl.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in _add_devices, _add_limits, _add_runner, _add_report, _add_quantize, _add_compare:

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise LowpValueError("give a folder for the output, and a FORMAT such as int4:128")
     output, force = Path(arguments.output), arguments.force
     job = Conversion(arguments.input, output, parse_scheme(arguments.format))
-    inputs = [*job.model.files, *job.copied]
+    inputs = job.inputs
     check_output_folder(output, inputs, force or arguments.dry_run)
     if arguments.dry_run:
         print_steps(job.steps)

@@ -43,7 +43,7 @@ def contestants(arguments: argparse.Namespace) -> Iterator[tuple[Context, Rival]
     if (arguments.against or "").lower() == "ggml":
         ggml = Ggml(arguments.ggml_library)
         flags = ["--against", "ggml", "--ggml-library", str(ggml.path)]
-        rival = Rival(ggml, f"ggml, {ggml.path}", flags)
+        rival = Rival(ggml, f"ggml, {ggml.path.name}", flags)
     elif arguments.ggml_library:
         raise LowpValueError("--ggml-library is for --against ggml; pass both or neither")
     elif arguments.against is not None:

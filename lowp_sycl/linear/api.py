@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import Call
+from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.kinds import ArrayLike
-from lowp_sycl.array.repeat import result_of
 from lowp_sycl.array.storage import OnHost, moved
 from lowp_sycl.dtypes.formats import BOOL, DTypeLike, resolve
 from lowp_sycl.errors import LowpIndexError, LowpTypeError

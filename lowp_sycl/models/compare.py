@@ -11,7 +11,7 @@ from typing import Any
 
 from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.models import values
-from lowp_sycl.models.gguf import mixtures
+from lowp_sycl.models.gguf import mixtures, types
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.gguf.header import MAGIC
 from lowp_sycl.models.gguf.mixtures import Mixture
@@ -42,21 +42,28 @@ class Candidate:
     block_size: BlockSize | None = None
 
     @classmethod
-    def parse(cls, text: str, mix: bool = False) -> Candidate:
+    def parse(cls, text: str, pure: bool = False, is_gguf: bool = True) -> Candidate:
         name = text.strip().lower()
         if ":" in name or name in FORMATS:
             fmt, block_size = parse(name, "--formats")
             if fmt.ggml_type is None:
                 return cls(Mixture(fmt.name, None, fmt.name, uniform=True), False, block_size)
         others = [f.name for f in FORMATS.values() if f.ggml_type is None]
-        return cls(mixtures.parse(name, "--formats", mix, others), True)
+        mixture = mixtures.parse(name, "--formats", pure, others)
+        # The rules of a mixture go by a GGUF's tensor names.
+        if not (is_gguf or mixture.uniform) and types.our_name(name) in types.TYPES:
+            name = types.our_name(name)
+            mixture = Mixture(name, mixture.file_type, name, uniform=True)
+        return cls(mixture, True)
 
     @property
     def name(self) -> str:
         return self.mixture.name
 
     def __str__(self) -> str:
-        return spelled(self.name, self.block_size)
+        """A uniform model goes by its type."""
+        name = self.mixture.default if self.mixture.uniform else None
+        return spelled(name or self.name, self.block_size)
 
     def _scaling(self) -> dict[str, Any]:
         """The arguments of lp.quantize, for a matrix."""
@@ -85,7 +92,7 @@ class Candidate:
         if not self.changes(step):
             return x
         if self.in_gguf:
-            return values.convert(chunk, x, step.type, device)
+            return values.converted_back(chunk, x, step.type, device)
         if self.name == "nvfp4" and chunk.size < chunk.tensor.size:
             return nvfp4_part(x, peak(), device)
         return quantize(x, self.name, device=device, **self._scaling())
@@ -149,7 +156,6 @@ def measure(
                 if key not in measured:
                     result = candidate.apply(step, chunk, x, peak, device)
                     measured[key] = error(x, result, importance=chunk.importance, device=device)
-                    # The figures leave such values out, so they would flatter the format.
                     if measured[key].non_finite:
                         raise tensor.error(
                             f"is too large for {candidate}, in which it decodes to infinity; "

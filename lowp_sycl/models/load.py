@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.array import Array
 from lowp_sycl.array.creation import asarray
 from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, warn
@@ -56,7 +57,7 @@ class Tensors(Mapping[str, Array | Quantized]):
         try:
             if isinstance(tensor, CodedTensor):
                 return tensor.load(self._queue)
-            host = on_host(tensor, tensor.data, tensor.shape, self._queue)
+            host = on_host(tensor, tensor.data, self._model.shape_of(tensor), self._queue)
             if isinstance(host, Quantized):
                 return host.to(self._queue)
             return asarray(host, device=self._queue)
@@ -103,6 +104,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, device: DeviceLike = None
     return Tensors(_open(open_checkpoint, folder), device)
 
 
+@uncompiled
 def save_safetensors(
     path: str | os.PathLike[str],
     tensors: Mapping[str, Any],
@@ -117,15 +119,16 @@ def save_safetensors(
 
 def load_gguf(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Tensors:
     """A lazy mapping from names to lp.Arrays and lp.Quantized. `path` may be any part of a split
-    model. Shapes are in NumPy's order, the reverse of ggml's."""
+    model. Shapes are in NumPy's order, the reverse of ggml's, and are the ones from before
+    ComfyUI's converter changed them. An NVFP4 weight includes its NAME.scale."""
     return Tensors(_open(open_gguf, path), device)
 
 
 def load_imatrix(path: str | os.PathLike[str]) -> Mapping[str, Floats]:
     """What lp.quantize takes as `importance`, by tensor name, from a file of llama-imatrix.
 
-    An array has the shape (columns,), or (experts, columns). The legacy layout does not record the
-    experts, so their importance comes as one run: reshape it to (experts, -1).
+    An array has the shape (columns,) or (experts, columns). Where the file does not record the
+    experts, their rows follow each other in one axis.
     """
     imatrix, found = _open(lambda file: read_imatrix(str(file)), path), {}
     for name in imatrix.entries:

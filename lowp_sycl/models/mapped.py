@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops.rules import MAX_AXES
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
@@ -34,6 +35,10 @@ class FileTensor:
     shape: tuple[int, ...]
     data: Bytes
     path: Path
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_AXES:
+            raise self.error(f"has {len(self.shape)} axes; the limit is {MAX_AXES}")
 
     @property
     def size(self) -> int:
@@ -116,6 +121,10 @@ class Model:
     tensors: dict[str, FileTensor]
     #: Called on demand: decoding a vocabulary takes a while, and converting does not need it.
     read_metadata: Callable[[], Mapping[str, Any]]
+
+    def shape_of(self, tensor: FileTensor) -> tuple[int, ...]:
+        """The shape that the tensor has in the model."""
+        return tensor.shape
 
 
 def by_name(tensors: Iterable[FileTensor]) -> dict[str, FileTensor]:

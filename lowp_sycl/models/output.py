@@ -35,6 +35,29 @@ def check_output(path: Path, inputs: Iterable[Path], force: bool) -> None:
         raise LowpValueError(f"{path} cannot be written: there is no folder {folder}")
 
 
+def sync_folder(folder: Path) -> None:
+    """Puts its entries' names on the disk. Some file systems and modes do not allow that."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def new_file(path: Path, sources: Iterable[Path]) -> Iterator[BinaryIO]:
+    """It is on the disk when the block ends. No one may read it who may not read its `sources`."""
+    mode = 0o666
+    for source in sources:
+        readers = source.stat().st_mode & 0o044
+        mode &= 0o600 | readers | readers >> 1
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def whole_file(path: Path, inputs: list[Path], force: bool) -> Iterator[BinaryIO]:
     """A temporary file beside `path`, which takes that name if the block ends well.
@@ -45,17 +68,14 @@ def whole_file(path: Path, inputs: list[Path], force: bool) -> Iterator[BinaryIO
     target = _target(path)
     partial = target.with_name(partial_name())
     try:
-        with open(partial, "xb") as file:
+        with new_file(partial, inputs) as file:
             if target.exists():
                 os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
             yield file
-            # Another program may have made the file meanwhile.
-            check_output(path, inputs, force)
-            if path.exists():
-                # Without a sync, a power cut could leave neither the old content nor the new.
-                file.flush()
-                os.fsync(file.fileno())
+        # Another program may have made the file meanwhile.
+        check_output(path, inputs, force)
         os.replace(partial, target)
+        sync_folder(target.parent)
     except OSError as error:
         raise LowpError(f"{path} was not written: {error.strerror or error}") from error
     except KeyboardInterrupt:

@@ -7,11 +7,12 @@ import errno
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowp_sycl.errors import LowpError, LowpValueError
-from lowp_sycl.models.output import PARTIAL, partial_name
+from lowp_sycl.models.output import PARTIAL, partial_name, sync_folder
 
 
 def check_output_folder(path: Path, inputs: Iterable[Path], force: bool) -> None:
@@ -34,12 +35,10 @@ def _move_into(folder: Path, partial: Path, stale: re.Pattern[str]) -> None:
     for name in new:
         if (folder / name).is_dir():
             raise IsADirectoryError(errno.EISDIR, f"{name} in it is a folder")
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if (folder / name).exists():
-            # As for a single file: the old content must not be gone before the new is on the disk.
-            with open(partial / name, "rb") as file:
-                os.fsync(file.fileno())
-            shutil.copymode(folder / name, partial / name)
+            mode = (folder / name).stat().st_mode & (partial / name).stat().st_mode
+            (partial / name).chmod(stat.S_IMODE(mode))
 
     def move() -> None:
         for name in new:
@@ -73,6 +72,8 @@ def whole_folder(
             _move_into(path, partial, stale)
         else:
             partial.rename(path)
+        for folder in *(entry for entry in path.iterdir() if entry.is_dir()), path, path.parent:
+            sync_folder(folder)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"interrupted; {unwritten}") from None
     except OSError as error:

@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lowp_sycl.models.gguf import types
+from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.file import GgufModel
 from lowp_sycl.models.gguf.header import Field
 from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.gguf.mixtures import Architecture, Mixer, Mixture, kind_of, layer_of
 from lowp_sycl.models.mapped import FileTensor, Model
 from lowp_sycl.models.roles import roles
+from lowp_sycl.models.safetensors.coded import parts_of
 
 #: llama-quantize writes these only with importance: without it, the model would be useless.
 WANT_IMPORTANCE = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
@@ -56,9 +57,17 @@ class Step:
     @property
     def nbytes(self) -> int:
         """The tensor's size after the step. `type` must be the tensor's own, or one of GGUF."""
-        if self.converts:
-            return types.TYPES[self.type].bytes_for(self.tensor.size)
-        return self.tensor.nbytes
+        return sum(nbytes for *_, nbytes in self.stored)
+
+    @property
+    def stored(self) -> list[tuple[str, tuple[int, ...], str, int]]:
+        """The name, shape, type and size of each tensor that a GGUF gets for it."""
+        tensor = self.tensor
+        if not self.converts:
+            return [(t.name, t.shape, t.type, t.nbytes) for t in parts_of(tensor)]
+        own = tensor.name, tensor.shape, self.type, types.TYPES[self.type].bytes_for(tensor.size)
+        scale = nvfp4.scale_name(tensor), (tensor.experts,), "float32", 4 * tensor.experts
+        return [own, scale] if self.type == nvfp4.TYPE else [own]
 
 
 def fits(type_name: str, row_size: int) -> bool:
@@ -111,10 +120,17 @@ class TypePlanner:
                 continue
             override = next((o for o in self.overrides if o.pattern.search(tensor.name)), None)
             wanted = mixer.type_of(tensor) if override is None else override.type
-            fitting = fitting_type(wanted, tensor.row_size)
+            has_no_scale = wanted == nvfp4.TYPE and not self._can_scale(tensor)
+            fitting = fitting_type(FALLBACKS[wanted] if has_no_scale else wanted, tensor.row_size)
             last_resort = tensor.type if mixture.uniform else "float16"
             steps.append(Step(tensor, wanted, fitting or last_resort, override))
         return steps
+
+    def _can_scale(self, tensor: FileTensor) -> bool:
+        is_gguf = isinstance(self.model, GgufModel)
+        return (
+            tensor.type == nvfp4.TYPE or not is_gguf or nvfp4.can_hold(tensor, self.model.tensors)
+        )
 
     def lacks_importance(self, step: Step, mixture: Mixture) -> bool:
         """The embeddings and the output are exempt: llama-imatrix does not measure them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 
 from lowp_sycl.array.casts import cast
 from lowp_sycl.array.creation import asarray, asnumpy
-from lowp_sycl.array.functions import isfinite
+from lowp_sycl.array.functions import isfinite, scale
 from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.gguf.types import FLOATS
 from lowp_sycl.models.mapped import LARGEST_BLOCK, Bytes, Chunk, FileTensor, Floats
 from lowp_sycl.models.safetensors.coded import CodedTensor
@@ -22,8 +24,8 @@ from lowp_sycl.quant.api import dequantize, largest_magnitude, quantize
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.ggml.faults import BadBlockError
 from lowp_sycl.quant.measure import ErrorStats
-from lowp_sycl.quant.quantized import Quantized
-from lowp_sycl.runtime.devices import DeviceLike, capabilities
+from lowp_sycl.quant.quantized import Quantized, assemble
+from lowp_sycl.runtime.devices import DeviceLike, capabilities, queue_for
 
 #: 32 MiB as float32: large enough that a launch's overhead does not count, and small enough that
 #: malloc reuses the buffers rather than mapping new ones.
@@ -67,7 +69,8 @@ def on_host(tensor: FileTensor, data: Bytes, shape: tuple[int, ...], device: Dev
     """`data`, which is all or part of `tensor`'s, as a NumPy array or a Quantized."""
     check_readable(tensor)
     if tensor.type not in DTYPES:
-        return Quantized.from_bytes(data, tensor.type, shape, device=device)
+        layout = FORMATS[tensor.type].stored_layout(shape)
+        return assemble(layout, {"data": data.reshape(layout.data_shape)}, queue_for(device))
     if tensor.type == PACKED_FLOAT4 and tensor.nbytes < tensor.size:
         data = np.stack([data & 15, data >> 4], axis=-1)
     return data.view(DTYPES[tensor.type].numpy).reshape(shape)
@@ -131,8 +134,18 @@ def check_kept(chunk: Chunk, device: DeviceLike) -> None:
         check_finite(chunk, read(chunk, device), device)
 
 
+@functools.lru_cache(maxsize=1)
+def nvfp4_scale(tensor: FileTensor, device: DeviceLike) -> float:
+    """What goes into its NAME.scale."""
+    return nvfp4.scale_for(peak(tensor, device))
+
+
 def convert(chunk: Chunk, values: ArrayLike, target: str, device: DeviceLike) -> Any:
-    """The values of `chunk` in a GGUF type: an array for a float type, and else a Quantized."""
+    """The values of `chunk` in a GGUF type: an array for a float type, and else a Quantized. For
+    NVFP4 they are divided by the tensor's scale."""
+    if target == nvfp4.TYPE:
+        values = cast(values, "float32", device=device)
+        scale(values, 1 / nvfp4_scale(chunk.tensor, device), out=values, device=device)
     if target in FLOATS:
         result = cast(values, target, device=device)
         if (index := _first_not_finite(result, device)) is not None:
@@ -148,3 +161,11 @@ def convert(chunk: Chunk, values: ArrayLike, target: str, device: DeviceLike) ->
     except BadBlockError as error:
         too_large_for = target if error.cause == "overflow" else ""
         raise _bad_value(chunk, values, error.index, too_large_for) from None
+
+
+def converted_back(chunk: Chunk, values: ArrayLike, target: str, device: DeviceLike) -> Any:
+    """What a reader gets from the result of `convert`, as lp.error takes it."""
+    result = convert(chunk, values, target, device)
+    if target != nvfp4.TYPE:
+        return result
+    return scale(dequantize(result), nvfp4_scale(chunk.tensor, device), device=device)

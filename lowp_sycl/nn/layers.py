@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowp_sycl import _torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -79,7 +80,7 @@ class Linear(Layer):
         x = _converted(input, _computed_in(dtype))
         bias = None if bias is None else _converted(bias, _computed_in(bias.dtype))
         if _is_watched(x, bias):
-            return _converted(operators.linear(x, packed.description, packed.bits(), bias), dtype)
+            return _converted(operators.product(x, packed.description, packed.bits(), bias), dtype)
         return _converted(linear(x, packed.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
@@ -89,7 +90,7 @@ class Linear(Layer):
 
 def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
     """Whether torch must see the product. Its dispatch costs as much as a small layer's kernel."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or _torch.transform() or operators.is_forward_mode():
         return True
     needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     return bool(type(x) is not Tensor or x.is_meta or (needs_gradient and torch.is_grad_enabled()))
@@ -115,6 +116,8 @@ class Embedding(Layer):
         return super()._apply(fn, recurse)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise LowpTypeError(f"input must be a tensor; lp.get_rows takes {type(input).__name__}")
         packed, dtype = self.packed, _computed_in(self.dtype)
         return operators.get_rows(input, packed.description, packed.bits(), dtype).to(self.dtype)
 

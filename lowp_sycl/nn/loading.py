@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import VALUE_TYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.models.load import Tensors
 from lowp_sycl.nn import swapping
 from lowp_sycl.nn.conversion import Model
 from lowp_sycl.nn.packed import DESCRIPTION_KEY, PackedWeight, stored, unpacked
@@ -19,8 +20,6 @@ from lowp_sycl.nn.swapping import Place, listed
 from lowp_sycl.quant.api import dequantize
 from lowp_sycl.quant.quantized import Quantized
 
-#: ComfyUI-GGUF reshapes a tensor to fit ggml's blocks, and keeps its shape under this key.
-_ORIGINAL_SHAPE = "comfy.gguf.orig_shape.{}"
 #: After a weight's name, these name the scales of codes that nothing has decoded.
 _SCALES = ("_scale", "_scale_inv", "_scale_2", ".absmax")
 _DESCRIPTION = f"packed.{DESCRIPTION_KEY}"
@@ -28,24 +27,21 @@ _DESCRIPTION = f"packed.{DESCRIPTION_KEY}"
 _Notes = dict[str, list[str]]
 
 
-def _check_shape(place: Place, source: Any, metadata: Mapping[str, Any]) -> None:
+def _check_shape(place: Place, source: Any) -> None:
     if not hasattr(source, "shape"):
         raise LowpTypeError(f"{place.name} is a {type(source).__name__} in tensors, not an array")
-    wanted, actual = tuple(place.held.shape), tuple(source.shape)
-    given = tuple(metadata.get(_ORIGINAL_SHAPE.format(place.name), actual))
+    wanted, given = tuple(place.held.shape), tuple(source.shape)
     # llama.cpp's tools drop the leading axes of length 1.
     rank = max(len(given), len(wanted))
-    padded = {(1,) * (rank - len(shape)) + shape for shape in (given, wanted)}
-    if len(padded) > 1 or np.prod(given) != np.prod(actual):
-        found = actual if given == actual else f"{given}, stored as {actual},"
+    if len({(1,) * (rank - len(shape)) + shape for shape in (given, wanted)}) > 1:
         raise LowpValueError(
-            f"{place.name} has shape {found} in tensors, but {wanted} in the model"
+            f"{place.name} has shape {given} in tensors, but {wanted} in the model"
         )
 
 
 def _as_matrix(q: Quantized, shape: tuple[int, ...]) -> Quantized | None:
     """The same codes in `shape`. ggml's blocks follow each other, so any whole rows will do."""
-    if q.shape == shape:
+    if q.shape == shape and not q._layout.crosses_rows:
         return q
     fmt = q._layout.format
     if fmt.ggml_type is None or shape[-1] % (fmt.block_size or 1):
@@ -68,7 +64,7 @@ def _values(place: Place, source: Any) -> torch.Tensor:
 
 
 def _prepared(places: list[Place], source: Any, notes: _Notes) -> PackedWeight | torch.Tensor:
-    """What these places will hold."""
+    """What these places will hold. It may be a view of `source`."""
     old, names = places[0].held, [place.name for place in places]
     if isinstance(source, Quantized):
         cause = next(filter(None, map(swapping.obstacle, places)), None)
@@ -92,12 +88,12 @@ def _same(a: Any, b: Any) -> bool:
     return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and torch.equal(a, b)
 
 
-def _assign(places: list[Place], values: torch.Tensor, in_place: bool) -> None:
+def _assign(places: list[Place], values: torch.Tensor, in_place: bool, copies: bool) -> None:
     old = places[0].held
     if in_place and not old.is_meta:
         old.detach().copy_(values)
         return
-    values = values if old.is_meta else values.to(old.device, copy=True)
+    values = values.to(values.device if old.is_meta else old.device, copy=copies or not in_place)
     if isinstance(old, torch.nn.Parameter):
         values = torch.nn.Parameter(values, old.requires_grad)
     for place in places:
@@ -196,13 +192,15 @@ def load_weights(model: Model, tensors: Mapping[str, Any], *, strict: bool = Tru
     in the model has changed.
     """
     notes: _Notes = collections.defaultdict(list)
-    metadata, tensors = getattr(tensors, "metadata", {}), _with_quantized(tensors)
+    # Only a file's look-ups give memory that nothing else holds.
+    copies = not isinstance(tensors, Tensors)
+    tensors = _with_quantized(tensors)
     groups = _matched(model, tensors, strict, notes)
     changes = []
     for places in groups:
         sources = {place: tensors[place.name] for place in places if place.name in tensors}
         for place, source in sources.items():
-            _check_shape(place, source, metadata)
+            _check_shape(place, source)
         news = [_prepared(places, source, notes) for source in sources.values()]
         if all(_same(news[0], new) for new in news[1:]):
             changes += [(places, new, True) for new in news[:1]]
@@ -218,10 +216,10 @@ def load_weights(model: Model, tensors: Mapping[str, Any], *, strict: bool = Tru
     # Tensors first: a quantized layer takes over the bias of the one that it replaces.
     for places, new, in_place in changes:
         if isinstance(new, torch.Tensor):
-            _assign(places, new, in_place)
+            _assign(places, new, in_place, copies)
     for places, new, _ in changes:
         if isinstance(new, PackedWeight):
-            swapping.swap(model, places, new)
+            swapping.swap(model, places, copy.deepcopy(new) if copies else new)
     swapping.leave_fused_paths(model)
     if empty := [place.name for place in unstored if place.held.is_meta]:
         advice = "build the model under accelerate.init_empty_weights(), which keeps buffers"

@@ -1,14 +1,16 @@
-"""lp.linear and lp.get_rows as torch operators, which autograd and torch.compile understand.
+"""lp.linear and lp.get_rows as torch operators, which its tracers and transforms understand.
 
 A weight comes as the `description` and `bits` of packed.py.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from lowp_sycl.linear import api as products
 from lowp_sycl.nn.packed import parsed, unpacked
@@ -52,22 +54,67 @@ def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2])
 
 
-def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _gradients(ctx: Any, gradient: Tensor, is_transposed: bool) -> tuple[Any, ...]:
+    """Of the first input, the description, the bits, and for `linear` the bias."""
     bits, of_x, of_bias = list(ctx.saved_tensors), None, None
     if ctx.needs_input_grad[0]:
-        of_x = linear_backward(gradient, ctx.description, bits)
-    if ctx.needs_input_grad[3]:
+        of_x = product(gradient, ctx.description, bits, None, not is_transposed)
+    if not is_transposed and ctx.needs_input_grad[3]:
         of_bias = torch.atleast_2d(gradient).flatten(end_dim=-2).sum(0, dtype=torch.float32)
-    return of_x, None, [None] * len(bits), of_bias
+    return (of_x, None, [None] * len(bits), of_bias)[: 3 if is_transposed else 4]
 
 
-def _second_gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    bits = list(ctx.saved_tensors)
-    return linear(gradient, ctx.description, bits, None), None, [None] * len(bits)
+linear.register_autograd(
+    functools.partial(_gradients, is_transposed=False), setup_context=_keep_weight
+)
+linear_backward.register_autograd(
+    functools.partial(_gradients, is_transposed=True), setup_context=_keep_weight
+)
 
 
-linear.register_autograd(_linear_gradients, setup_context=_keep_weight)
-linear_backward.register_autograd(_second_gradients, setup_context=_keep_weight)
+class _Transformed(torch.autograd.Function):
+    """Either product under torch.func and in forward mode, which no operator can be taught."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, description: str, is_transposed: bool, bias: Any, *bits: Any) -> Tensor:
+        if is_transposed:
+            return linear_backward(x, description, list(bits))
+        return linear(x, description, list(bits), bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.description, ctx.is_transposed, _, *bits = inputs
+        ctx.save_for_backward(*bits)
+        ctx.save_for_forward(*bits)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        of_x, _, of_bits, *of_bias = _gradients(ctx, gradient, ctx.is_transposed)
+        return of_x, None, None, next(iter(of_bias), None), *of_bits
+
+    @staticmethod
+    def jvp(ctx: Any, of_x: Tensor, _: None, __: None, of_bias: Any, *___: Any) -> Tensor:
+        return product(of_x, ctx.description, list(ctx.saved_tensors), of_bias, ctx.is_transposed)
+
+
+def is_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def transforms() -> set[str]:
+    """Those of torch.func under which this thread runs."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def product(
+    x: Tensor, description: str, bits: list[Tensor], bias: Any, is_transposed: bool = False
+) -> Tensor:
+    """x @ w.T + bias, or x @ w if `is_transposed`, with every derivative."""
+    if not torch.compiler.is_compiling() and (is_forward_mode() or {"Grad", "Jvp"} & transforms()):
+        return _Transformed.apply(x, description, is_transposed, bias, *bits)
+    return _Transformed.forward(x, description, is_transposed, bias, *bits)
 
 
 @torch.library.custom_op("lowp_sycl::get_rows", mutates_args=())
@@ -78,3 +125,21 @@ def get_rows(indices: Tensor, description: str, bits: list[Tensor], dtype: torch
 @get_rows.register_fake
 def _(indices: Tensor, description: str, bits: list[Tensor], dtype: torch.dtype) -> Tensor:
     return indices.new_empty((*indices.shape, parsed(description)[0].shape[1]), dtype=dtype)
+
+
+def _batched(operator: Any, info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    """The rule for torch.vmap. Each operator takes any leading axes in its first input, and only
+    batches of weights or biases need a loop."""
+    if all(axis is None for axis in tree_leaves(axes[1:])):
+        return operator(x.movedim(axes[0], 0), *rest), 0
+    (leaves, structure), flat_axes = tree_flatten((x, *rest)), tree_leaves(axes)
+    results = []
+    for k in range(info.batch_size):
+        pairs = zip(leaves, flat_axes, strict=True)
+        own = [leaf if axis is None else leaf.select(axis, k) for leaf, axis in pairs]
+        results.append(operator(*structure.unflatten(own)))
+    return torch.stack(results), 0
+
+
+for _operator in linear, linear_backward, get_rows:
+    _operator.register_vmap(functools.partial(_batched, _operator))

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lowp_sycl.array.kinds import adapter_of, storage_of
+from lowp_sycl.array.kinds import storage_of, viewed_as
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTYPES, UINT8, DType
 from lowp_sycl.errors import LowpError, LowpTypeError, LowpValueError
@@ -52,12 +52,6 @@ def _integer(dtype: DType) -> DType:
     return UINT8 if dtype.itemsize == 1 else DTYPES[f"int{8 * dtype.itemsize}"]
 
 
-def _viewed(x: Any, dtype: DType) -> Any:
-    """Unlike lp.bitcast, this also goes between a byte and a 4-bit code that has one to itself."""
-    storage = storage_of(x, "weight")
-    return x if storage.dtype is dtype else adapter_of(x).bitcast(x, storage, dtype)
-
-
 @functools.cache
 def _host_queue() -> Any:
     """Where weights in host memory are worked on. Any other device would copy them in each call."""
@@ -65,10 +59,13 @@ def _host_queue() -> Any:
 
 
 def unpacked(description: str, bits: Sequence[torch.Tensor]) -> Quantized:
-    """A view."""
+    """A view. Zero points of 4 bits stay in their bytes, since torch lacks their type."""
     layout, fields = parsed(description)
     pairs = zip(fields.items(), bits, strict=True)
-    arrays = {field: _viewed(x.contiguous(), dtype) for (field, (_, dtype)), x in pairs}
+    arrays = {
+        field: x.contiguous() if dtype.width == 4 else viewed_as(x.contiguous(), dtype)
+        for (field, (_, dtype)), x in pairs
+    }
     queue = _host_queue() if bits[0].is_cpu else storage_of(bits[0], "weight").queue
     return assemble(layout, arrays, queue)
 
@@ -100,10 +97,11 @@ class PackedWeight(torch.nn.Module):
             )
         if weight.ndim != 2:
             raise LowpValueError(f"weight must be a matrix, but its shape is {weight.shape}")
+        weight._layout.require_whole_rows()
         self.description, self.shape = _describe(weight), weight.shape
         self._hold(
             {
-                field: to_torch(_viewed(weight._arrays[field], _integer(dtype)))
+                field: to_torch(viewed_as(weight._arrays[field], _integer(dtype)))
                 for field, (_, dtype) in parsed(self.description)[1].items()
             }
         )

@@ -52,7 +52,7 @@ def _loaded(context: Context, program: Program) -> Operand:
     """The program's table if it has one, and else its instructions, in device memory."""
     loaded = program.loaded.get(context.shared)
     if loaded is None:
-        loaded = upload(context, program.instructions)
+        loaded = upload(context, np.frombuffer(program.instructions, np.uint32))
         if _is_tabled(program):
             dtype = program.sources[0].dtype
             codes = upload(context, np.arange(table_length(dtype), dtype=dtype.bits))

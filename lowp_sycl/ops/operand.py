@@ -52,7 +52,7 @@ class Operand:
         self.shape = shape
         self.strides = strides
         self.dtype = dtype
-        #: The NumPy array whose memory this is, if it is not `memory`'s own.
+        #: The NumPy array or the tensor whose memory this is, if it is another library's.
         self.owner = owner
 
     @property

@@ -16,6 +16,7 @@ from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import UINT8, DType
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, new_operand
+from lowp_sycl.runtime import loans
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.modules import Kernel
 
@@ -197,6 +198,8 @@ class Plan:
             # Every launch holds all the memory, so the last one answers for its size.
             nbytes = self._nbytes if launch is self._launches[-1] else 0
             context.submit(kernel, values, items, group, (places, values, owners), nbytes)
+        if loans.any_lent(memory for memory, _ in places.values()):
+            context.wait()
 
 
 def _distinct_bytes(x: Operand) -> int:
@@ -214,15 +217,10 @@ def planned(
     if plan is None:
         plan = Plan(context, operands)
         plan.value = planner(plan, *options)
-        remember(context, key, plan)
+        if len(context.shared.plans) >= MAX_PLANS:
+            context.shared.plans.clear()
+        context.shared.plans[key] = plan
     return plan
-
-
-def remember(context: Context, key: Hashable, entry: object) -> None:
-    """Add to the cache of planned calls."""
-    if len(context.shared.plans) >= MAX_PLANS:
-        context.shared.plans.clear()
-    context.shared.plans[key] = entry
 
 
 def run(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import numpy.typing as npt
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import DType
@@ -20,20 +19,28 @@ from lowp_sycl.runtime.context import Shared
 REGISTERS, INPUTS = CONSTANTS["Registers"], CONSTANTS["FusedInputs"]
 
 
+#: The most programs whose instructions or tables stay on the devices.
+MAX_PROGRAMS = 512
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
-    #: One row of eight words for each Instruction.
-    instructions: npt.NDArray[Any]
+    #: Eight words of 32 bits for each Instruction.
+    instructions: bytes
     #: What each of the kernel's inputs is.
-    sources: list[Source]
+    sources: tuple[Source, ...]
     result: DType
     #: Whether a result depends on its element's index, and not on the inputs alone.
     uses_index: bool
     #: As in Graph.
-    dtypes: set[DType]
-    halved: set[frozenset[int]]
+    dtypes: frozenset[DType]
+    halved: frozenset[frozenset[int]]
     #: Its instructions or its table in device memory, for each device that has run it.
     loaded: WeakKeyDictionary[Shared, Operand] = field(default_factory=WeakKeyDictionary)
+
+
+#: Equal traces give the same object, and so share their plans and tables.
+_program = functools.lru_cache(MAX_PROGRAMS)(Program)
 
 
 def _in_order(last: Node) -> list[Node]:
@@ -52,7 +59,7 @@ def _in_order(last: Node) -> list[Node]:
 
 def compile_program(graph: Graph, result: Value) -> Program:
     nodes = _in_order(Node(OPCODES["store"], (result.codes,), option=result.dtype.itemsize))
-    sources = list(dict.fromkeys(node.source for node in nodes if node.source))
+    sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
     if len(sources) > INPUTS:
         raise LowpValueError(
             f"a fused function reads at most {INPUTS} arrays, and this one reads {len(sources)}, "
@@ -76,4 +83,5 @@ def compile_program(graph: Graph, result: Value) -> Program:
         b = operands[1] if len(operands) > 1 else node.option
         row[: 4 + len(node.words)] = node.opcode, register[node], a, b, *node.words
     uses_index = any(map(is_stochastic, nodes))
-    return Program(instructions, sources, result.dtype, uses_index, graph.dtypes, graph.halved)
+    facts = frozenset(graph.dtypes), frozenset(graph.halved)
+    return _program(instructions.tobytes(), sources, result.dtype, uses_index, *facts)

@@ -19,6 +19,8 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.table import Op
 
 SCALAR_TYPES = (float, int, np.integer)
+#: NumPy's own limit.
+MAX_AXES = 64
 
 
 def dtype_refusal(dtype: DType) -> str | None:
@@ -106,6 +108,11 @@ def result_type(a: DType | None, b: DType | None) -> DType:
     )
 
 
+def check_rank(rank: int, name: str) -> None:
+    if rank > MAX_AXES:
+        raise LowpValueError(f"{name} has {rank} axes; the limit is {MAX_AXES}")
+
+
 def checked_shape(shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
@@ -113,6 +120,7 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
         raise LowpTypeError(f"shape must be an integer or a tuple of them, not {shape!r}") from None
     if any(size < 0 for size in sizes):
         raise LowpValueError(f"shape {sizes} has a negative size")
+    check_rank(len(sizes), "shape")
     return sizes
 
 

@@ -10,10 +10,9 @@ import numpy.typing as npt
 
 from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import Call
+from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.array.kinds import ArrayLike
-from lowp_sycl.array.repeat import result_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
@@ -102,7 +101,7 @@ def quantize(
     `importance` tells a ggml format how much the error in each column matters. Its shape is (k,),
     or (experts, k) for `x` of shape (experts, m, k). iq2_xxs, iq2_xs and iq1_s need it.
 
-    `check` waits for the device and raises if a scale, or what it is computed from, is unusable.
+    `check` waits for the device, and raises for NaN and for whatever leaves no usable scale.
     """
     fmt, axis, block_size = with_blocks(format, axis, block_size)
     options = _checked_options(fmt, symmetric, scale, zero_point, scale_mode, rounding)
@@ -133,6 +132,8 @@ def quantize(
         call.replace("importance", upload(call.context, rows))
     arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
     if check and (found := call.plan.value.first(call.context, call.operands)) is not None:
+        if scale is not None:
+            raise given.nan_fault(call.context, call.operand("x"))
         raise fmt.fault(call.context, layout, call.operand("x"), found)
     return assembled(layout, arrays, call) if out is None else out
 

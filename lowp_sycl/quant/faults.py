@@ -55,6 +55,10 @@ def finite(dtype: DType) -> CodeRange:
     return (1 << (dtype.width - 1)) - 1, 0, limits_of(dtype).bits["max"]
 
 
+def not_nan(dtype: DType) -> CodeRange:
+    return (1 << (dtype.width - 1)) - 1, 0, limits_of(dtype).bits["infinity"]
+
+
 def finite_and_not_zero(dtype: DType) -> CodeRange:
     return (1 << (dtype.width - 1)) - 1, 1, limits_of(dtype).bits["max"]
 

@@ -41,9 +41,21 @@ class Layout(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def crosses_rows(self) -> bool:
+        """Whether a block of ggml's runs on from one row to the next, as in ComfyUI's files."""
+        return self.format.element is None and self.shape[-1] % (self.format.block_size or 1) != 0
+
+    def require_whole_rows(self) -> None:
+        if self.crosses_rows:
+            raise LowpValueError(
+                f"the blocks of this {self.format.name} run across its rows of {self.shape[-1]}, "
+                "so it can only be decoded whole; use lp.dequantize"
+            )
+
+    @property
     def data_shape(self) -> Shape:
-        """(..., bytes per row), or flat where a row would end inside a byte."""
-        if self.shape and self.format.data_bits(self.shape[-1]) % 8 == 0:
+        """(..., bytes per row), or flat where a row would end inside a byte or a block."""
+        if self.shape and not self.crosses_rows and self.format.data_bits(self.shape[-1]) % 8 == 0:
             return (*self.shape[:-1], self.format.data_bits(self.shape[-1]) // 8)
         return (ceil_div(self.format.data_bits(self.size), 8),)
 
@@ -139,6 +151,10 @@ class Format(abc.ABC):
                 f"{blocks} along an axis, and shape () has none; reshape the array"
             )
         return Layout(self, shape, len(shape) - 1 if axis is None else axis, self.block_size)
+
+    def stored_layout(self, shape: Shape, axis: Any = None, block_size: Any = None) -> Layout:
+        """The layout that a file describes, which need not be one that lp.quantize makes."""
+        return self.layout(shape, axis, block_size)
 
     def refusal(self) -> str | None:
         """Why its kernels cannot run in this installation, if they cannot."""

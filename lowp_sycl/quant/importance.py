@@ -30,7 +30,7 @@ def _check_shape(given: Shape, shape: Shape) -> None:
     if not shape:
         raise LowpValueError("importance weighs columns, and shape () has none; leave it out")
     shared, by_expert = shape[-1:], (*shape[:-2], shape[-1])
-    if given not in (shared, (1, *shared), by_expert):
+    if given not in (shared, (1, *shared), by_expert, (math.prod(by_expert),)):
         other = f", or {by_expert} with a row for each expert" if len(shape) > 2 else ""
         raise LowpValueError(
             f"importance has shape {given}, but values of shape {shape} take {shared}, a weight "
@@ -55,7 +55,11 @@ def checked_importance(importance: Storage, shape: Shape) -> npt.NDArray[np.floa
             "finite in float32"
         )
     # The absolute value turns -0 into 0.
-    rows = np.abs(given).astype(np.float32).reshape(math.prod(given.shape[:-1]), shape[-1])
+    rows = (
+        np.abs(given)
+        .astype(np.float32)
+        .reshape(-1 if given.size else math.prod(given.shape[:-1]), shape[-1])
+    )
     unused = ~rows.any(axis=1)
     if rows.size and unused.any():
         which = f" for expert {', '.join(map(str, np.flatnonzero(unused)))}" * (len(rows) > 1)

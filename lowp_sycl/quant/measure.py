@@ -40,7 +40,8 @@ _MIN_RUN = 64
 class ErrorStats:
     """What lp.error returns: Python numbers, or NumPy arrays with an entry for each index.
 
-    Places where either array is NaN or infinite are counted, and left out of the other figures.
+    Places where either array is NaN or infinite are counted. If both hold the same value there, the
+    place is left out of the other figures. Otherwise every figure of the error is NaN.
     `a + b` gives the figures of two chunks together.
     """
 
@@ -155,8 +156,10 @@ def _add_up(
     indices = (tile.first_scale + indices) // merged
     named = dict(zip(ENUMS["ErrorSum"], sums.astype(np.float64), strict=True))
     np.add.at(totals[0], indices, named["signal"] * np.exp2(-2 * named["signal_shift"]))
-    np.add.at(totals[1], indices, named["noise"] * np.exp2(-2 * named["noise_shift"]))
-    np.maximum.at(totals[2], indices, named["largest"] * np.exp2(-named["noise_shift"].clip(max=0)))
+    shift = np.where(named["unlike"] == 0, named["noise_shift"], np.nan)
+    np.add.at(totals[1], indices, named["noise"] * np.exp2(-2 * shift))
+    with np.errstate(invalid="ignore"):
+        np.maximum.at(totals[2], indices, named["largest"] * np.exp2(-shift.clip(max=0)))
     np.add.at(totals[3], indices, named["non_finite"].astype(np.int64))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, DType
 from lowp_sycl.ops.operand import Operand, Shape
 from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.quant.faults import Findings
+from lowp_sycl.quant.faults import Findings, find_outside
 from lowp_sycl.quant.format import Layout, Options
 from lowp_sycl.quant.grid import grid_of
 from lowp_sycl.quant.scaled import launch
@@ -13,10 +13,23 @@ from lowp_sycl.quant.scaled.format import CodedFormat
 
 
 class MxFormat(CodedFormat):
-    """A block that holds NaN or infinity gets the NaN scale, so no value is an error."""
+    """A block that holds NaN or infinity gets the NaN scale, whose byte is 255."""
 
     scaling, scale_type, block_size = "mx", DTYPES["float8_e8m0fnu"], 32
     takes = frozenset({"scale_mode", "rounding"})
+
+    def quantize(
+        self,
+        plan: Plan,
+        layout: Layout,
+        options: Options,
+        x: Operand,
+        arrays: Operands,
+        findings: Findings | None,
+    ) -> None:
+        super().quantize(plan, layout, options, x, arrays, findings)
+        if findings:
+            find_outside(plan, findings, arrays["scale"], (255, 0, 254))
 
 
 class Nvfp4Format(CodedFormat):

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 # This adds the adapters that a pickle may name.
 import lowp_sycl.array.array  # noqa: F401
+from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Bundle, Call
-from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of, storage_of
+from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of, storage_of, viewed_as
 from lowp_sycl.array.storage import OnDevice, OnHost, moved, reshaped
 from lowp_sycl.dtypes.formats import UINT8, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -92,7 +93,8 @@ class Quantized:
     @property
     def zero_point(self) -> ArrayLike:
         """The code of 0 for each scale, in the element's type. None stands for 0."""
-        return self._arrays.get("zero_point")
+        codes, element = self._arrays.get("zero_point"), self._layout.format.element
+        return None if codes is None or element is None else viewed_as(codes, element)
 
     @property
     def tensor_scale(self) -> ArrayLike:
@@ -104,6 +106,7 @@ class Quantized:
         """dpnp's object for the device and queue that work on it; every `device=` takes it."""
         return dpnp.empty(0, dtype="u1", sycl_queue=self._queue).device
 
+    @uncompiled
     def codes(self) -> ArrayLike:
         """A new array with the code of each element, in the element's type."""
         element = self._layout.format.element
@@ -114,6 +117,7 @@ class Quantized:
             )
         return Call(None, {"q": bundled(self)}).run(_plan_codes, self.shape, element)["out"]
 
+    @uncompiled
     def __getitem__(self, key: int | slice) -> Quantized:
         """Part of the first axis, such as one expert or some rows. It is a view, but that codes are
         copied where the part starts or ends inside a byte."""
@@ -127,12 +131,14 @@ class Quantized:
             arrays = {"data": call.run(_plan_repacked, layout, first)["out"], **arrays}
         return assemble(layout, arrays, self._queue)
 
+    @uncompiled
     def to(self, device: DeviceLike) -> Quantized:
         """The same tensor in the memory of `device`. NumPy's arrays become lp.Arrays, as do
         PyTorch's if torch cannot reach that memory."""
         return _on_device(self._layout, self._arrays, device, adapter_of(self.data))
 
     @classmethod
+    @uncompiled
     def from_codes(
         cls,
         codes: ArrayLike,
@@ -164,6 +170,7 @@ class Quantized:
         return assembled(layout, call.run(_plan_from_codes, layout, fmt.element), call)
 
     @classmethod
+    @uncompiled
     def from_packed(
         cls,
         data: Any,
@@ -202,6 +209,7 @@ class Quantized:
         return assemble(layout, arrays, call.context.queue)
 
     @classmethod
+    @uncompiled
     def from_bytes(
         cls, data: Any, format: str, shape: Any, *, device: DeviceLike = None
     ) -> Quantized:
@@ -217,7 +225,8 @@ class Quantized:
         storage = given.sized_data(call, layout)
         # The gguf package gives a tensor's data in NumPy's order, but its shape in ggml's.
         backwards = layout._replace(shape=layout.shape[::-1])
-        if storage.shape != layout.data_shape and storage.shape == backwards.data_shape:
+        is_backwards = storage.shape == backwards.data_shape and not backwards.crosses_rows
+        if is_backwards and storage.shape != layout.data_shape:
             raise LowpValueError(
                 f"data of shape {storage.shape} holds {fmt.name} of shape {backwards.shape}, not "
                 f"{layout.shape}; reverse a shape that is in ggml's order, or pass the data flat"

@@ -17,6 +17,7 @@ def bounds(key: Any, layout: Layout) -> tuple[int, int, bool]:
     """The first index, the end, and whether the axis stays."""
     if not layout.shape:
         raise LowpIndexError("a Quantized of shape () has no axis to index")
+    layout.require_whole_rows()
     length = layout.shape[0]
     try:
         if isinstance(key, slice):

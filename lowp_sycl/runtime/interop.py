@@ -61,8 +61,6 @@ def may_have_dpnp_arrays() -> bool:
 address_of: Callable[[Any], int] = operator.attrgetter("_pointer")
 #: How many elements into its allocation a usm_ndarray starts.
 element_offset: Callable[[Any], int] = operator.attrgetter("_element_offset")
-#: What a dpnp array's `get_array` gives, without the call of a Python function.
-as_usm_ndarray: Callable[[Any], Any] = operator.attrgetter("_array_obj")
 #: The queue that dpnp uses on a device, unless it is given one.
 dpnps_queue: Callable[[dpctl.SyclDevice], dpctl.SyclQueue] = importlib.import_module(
     "dpctl._sycl_queue_manager"
@@ -125,7 +123,7 @@ def gemm(out: Any, a: Any, b: Any) -> None:
     """
     manager = order_managers[out.sycl_queue]
     holder, event, _ = imported("dpnp.backend.extensions.blas._blas_impl")._gemm(
-        out.sycl_queue, *map(as_usm_ndarray, (a, b, out)), depends=manager.submitted_events
+        out.sycl_queue, *(x.get_array() for x in (a, b, out)), depends=manager.submitted_events
     )
     manager.add_event_pair(holder, event)
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import ctypes
 import importlib.util
 import os
+import re
 import sys
 import threading
 import weakref
@@ -18,12 +21,40 @@ from lowp_sycl.errors import DeviceError
 #: Users' code never runs under it.
 first_use = threading.RLock()
 
+#: The libraries that are loaded when a process first looks for a device, and not before.
+_DRIVER = rb"/lib(?:ur_adapter|intelocl|igdrcl|pocl)"
+#: In the flags of /proc/self/stat: the process was forked, and has not called exec since.
+_PF_FORKNOEXEC = 0x40
+
 _started = False
-forked = False
+#: Whether the process has a driver that was started before a fork.
+forked: bool
 #: Once the interpreter is shutting down, the thread that does so.
 exiting_thread: int | None = None
 #: What modules that are imported later have to do at exit.
 at_exit: list[Callable[[], None]] = []
+
+
+def _pips_library(name: str) -> Path | None:
+    # pip puts libraries in the lib folder above site-packages, whatever the prefix is.
+    dpctl = importlib.util.find_spec("dpctl")
+    folders = Path(dpctl.origin).parents[1:4] if dpctl and dpctl.origin else ()
+    places = (folder / name for folder in (*folders, Path(sys.prefix, "lib")))
+    return next(filter(Path.is_file, places), None)
+
+
+def _prepare_opencl_loader() -> None:
+    """pip's libOpenCL needs these libraries, and has no search path that leads to them.
+
+    Level Zero's adapter happens to load them, but ONEAPI_DEVICE_SELECTOR can leave that out.
+    """
+    if loader := _pips_library("libOpenCL.so.1"):
+        for name in "libintlc.so.5", "libimf.so", "libirng.so", "libsvml.so":
+            # One on the user's own search path comes first, as it would for the loader.
+            for place in name, str(loader.with_name(name)):
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(place)
+                    break
 
 
 def register_cpu_driver() -> None:
@@ -32,17 +63,11 @@ def register_cpu_driver() -> None:
     The driver's wheel holds an .icd file with a placeholder for a path. This works only before
     the process first looks a device up.
     """
-    # pip puts the driver in the lib folder above site-packages, whatever the prefix is.
-    dpctl = importlib.util.find_spec("dpctl")
-    folders = Path(dpctl.origin).parents[1:4] if dpctl and dpctl.origin else ()
-    beside_dpctl = [folder / "libintelocl.so" for folder in folders]
     listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(":") if name]
     if any(Path(name).name.startswith("libintelocl") for name in listed):
         return
-    for driver in [*beside_dpctl, Path(sys.prefix, "lib", "libintelocl.so")]:
-        if driver.is_file():
-            os.environ["OCL_ICD_FILENAMES"] = ":".join([str(driver), *listed])
-            return
+    if driver := _pips_library("libintelocl.so"):
+        os.environ["OCL_ICD_FILENAMES"] = ":".join([str(driver), *listed])
 
 
 def enter() -> None:
@@ -80,8 +105,21 @@ class Stranded:
 
 def _note_fork() -> None:
     global forked
-    # dpnp may have started the driver without us; then it has loaded an adapter.
-    forked = _started or b"libur_adapter" in Path("/proc/self/maps").read_bytes()
+    # dpnp may have started a driver without us.
+    forked = _started or bool(re.search(_DRIVER, Path("/proc/self/maps").read_bytes()))
+
+
+def _inherited_driver() -> bool:
+    """Whether a fork before this import left the process with its parent's driver.
+
+    Loading a library runs some of its code, while a fork hands on none of the pages of code. So a
+    driver without such a page is not one that this process loaded.
+    """
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    never_run = rb" r-xp .*" + _DRIVER + rb".*\n(?:[A-Z].*\n)*?Rss: +0 kB"
+    return bool(
+        flags & _PF_FORKNOEXEC and re.search(never_run, Path("/proc/self/smaps").read_bytes())
+    )
 
 
 def _exit() -> None:
@@ -96,4 +134,6 @@ def _exit() -> None:
 weakref.finalize(_exit, int)
 atexit.register(_exit)
 os.register_at_fork(after_in_child=_note_fork)
+forked = _inherited_driver()
+_prepare_opencl_loader()
 register_cpu_driver()

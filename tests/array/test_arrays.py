@@ -267,3 +267,17 @@ def test_unary_plus_is_a_copy(dtype):
     y = +x
     y[...] = 0
     assert (lp.asnumpy(x).tolist(), lp.asnumpy(y).tolist()) == ([1] * 3, [0] * 3)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, dpnp.asarray, lp.asarray])
+def test_an_array_of_indices_is_checked(kind):
+    values = np.arange(24, dtype="f4").reshape(2, 3, 4)
+    x, mask = lp.asarray(values), np.ones((2, 3), bool)
+    for bad in kind([0, 4]), kind([-5]):
+        for key in (..., bad), (0, None, slice(None), bad), (mask, bad), bad:
+            with pytest.raises(IndexError, match="out of range"):
+                x[key] = 9
+            with pytest.raises(lp.LowpIndexError):
+                x[key]
+    assert_same(lp.asnumpy(x), values)
+    assert_same(lp.asnumpy(x[..., kind([3, -4])]), values[..., [3, -4]])

@@ -125,12 +125,11 @@ def test_an_omitted_clip_bound_is_the_logical_types():
     assert lp.fuse(lambda x: lp.clip(x * 4) / 4)(np.float16(60000)) == 65504 / 4
 
 
-def test_traced_once_for_each_tuple_of_dtypes_and_run_in_one_launch(monkeypatch):
-    seen, launched, launch = [], [], Context.submit
+def test_a_repeated_call_is_one_launch(monkeypatch):
+    launched, launch = [], Context.submit
 
     @lp.fuse
     def chain(x, y):
-        seen.append((x.dtype, y.dtype))
         return lp.fuse(lp.tanh)(x) * y
 
     x = dpnp.ones(100, dtype="f2")
@@ -138,8 +137,16 @@ def test_traced_once_for_each_tuple_of_dtypes_and_run_in_one_launch(monkeypatch)
     monkeypatch.setattr(Context, "submit", lambda *a: launched.append(a[1]) or launch(*a))
     assert chain(x, x, out=x) is x
     assert len(launched) == 1
-    assert seen == [(np.float16, np.float16), (np.float16, F32)]
     assert_same(lp.asnumpy(x), np.full(100, np.tanh(1), "f2"))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_numbers_from_outside_are_read_at_each_call(dtype):
+    settings, x = {"gain": 2.0}, np.ones(4, dtype)
+    scaled = lp.fuse(lambda x: x * settings["gain"])
+    for gain in 2.0, 3.0, 2.0:
+        settings["gain"] = gain
+        assert scaled(x).tolist() == [gain] * 4
 
 
 def test_the_longest_chain_may_keep_every_value_alive():

@@ -1,4 +1,4 @@
-"""A call that has been made before: it skips the checks, but not what may have changed."""
+"""A call that has been made before: its plan is reused, but not what may have changed."""
 
 import dpctl
 import dpnp
@@ -7,7 +7,6 @@ import pytest
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.array import repeat
 from lowp_sycl.runtime import recycling
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
@@ -29,11 +28,10 @@ CALLS = {
 
 @pytest.mark.parametrize("make", [dpnp.asarray, lp.asarray])
 @pytest.mark.parametrize("name", CALLS)
-def test_it_gives_what_a_first_call_does(name, make, monkeypatch):
+def test_it_gives_what_a_first_call_does(name, make):
     call, stack = CALLS[name], make(np.stack([VALUES, VALUES[::-1] / 8]))
     expected, first = call(VALUES[::-1] / 8), call(stack[0])
     call(stack[0], out=first)
-    monkeypatch.setattr(repeat, "Call", lambda *_: pytest.fail("it was checked again"))
     again = call(stack[1])
     assert type(again) is type(first)
     assert call(stack[1], out=first) is first

@@ -158,7 +158,7 @@ def test_an_error_in_one_case_does_not_stop_the_run(run_json, tamper):
         (["--against", "ggml", "--ggml-library", "README.md"], "not a usable CPU backend"),
         (["--input", "README.md"], "neither a .npy nor"),
         (["--input", "missing.npy"], "missing.npy"),
-        (["--baseline", "README.md"], "is not JSON"),
+        (["--baseline", "README.md"], "is not valid JSON"),
     ],
 )
 def test_a_wrong_call_exits_2(cli, arguments, message):
@@ -400,7 +400,8 @@ def test_a_report_says_what_it_covers(cli, tmp_path, monkeypatch):
     path, total = tmp_path / "report.html", len(cases.standard())
     assert cli("report", path, "-o", NEG, *SMALL)[0] == 0
     text = Page(path).text
-    assert f"lowp-sycl report {path} -o '{NEG}' --log2-elements 12" in text
+    assert str(tmp_path) not in text
+    assert f"lowp-sycl report report.html -o '{NEG}' --log2-elements 12" in text
     assert f"1 of all {total:,} cases ran (0%)" in text and "A partial check" in text
     assert platform.release() in text and platform.python_version() in text
     assert "Self-check: passed" in text and "is no failure" in text
@@ -538,3 +539,13 @@ def test_quantize_starts_without_the_runner():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert "absent.gguf" in done.stderr and done.stdout == "set()\n"
+
+
+def test_text_that_a_terminal_cannot_show_is_escaped(cli, tmp_path):
+    assert "\x1b" not in cli("devices", "\x1b[31m")[2]
+    run = json.loads(cli("test", "-o", NEG, "--output", "json")[1])
+    run["device"]["name"] = "Arc\N{TRADE MARK SIGN}"
+    (tmp_path / "old.json").write_text(json.dumps(run))
+    command = "-m", "lowp_sycl", "test", "-o", NEG, "--baseline", tmp_path / "old.json"
+    done = run_python(*command, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 0 and "Arc\\u2122" in done.stdout, done.stderr

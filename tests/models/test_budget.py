@@ -48,7 +48,7 @@ def test_bits_are_met_and_the_recipe_gives_the_same_file(source, tmp_path, capsy
     out, err = capsys.readouterr()
     recipe.write_text(out)
     start, options = re.search(r"starting from (\w+)", err)[1], ["--tensor-type-file", recipe]
-    assert lowp("quantize", source, again, start, "--mix", *weighted, *options) == 0
+    assert lowp("quantize", source, again, start, *weighted, *options) == 0
     assert_same_file(first, again)
     if bits == "7":
         llama("llama-quantize", *weighted, *options, source, again, start)

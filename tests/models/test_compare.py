@@ -62,7 +62,7 @@ def test_figures_are_those_of_llama_quantizes_file(tmp_path, compare, monkeypatc
     monkeypatch.setattr(values, "CHUNK_ELEMENTS", 512)
     tensors = {**tiny_llama(), "narrow.weight": weights(9, 96)}
     source = write_gguf(tmp_path / "in.gguf", tensors)
-    report = compare(source, "Q4_K, q5_0,bf16")
+    report = compare(source, "Q4_K, q5_0,bf16", "--pure")
     assert report["kept"] == ["blk.2.attn_norm.weight"]
     assert [row["fallbacks"] for row in report["formats"]] == [1, 0, 0]
     for row, name in zip(report["formats"], ["q4_k", "q5_0", "bf16"], strict=True):
@@ -84,7 +84,7 @@ def test_mixtures_with_importance_and_their_finished_files(tmp_path, compare, ca
     tensors = layered(2, experts=3)
     source, entries = write_gguf(tmp_path / "in.gguf", tensors, layers=2), statistics(tensors)
     weighted = "--imatrix", write_imatrix(tmp_path / "imatrix.gguf", entries)
-    rows = compare(source, "q3_k_m,q4_0", "--mix", *weighted)["formats"]
+    rows = compare(source, "q3_k_m,q4_0", *weighted)["formats"]
     assert [row["format"] for row in rows] == ["Q3_K_M", "Q4_0"]
     roots = {name: np.sqrt(sums / counts)[:, None] for name, (sums, counts) in entries.items()}
     for row in rows:
@@ -115,7 +115,7 @@ def test_against_lists_each_tensor_and_wants_the_same_model(tmp_path, capsys):
     assert (first["format"], first["name"]) == ("'=\\x1b.gguf", "blk.2.attn_norm.weight")
     assert float(second["snr_db"]) == pytest.approx(snr_db([(x, through(x, Type.Q4_0))]), abs=1e-3)
     assert [row["snr_db"] for row in rest] == ["inf"] * 5
-    assert lowp(*command, "--formats", "q8_0") == 0
+    assert lowp(*command, "--formats", "q8_0", "--pure") == 0
     out = capsys.readouterr().out
     assert all(name in out for name in [*tensors, "q8_0"]) and "\x1b" not in out
     for changed, words in [
@@ -133,9 +133,11 @@ def test_labels_are_clear_of_each_other_and_name_fallbacks(tmp_path, monkeypatch
         plotting, "figure_of", lambda *a: figures.append(figure_of(*a)) or figures[0]
     )
     tensors = {"a.weight": weights(64, 96), "b.weight": weights(2, 256)}
-    formats = "q8_0,q6_k,q5_k,q5_1,q5_0,q4_k,q4_1,q4_0,iq4_xs,iq4_nl,q3_k,q2_k,Q3_K_L,Q4_K_M"
+    formats = "q8_0,q6_k,q5_k,q5_1,q5_0,q4_k,q4_1,q4_0,iq4_xs,iq4_nl,q3_k,q2_k"
     source = write_gguf(tmp_path / "in.gguf", tensors)
-    assert lowp("compare", source, "--formats", formats, "--plot", tmp_path / "a.png") == 0
+    assert (
+        lowp("compare", source, "--formats", formats, "--pure", "--plot", tmp_path / "a.png") == 0
+    )
     (axes,) = figures[0].axes
     labels = [text for text in axes.texts if text.get_text()]
     lines = [line for text in labels for line in text.get_text().split("\n")]

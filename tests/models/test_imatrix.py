@@ -58,9 +58,7 @@ def test_zeros_count_as_an_unused_expert(source, tmp_path, capsys, write):
     assert "all zero" not in capsys.readouterr().err
     sums[1] = 0
     target = tmp_path / "zeros.gguf"
-    assert (
-        lowp("quantize", source, target, "Q4_0", "--mix", "--imatrix", write(matrix, entries)) == 0
-    )
+    assert lowp("quantize", source, target, "Q4_0", "--imatrix", write(matrix, entries)) == 0
     assert (
         f"all zero is taken as ones, as for an unused expert, in {EXPERTS}"
         in capsys.readouterr().err
@@ -119,3 +117,12 @@ def test_files_that_do_not_serve(source, tmp_path, capsys):
             lp.load_imatrix(matrix)
     with pytest.raises(FileNotFoundError, match="absent"):
         lp.load_imatrix(tmp_path / "absent")
+
+
+def test_the_output_names_no_folder(source, tmp_path):
+    trailer = b"\7\0\0\0\22\0\0\0/home/ada/text.txt"
+    matrix = write_legacy_imatrix(tmp_path / "matrix.dat", statistics(TENSORS), trailer)
+    assert lowp("quantize", source, tmp_path / "out.gguf", "Q4_0", "--imatrix", matrix) == 0
+    metadata = lp.load_gguf(tmp_path / "out.gguf").metadata
+    assert metadata["quantize.imatrix.file"] == "matrix.dat"
+    assert metadata["quantize.imatrix.dataset"] == "text.txt"

@@ -1,6 +1,7 @@
 """lp.load_safetensors and lp.load_gguf."""
 
 import json
+import pickle
 import struct
 from collections.abc import Mapping
 
@@ -148,7 +149,7 @@ def test_shards(index):
         ('"b"', '"c"', "lacks tensor 'c'"),
         ('"model-00002', '"../model-00002', "outside its folder"),
         ("weight_map", "weights", 'no "weight_map"'),
-        ("}", "", "is not JSON"),
+        ("}", "", "is not valid JSON"),
     ],
 )
 def test_bad_indexes(index, old, new, words):
@@ -234,3 +235,37 @@ except lp.LowpError as error:
     source = write_gguf(tmp_path / "in.gguf", tiny_llama())
     lines = run_python("-c", script, source, tmp_path / "out.gguf").stdout.splitlines()
     assert lines[-2:] == ["q8_0", "pip install safetensors"]
+
+
+def test_a_tensor_of_too_many_axes(tmp_path):
+    entry = {"dtype": "F32", "shape": [1] * 65, "data_offsets": [0, 4]}
+    header = json.dumps({"x": entry}).encode()
+    (tmp_path / "x").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(lp.LowpValueError, match="'x' has 65 axes"):
+        lp.load_safetensors(tmp_path / "x")["x"]
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (16, 16, 3, 3), (3, 768)])
+def test_comfyuis_tensors_have_their_recorded_shape(tmp_path, shape, device):
+    x = weights(9, 256, dtype="float32")
+    coded = gguf.quantize(x, Type.Q8_0)
+
+    def recorded(writer):
+        for name in "qf":
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape))
+        writer.add_array("comfy.gguf.orig_shape.wrong", [5, 5])
+
+    tensors = {"q": (coded, Type.Q8_0), "f": x, "wrong": x}
+    model = lp.load_gguf(write_gguf(tmp_path / "a.gguf", tensors, recorded), device=device)
+    q, values = model["q"], gguf.dequantize(coded, Type.Q8_0).reshape(shape)
+    assert_same(lp.asnumpy(model["f"]), x.reshape(shape))
+    lp.save_safetensors(tmp_path / "saved", {"q": q})
+    for same in q, pickle.loads(pickle.dumps(q)), lp.load_safetensors(tmp_path / "saved")["q"]:
+        assert_same(lp.asnumpy(lp.dequantize(same)), values)
+    assert lp.error(values, q, axis=0).noise.max() == 0
+    if shape == (48, 48):
+        for refused in lambda: q[1:], lambda: lp.linear(np.ones(48, "f4"), q):
+            with pytest.raises(lp.LowpValueError, match="run across its rows"):
+                refused()
+    with pytest.raises(lp.LowpValueError, match=r"orig_shape.wrong is \[5, 5\]"):
+        model["wrong"]

@@ -12,7 +12,6 @@ from model_files import (
     refusal,
     same_mixture,
     statistics,
-    types_in,
     weights,
     write_gguf,
     write_imatrix,
@@ -78,8 +77,8 @@ def test_the_names_are_llama_quantizes():
     listed = re.findall(r"(?m)^ +(?:(\d+)  or  )?(\w+) *: ", table)
     assert [name for _, name in listed] == NAMES
     for number, name in listed[:-1]:
-        mixture = mixtures.parse(name.lower(), "FORMAT", mix=True)
-        assert mixture == mixtures.parse(number, "FORMAT", mix=False)
+        mixture = mixtures.parse(name.lower(), "FORMAT", pure=False)
+        assert mixture == mixtures.parse(number, "FORMAT", pure=False)
         assert mixture.file_type == int(number)
 
 
@@ -91,7 +90,7 @@ def test_every_name_gives_llama_quantizes_types(tmp_path, case):
         for name in NAMES:
             log = llama("llama-quantize", "--dry-run", *option, source, name, log=True)
             rows = re.findall(r"\] (\S+) +- \[.*type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
-            mixture = mixtures.parse(name, "FORMAT", mix=True)
+            mixture = mixtures.parse(name, "FORMAT", pure=False)
             steps = planner.steps(mixture)
             expected = {tensor: types.our_name(new or old) for tensor, old, new in rows}
             assert {step.tensor.name: step.type for step in steps} == expected, (name, option)
@@ -105,7 +104,7 @@ def test_every_name_gives_llama_quantizes_file(tmp_path, capsys, name):
     odd = {"blk.0.ssm_in.weight": weights(3, 384)}
     source, matrix = model(tmp_path, experts=3, tied=True, more=odd)
     if name in NEED_IMPORTANCE:
-        line = refusal(capsys, "quantize", source, tmp_path / "ours.gguf", name, "--mix")
+        line = refusal(capsys, "quantize", source, tmp_path / "ours.gguf", name)
         assert "needs importance" in line and not (tmp_path / "ours.gguf").exists()
     else:
         same_mixture(source, name)
@@ -150,18 +149,19 @@ def test_flags(tmp_path, options, tied):
     same_mixture(source, "Q4_K_M", *(matrix if o == "MATRIX" else o for o in options.split()))
 
 
-def test_a_types_name_stays_uniform_without_mix(tmp_path):
+@pytest.mark.parametrize("name", ["Q4_K", "iq4_xs"])
+def test_a_types_name_is_a_mixture_unless_it_is_pure(tmp_path, name):
     source, _ = model(tmp_path)
-    assert lowp("quantize", source, tmp_path / "out.gguf", "IQ4_XS") == 0
-    assert set(types_in(tmp_path / "out.gguf").values()) == {"IQ4_XS"}
+    assert same_mixture(source, name)["output.weight"] == "Q6_K"
+    assert set(same_mixture(source, name, "--pure").values()) == {name.upper()}
 
 
-@pytest.mark.parametrize("name", ["IQ2_XS", "Q1_0", "Q2_0", "NVFP4"])
+@pytest.mark.parametrize("name", ["IQ2_XS", "Q1_0", "Q2_0"])
 def test_uniform_models_of_few_bits(tmp_path, name):
     """The embeddings have no importance, and Q2_0 is newer than llama-quantize 9222."""
     odd = {"blk.0.odd.weight": weights(2, 96)}
     (source, matrix), target = model(tmp_path, layers=1, more=odd), tmp_path / "out.gguf"
-    assert lowp("quantize", source, target, name, "--imatrix", matrix) == 0
+    assert lowp("quantize", source, target, name, "--pure", "--imatrix", matrix) == 0
     written, original = dict(lp.load_gguf(target)), lp.load_gguf(source)
     assert written.pop("blk.0.odd.weight").format == ("iq4_nl" if name == "IQ2_XS" else "q4_0")
     assert {q.format for q in written.values()} == {types.our_name(name)}

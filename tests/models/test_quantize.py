@@ -35,7 +35,12 @@ def same_as_llama(source, name, *options, device=None):
     ours, theirs = source.with_name("ours.gguf"), source.with_name("theirs.gguf")
     uniform = ["--tensor-type", f".*={name.lower()}"]
     llama("llama-quantize", *options, *uniform, source, theirs, name.replace("FP4", "FP4_MOE"))
-    assert lowp("quantize", source, ours, name, *options, *(["-b", device] if device else [])) == 0
+    assert (
+        lowp(
+            "quantize", source, ours, name, "--pure", *options, *(["-b", device] if device else [])
+        )
+        == 0
+    )
     assert_same_file(ours, theirs)
     return types_in(ours)
 
@@ -125,7 +130,7 @@ def test_a_tensor_that_fits_no_block_stays(tmp_path, capsys):
     odd = weights(3, 50, dtype="float32")
     wide = write_gguf(tmp_path / "wide.gguf", {**tensors, "odd.weight": odd})
     for name in "Q8_0", "Q6_K":
-        assert lowp("quantize", wide, tmp_path / name, name) == 0
+        assert lowp("quantize", wide, tmp_path / name, name, "--pure") == 0
         assert read_tensors(tmp_path / name)["odd.weight"].data.tobytes() == odd.tobytes()
 
 
@@ -171,7 +176,7 @@ def test_split_files(source, tmp_path, split):
     parts = sorted(tmp_path.glob("m-*"))
     assert len(parts) >= 3
     assert len(same_as_llama(parts[0], "Q5_0")) == len(tiny_llama())
-    assert lowp("quantize", parts[1], tmp_path / "again.gguf", "Q5_0") == 0
+    assert lowp("quantize", parts[1], tmp_path / "again.gguf", "Q5_0", "--pure") == 0
     assert filecmp.cmp(tmp_path / "again.gguf", tmp_path / "theirs.gguf", shallow=False)
 
 
@@ -203,7 +208,7 @@ def test_a_dry_run_foretells_the_summary(tmp_path, capsys):
     assert lowp("quantize", "--dry-run", source, target, "q4_k") == 0
     dry = capsys.readouterr()
     assert list(tmp_path.iterdir()) == [source]
-    assert "float16 -> q5_0" in dry.out and "Q4_K is uniform here" in dry.err
+    assert "float16 -> q5_0" in dry.out
 
     assert lowp("quantize", source, target, "q4_k") == 0
     real = capsys.readouterr()
@@ -222,7 +227,7 @@ def test_a_dry_run_foretells_the_summary(tmp_path, capsys):
         (["Q8_0", "--bits", "4"], "give one of FORMAT"),
         (["--bits", "4,8"], "such as 4.8"),
         (["--size", "7G"], "such as 7.5GiB"),
-        (["Q4_K", "--mix", "--pure"], "--pure asks for one type"),
+        (["--bits", "4", "--pure"], "--pure asks for one type"),
         (["Q8_0", "--include-weights", "a"], "need --imatrix"),
         (["Q8_0", "--include-weights", "a", "--exclude-weights", "b"], "do not go together"),
         (["Q8_0", "--imatrix", "absent.dat"], "absent.dat"),

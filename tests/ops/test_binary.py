@@ -163,6 +163,8 @@ def test_one_array_is_split_in_halves(op, shape):
     function = getattr(lp, op)
     assert_same(function(x), function(first, second))
     assert_same(function(x, swapped=True), function(second, first))
+    with pytest.raises(lp.LowpValueError, match="exchange a and b"):
+        function(first, second, swapped=True)
 
 
 def test_gated_ops_promote_and_take_parameters():

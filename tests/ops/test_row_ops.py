@@ -78,6 +78,16 @@ def test_norms_neither_overflow_nor_underflow(op, dtype, device):
     check(op, largest, device)
 
 
+@pytest.mark.parametrize("op", OPS[:2])
+def test_a_large_weight_brings_back_a_row_that_eps_makes_tiny(op, device):
+    cases = [(1e-5, 1e6), (1e-5, 1e30), (1.0, 1e20), (1e38, 1e38), (1e-30, 1.0), (1e-5, 1e-20)]
+    for length, (eps, weight) in itertools.product([5, 32], cases):
+        x = (np.arange(1, length + 1) * 2.0 ** np.array([[-149], [-130], [-90], [-50]])).astype(
+            "f4"
+        )
+        check(op, x, device, weight=np.full(length, weight, "f4"), eps=eps)
+
+
 def test_squares_of_float16_do_not_overflow(device):
     result = lp.rms_norm(np.array([300, -400, 0, 0], "f2"), device=device)
     assert_same(result, np.array([1.2, -1.6, 0, 0], "f2"))
@@ -116,6 +126,25 @@ def test_softmax_does_not_round_or_overflow_its_logits(device):
             check("softmax", huge, device, scale=scale, mask=huge[::-1])
         ties = np.full((1, length), 1e30, "f4")
         assert_promised(lp.softmax(ties, scale=0.3, device=device), np.full(ties.shape, 1 / length))
+
+
+@pytest.mark.parametrize("length", [4, 300, LONGEST_UNSPLIT + 1])
+def test_huge_equal_logits_leave_the_softmax_of_the_mask(length, device):
+    mask = (np.arange(length) % 7 * 0.7).astype("f4")
+    wanted = np.broadcast_to(
+        np.exp(mask.astype("f8")) / np.exp(mask.astype("f8")).sum(), (5, length)
+    )
+    x = np.repeat(np.array([[1e20], [-1e20], [3e38], [1.2345e13], [7.7e8]], "f4"), length, 1)
+    for scale in 0.088388, -0.3, 1.0, 1.7e10:
+        assert_promised(lp.softmax(x, scale=scale, mask=mask, device=device), wanted)
+        assert_promised(exact.softmax(x, scale, mask).astype("f4"), wanted)
+
+
+def test_a_huge_mask_may_cancel_the_differences_of_huge_logits(device):
+    for length, size in itertools.product(SHORT_AND_LONG, [2.0**24, 2.0**27, 2.0**30]):
+        x = ((1 + np.abs(normal((8, length), "f8"))) * size).astype("f4")
+        mask = (3 * size - x.astype("f8") * np.float32(0.3)).astype("f4")
+        check("softmax", x, device, scale=0.3, mask=mask)
 
 
 @each_type

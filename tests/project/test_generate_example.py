@@ -88,10 +88,12 @@ def test_smollm2_in_q4_k_m_gives_the_references_text(example, smollm2, shape):
     assert tokenizer.decode(made).startswith(" Paris")
 
 
-def write_quantized(path, architecture="llama"):
+def write_quantized(path, architecture="llama", factor=None):
     """Two layers in several formats, with rope_freqs and an output matrix of its own."""
     random, kinds = np.random.default_rng(0), gguf.GGMLQuantizationType
     writer = gguf.GGUFWriter(path, architecture)
+    if factor:
+        writer.add_rope_scaling_factor(factor)
     writer.add_block_count(2)
     writer.add_embedding_length(64)
     writer.add_head_count(4)
@@ -115,10 +117,13 @@ def write_quantized(path, architecture="llama"):
     writer.close()
 
 
-def test_a_quantized_model_gives_the_references_logits(example, tmp_path, shape):
-    write_quantized(path := tmp_path / "tiny.gguf")
-    tokens = list(range(37))
-    expected = reference_logits(decoded(gguf.GGUFReader(path).tensors), tokens, 4, 1e4, 1e-5)
+@pytest.mark.parametrize("factor", [None, 4.0])
+def test_a_quantized_model_gives_the_references_logits(example, tmp_path, shape, factor):
+    """A factor with no type of scaling is linear, as in llama.cpp."""
+    write_quantized(path := tmp_path / "tiny.gguf", factor=factor)
+    tokens, weights = list(range(37)), decoded(gguf.GGUFReader(path).tensors)
+    weights["rope_freqs.weight"] = weights["rope_freqs.weight"] * (factor or 1)
+    expected = reference_logits(weights, tokens, 4, 1e4, 1e-5)
     model = example["Llama"](lp.load_gguf(path), 37)
     for start, end in (0, 30), (30, 31), (31, 32), (32, 33), (33, 37):
         np.testing.assert_allclose(model.logits(tokens[start:end]), expected[end - 1], atol=2e-3)

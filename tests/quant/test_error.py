@@ -15,7 +15,8 @@ F32 = np.float32
 def assert_measures(stats, reference, x, axis=None, weights=1.0):
     reference, x = reference.astype("f8"), x.astype("f8")
     finite = np.isfinite(reference) & np.isfinite(x)
-    reference, x = np.where(finite, reference, 0), np.where(finite, x, 0)
+    is_same = (reference == x) | (np.isnan(reference) & np.isnan(x))
+    reference, x = np.where(finite, reference, 0), np.where(finite, x, np.where(is_same, 0, np.nan))
     others = tuple(k for k in range(x.ndim) if axis is None or k != axis % x.ndim)
     np.testing.assert_allclose(stats.signal, (weights * reference**2).sum(others), rtol=1e-6)
     np.testing.assert_allclose(stats.noise, (weights * (x - reference) ** 2).sum(others), rtol=1e-6)
@@ -45,7 +46,7 @@ def test_every_axis(shape, device):
 def test_importance(shape, device):
     reference = ref.weights(shape)
     x = reference + ref.weights(shape, seed=1) / 100
-    x.flat[4:5] = np.nan
+    x.flat[4:5] = reference.flat[4:5] = np.nan
     for extent in shape[-1:], (*shape[:-2], shape[-1]):
         importance = np.exp(3 * np.random.default_rng(0).standard_normal(extent)).astype(F32)
         importance[..., 1] = 0
@@ -119,12 +120,24 @@ def test_a_long_sum_does_not_stall(shape):
     assert stats.nmse == pytest.approx(4, rel=1e-6)
 
 
-def test_non_finite_places_are_counted_and_left_out(device):
-    reference, x = ref.weights((4, 90)), ref.weights((4, 90), seed=1)
-    x[1, 3], x[1, 80], reference[2, 0], reference[1, 3] = np.nan, np.inf, -np.inf, np.nan
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_non_finite_place_is_left_out_only_if_both_sides_agree(dtype, device):
+    specials = [np.nan, np.inf, -np.inf, 1.0]
+    pairs = np.array([(a, b) for a in specials for b in specials])
+    reference, x = (ref.weights((16, 90), seed=k).astype(dtype) for k in (0, 1))
+    reference[:, 83], x[:, 83] = pairs.T
     stats = lp.error(reference, x, axis=0, device=device)
-    assert list(stats.non_finite) == [0, 2, 1, 0]
+    assert list(stats.non_finite) == [1] * 15 + [0]
+    assert list(np.flatnonzero(np.isfinite(stats.snr_db))) == [0, 5, 10, 15]
     assert_measures(stats, reference, x, 0)
+    assert_measures(lp.error(reference, x, axis=1, device=device), reference, x, 1)
+
+
+def test_a_result_of_nan_passes_no_quality_gate():
+    w = ref.weights((4, 90))
+    stats = lp.error(w, np.full_like(w, np.nan)) + lp.error(w, w)
+    assert np.isnan([stats.snr_db, stats.nmse, stats.noise, stats.max_abs_error]).all()
+    assert np.isnan(lp.error(np.array([1e300, 1]), np.array([2e300, 1])).nmse)
 
 
 def test_ratios():

@@ -103,7 +103,10 @@ def test_zero_and_non_finite_blocks(name, device):
     x[0], x[1, 3], x[2, 31], x[3, 0] = 0, np.nan, np.inf, -np.inf
     for mode in MODES:
         for axis, data in (1, x), (0, x.T):
-            q = lp.quantize(data, name, axis=axis, scale_mode=mode, device=device)
+            options = {"axis": axis, "scale_mode": mode, "device": device}
+            with pytest.raises(lp.LowpValueError, match=r"x\[1, 3\] is nan|x\[0, 3\] is -inf"):
+                lp.quantize(data, name, **options)
+            q = lp.quantize(data, name, check=False, **options)
             values = np.moveaxis(lp.dequantize(q), axis, 1)
             assert list(bits(q.scale).ravel()[:4]) == [0, 255, 255, 255]
             assert not values[0].any() and np.isnan(values[1:4]).all()

@@ -136,8 +136,13 @@ def test_known_faults(device):
     assert list(codes_of([0, 0.1], "float8_e5m2", "float16", **at)) == [0, 57344]
 
 
-def test_given_scale_saturates_and_passes_nan(device):
+def test_given_scale_saturates_and_passes_nan_only_unchecked(device):
     x, options = [np.inf, -np.inf, 3e38, -3e38, np.nan], {"scale": 1e-3, "device": device}
+    assert list(codes_of(x[:4], "int8", **options)) == [127, -128, 127, -128]
+    for name, dtype in ("int8", "float32"), ("uint4", "bfloat16"), ("float8_e5m2", "bfloat16"):
+        with pytest.raises(lp.LowpValueError, match=r"x\[4\] is nan"):
+            codes_of(x, name, dtype, **options)
+    options["check"] = False
     assert list(codes_of(x, "int8", zero_point=5, **options)) == [127, -128, 127, -128, 5]
     assert list(codes_of(x, "uint16", **options)) == [65535, 0, 65535, 0, 0]
     assert list(codes_of(x, "float4_e2m1fn", **options)) == [6, -6, 6, -6, 0]

@@ -91,6 +91,13 @@ def test_the_cpu_device_is_found_with_no_variable_set():
     assert run_python("-c", script, OCL_ICD_FILENAMES="").stdout.startswith("Intel")
 
 
+@pytest.mark.parametrize("selector", ["opencl:cpu", "opencl:*", "!level_zero:*"])
+def test_the_cpu_device_is_found_without_level_zero(selector):
+    script = "import lowp_sycl as lp; print(lp.capabilities('cpu').platform)"
+    done = run_python("-c", script, OCL_ICD_FILENAMES="", ONEAPI_DEVICE_SELECTOR=selector)
+    assert done.stdout.startswith("Intel"), done.stderr
+
+
 def test_with_no_device_the_message_names_the_remedy():
     script = "import numpy, lowp_sycl as lp; print(lp.devices()); lp.relu(numpy.ones(1, 'f2'))"
     done = run_python("-c", script, ONEAPI_DEVICE_SELECTOR="!*:*")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import resource
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -256,6 +257,37 @@ def test_use_after_fork_is_an_error_and_no_hang(first_use):
     """
     done = run_python("-c", script, timeout=120)
     assert "spawn" in done.stdout and "[-1. -1. -1. -1.]" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "printed"),
+    [
+        ("import lowp_sycl; dpnp.ones(4) + 1", "", "spawn"),
+        ("dpnp.ones(4) + 1", "", "spawn"),
+        ("import lowp_sycl", "", "[-1.]"),
+        ("", "dpnp.ones(4) + 1", "[-1.]"),
+    ],
+)
+def test_a_fork_with_opencl_alone_whoever_imports_us(parent, child, printed):
+    script = f"""if True:
+        import os, signal, dpnp, numpy as np
+        {parent}
+        if os.fork() == 0:
+            signal.alarm(60)
+            {child}
+            import lowp_sycl as lp
+            try:
+                print(lp.neg(np.ones(1, "f4")), flush=True)
+            except lp.DeviceError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    # dpnp alone finds no OpenCL device without the first variable.
+    done = run_python(
+        "-c", script, LD_LIBRARY_PATH=f"{sys.prefix}/lib", ONEAPI_DEVICE_SELECTOR="opencl:cpu"
+    )
+    assert printed in done.stdout, done.stderr
 
 
 def test_arrays_and_quantized_results_pass_through_spawned_processes():

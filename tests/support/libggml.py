@@ -46,6 +46,8 @@ def quantize(x, name, out=None, importance=None):
         if importance.size > x.shape[-1]:
             pairs = zip(x, importance, strict=True)
             return np.stack([quantize(matrix, name, None, own) for matrix, own in pairs])
+    if out is None:
+        return library().quantize_rightly(x, int(type_of(name)), importance)
     return library().quantize(x, int(type_of(name)), out, importance)
 
 

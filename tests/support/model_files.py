@@ -1,6 +1,7 @@
 """Small model files, made with the gguf package, and the two programs that convert them."""
 
 import filecmp
+import os
 import struct
 import subprocess
 import sys
@@ -132,9 +133,18 @@ def read_tensors(path):
 
 
 def llama(program, *arguments, log=False, status=0):
-    command = [conda_prefix("llama") / "bin" / program, *map(str, arguments)]
+    """It runs in the folder of an importance matrix, whose name it then records as ours does."""
+    words, folder = list(map(str, arguments)), None
+    if "--imatrix" in words:
+        place = words.index("--imatrix") + 1
+        folder, words[place] = os.path.split(words[place])
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=600, check=False
+        [conda_prefix("llama") / "bin" / program, *words],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=600,
+        check=False,
     )
     assert done.returncode == status, done.stderr[-2000:].decode(errors="replace")
     return (done.stderr if log else done.stdout).decode(errors="replace")
@@ -163,7 +173,7 @@ def same_mixture(source, name, *options, device=None):
     """Both programs write the same file from the same arguments. Returns its tensors' types."""
     ours, theirs = source.with_name("ours.gguf"), source.with_name("theirs.gguf")
     llama("llama-quantize", *options, source, theirs, name, 1)
-    own = ["--force", *(["-b", device] if device else []), *["--mix"] * ("--pure" not in options)]
+    own = ["--force", *(["-b", device] if device else [])]
     assert lowp("quantize", source, ours, *options, name, *own) == 0
     assert_same_file(ours, theirs)
     return types_in(ours)

@@ -13,7 +13,7 @@ from lowp_sycl.check.cases.elementwise import FP8, WIDE
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
 from lowp_sycl.check.rounding import Tensor, widen
-from lowp_sycl.check.samples import Random
+from lowp_sycl.check.samples import Random, Source
 from lowp_sycl.dtypes.formats import FLOAT32, DType
 from lowp_sycl.quant.measure import error
 from lowp_sycl.runtime.context import Context
@@ -37,7 +37,16 @@ class Error(Case):
             x.flat[::97] = np.nan
             return x
 
-        sources = [with_some_nan, samples.uniform(shape, dtype)]
+        def with_one_more(random: Random) -> Tensor:
+            x = with_some_nan(random)
+            x.flat[1] = np.nan
+            return x
+
+        # The NaN that only `x` has spoils one index. It would spoil every figure of the whole.
+        sources: list[Source] = [
+            with_some_nan,
+            with_one_more if "axis" in variables else with_some_nan,
+        ]
         if variables.get("importance"):
             sources.append(samples.uniform(shape[-1:], FLOAT32, (0.25, 4)))
         super().__init__("ERROR", {"type": dtype, **variables}, sources)
@@ -56,15 +65,15 @@ class Error(Case):
         return Job(call, call, 2 * x.nbytes, x.size)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
-        is_finite = np.isfinite(widen(inputs[0]))
-        reference, x = (np.where(is_finite, widen(values), 0) for values in inputs[:2])
+        is_nan = [np.isnan(widen(values)) for values in inputs[:2]]
+        reference, x = (np.where(is_nan[0], 0, widen(values)) for values in inputs[:2])
         weights: Any = widen(inputs[2]) if inputs[2:] else 1
         others = tuple(axis for axis in range(x.ndim) if axis != self.axis)
         exact = (
-            (weights * reference**2).sum(others),
+            (weights * reference**2 * ~is_nan[1]).sum(others),
             (weights * (x - reference) ** 2).sum(others),
             np.abs(x - reference).max(others),
-            (~is_finite).sum(others),
+            is_nan[1].sum(others),
         )
         for name, figure in zip(_FIGURES, exact, strict=True):
             values = np.atleast_1d(widen(figure))

@@ -200,7 +200,7 @@ class Quantize(Coding):
 
     def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
         type_id = self._type_id(ggml)
-        return lambda inputs: ggml.quantize(
+        return lambda inputs: ggml.quantize_rightly(
             _where_ggml_is_defined(inputs[0], self.fmt),
             type_id,
             importance=self._weights_for(inputs[0]),

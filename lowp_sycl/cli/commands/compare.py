@@ -19,11 +19,12 @@ from lowp_sycl.models.safetensors.coded import CodedTensor
 from lowp_sycl.runtime.devices import capabilities, queue_for
 
 
-def _candidates(arguments: argparse.Namespace) -> list[Candidate]:
+def _candidates(arguments: argparse.Namespace, is_gguf: bool) -> list[Candidate]:
     if arguments.formats is None and arguments.against:
         return []
     names = DEFAULT_FORMATS if arguments.formats is None else arguments.formats
-    candidates = [Candidate.parse(name, arguments.mix) for name in names.replace(",", " ").split()]
+    words = names.replace(",", " ").split()
+    candidates = [Candidate.parse(word, arguments.pure, is_gguf) for word in words]
     if not candidates:
         raise LowpValueError(f"--formats is empty; give a list such as {DEFAULT_FORMATS}")
     return list(dict.fromkeys(candidates))
@@ -52,8 +53,8 @@ def _notices(found: Roles, candidates: list[Candidate]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    candidates = _candidates(arguments)
     model = open_model(arguments.against or arguments.model)
+    candidates = _candidates(arguments, isinstance(model, GgufModel))
     finished = open_model(arguments.model) if arguments.against else None
     mixed = [candidate for candidate in candidates if not candidate.mixture.uniform]
     if mixed and not isinstance(model, GgufModel):

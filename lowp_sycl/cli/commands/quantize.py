@@ -22,14 +22,6 @@ from lowp_sycl.models.plan import Override, Step, TypePlanner
 from lowp_sycl.runtime.devices import queue_for
 
 
-def _named_mixture(arguments: argparse.Namespace) -> Mixture | None:
-    """None for a budget."""
-    if arguments.format is None:
-        return None
-    mixture = mixtures.parse(arguments.format, "FORMAT", arguments.mix)
-    return mixture._replace(uniform=True) if arguments.pure else mixture
-
-
 def _budget(arguments: argparse.Namespace, files: list[OutputFile]) -> budget.Budget:
     """`files` may have any types, since those do not change the size of a header."""
     if arguments.bits is not None:
@@ -40,13 +32,7 @@ def _budget(arguments: argparse.Namespace, files: list[OutputFile]) -> budget.Bu
     return budget.Budget(quantize_options.size(arguments.size) - headers, alignment, headers)
 
 
-def _option_notices(planner: TypePlanner, mixture: Mixture, steps: list[Step]) -> Iterator[str]:
-    namesake = mixtures.namesake(mixture.name)
-    if mixture.name in ("q3_k", "q4_k", "q5_k") and namesake:
-        yield (
-            f"{mixture.name.upper()} is uniform here; in llama-quantize it names the mixture "
-            f"{namesake.name}, which that name or --mix gives"
-        )
+def _option_notices(planner: TypePlanner, steps: list[Step]) -> Iterator[str]:
     used = {step.override for step in steps}
     for override in planner.overrides:
         if override not in used:
@@ -83,9 +69,14 @@ def _planner(
 def run(arguments: argparse.Namespace) -> int:
     if arguments.input.is_dir():
         return quantize_folder.run(arguments)
+    rules = quantize_options.rules_of(arguments)
+    if not arguments.input.exists():
+        raise LowpValueError(f"{arguments.input}: there is no such file or folder")
     output = output_path(arguments.output)
-    mixture, limit = _named_mixture(arguments), None
-    rules, model = quantize_options.rules_of(arguments), open_gguf(arguments.input)
+    mixture, limit = None, None
+    if arguments.format is not None:
+        mixture = mixtures.parse(arguments.format, "FORMAT", arguments.pure)
+    model = open_gguf(arguments.input)
     planner, notices = _planner(arguments, model, rules)
 
     def files_for(mixture: Mixture, steps: list[Step]) -> list[OutputFile]:
@@ -120,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.dry_run:
         _write(arguments, planner, files)
 
-    for text in *notices, *_option_notices(planner, mixture, steps):
+    for text in *notices, *_option_notices(planner, steps):
         notice(text)
     if limit is not None:
         print(*budget.recipe(steps), sep="\n", flush=True)

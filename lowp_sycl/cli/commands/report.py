@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         whole_file(path, arguments.baseline, replace) as file,
     ):
         tester = Runner(
-            "test", context, seed, rival.reference, False, baselines.get("test"), rival.flags
+            "test", context, seed, rival.reference, False, baselines.get("test"), rival.flags, True
         )
         found = {"test": _run_all(tester, picked["test"])}
         head = results.heading("report", context, seed, against=rival.description)
@@ -85,12 +85,14 @@ def run(arguments: argparse.Namespace) -> int:
             notice(f"nothing was timed: {error}")
             picked["perf"] = []
         size = [f"--log2-elements={arguments.log2_elements}"]
-        timer = Runner("perf", context, seed, baseline=baselines.get("perf"), arguments=size)
+        timer = Runner(
+            "perf", context, seed, baseline=baselines.get("perf"), arguments=size, is_public=True
+        )
         found["perf"] = _run_all(timer, picked["perf"])
         conclusions = [for_terminal(old.conclusion(found[m])) for m, old in baselines.items()]
         evidence = page.Evidence(
             head,
-            command_line(arguments.words),
+            command_line(arguments.words, is_public=True),
             [results.describe_listed(caps) for caps in devices() if caps != context.caps],
             found,
             {mode: len(own) for mode, own in listed.items()},

@@ -18,7 +18,7 @@ import numpy as np
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
-from lowp_sycl.models.gguf import types
+from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.header import padded
 from lowp_sycl.models.gguf.mixtures import MIXTURES, Mixture, layer_of
 from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
@@ -70,7 +70,7 @@ class Budget(NamedTuple):
     header_bytes: int = 0
 
     def spent(self, *steps: Step) -> int:
-        return sum(padded(step.nbytes, self.alignment) for step in steps)
+        return sum(padded(size, self.alignment) for step in steps for *_, size in step.stored)
 
 
 def starting_mixture(planner: TypePlanner, budget: Budget) -> Mixture:
@@ -103,7 +103,7 @@ def _bits(type_name: str) -> float:
 def _alternatives(planner: TypePlanner, start: Step) -> list[Step]:
     """`start` first. No other is larger than the tensor is now."""
     tensor = start.tensor
-    if start.wanted is None or start.override or not tensor.size:
+    if start.wanted is None or start.override or not tensor.size or tensor.type == nvfp4.TYPE:
         return [start]
     # A type that is chosen here is no fallback, even if the mixture came to it as one.
     start = Step(tensor, start.type, start.type)
@@ -145,7 +145,7 @@ def _measure(planner: TypePlanner, steps: Sequence[Step], device: DeviceLike) ->
         for chunk in chunks:
             x = values.resident(chunk, device)
             for k, step in enumerate(steps):
-                result = values.convert(chunk, x, step.type, device) if step.converts else x
+                result = values.converted_back(chunk, x, step.type, device) if step.converts else x
                 errors[k] += error(x, result, importance=chunk.importance, device=device)
         return errors
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from lowp_sycl.models import values
+from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.gguf.file import (
     SPLIT_COUNT,
     SPLIT_KEYS,
@@ -24,6 +25,7 @@ from lowp_sycl.models.gguf.mixtures import Mixture
 from lowp_sycl.models.gguf.types import FLOATS
 from lowp_sycl.models.mapped import Bytes, Progress
 from lowp_sycl.models.plan import Step
+from lowp_sycl.models.safetensors.coded import parts_of
 from lowp_sycl.quant.quantized import Quantized
 from lowp_sycl.runtime.devices import DeviceLike
 
@@ -64,7 +66,8 @@ class OutputFile:
         self.path = path
         self.steps = steps
         self.alignment = alignment_of(fields)
-        self._header = header_bytes(fields, [(s.tensor, s.type, s.nbytes) for s in steps])
+        self._stored = [tensor for step in steps for tensor in step.stored]
+        self._header = header_bytes(fields, self._stored)
 
     @property
     def header_bytes(self) -> int:
@@ -72,7 +75,7 @@ class OutputFile:
 
     @property
     def nbytes(self) -> int:
-        return self.header_bytes + sum(padded(step.nbytes, self.alignment) for step in self.steps)
+        return self.header_bytes + sum(padded(size, self.alignment) for *_, size in self._stored)
 
     def write(
         self, file: BinaryIO, imatrix: Imatrix, device: DeviceLike, progress: Progress
@@ -102,7 +105,20 @@ class OutputFile:
                     values.check_kept(chunk, device)
                     yield chunk.data
                 progress(chunk)
-            yield from self._padding(step.nbytes)
+            yield from self._padding(step.stored[0][-1])
+            for scales in _scales(step, device):
+                yield scales
+                yield from self._padding(scales.size)
+
+
+def _scales(step: Step, device: DeviceLike) -> list[Bytes]:
+    """The bytes of the tensors that follow an NVFP4 weight."""
+    if not step.converts:
+        return [part.data for part in parts_of(step.tensor)[1:]]
+    if step.type != nvfp4.TYPE:
+        return []
+    scale = values.nvfp4_scale(step.tensor, device)
+    return [np.full(step.tensor.experts, scale, np.float32).view(np.uint8)]
 
 
 def split_like(
@@ -115,7 +131,7 @@ def split_like(
         if count > 1:
             own[SPLIT_NUMBER] = Field.of(number, "u2")
             own[SPLIT_COUNT] = Field.of(count, "u2")
-            own[SPLIT_TENSORS] = Field.of(len(steps), "i4")
+            own[SPLIT_TENSORS] = Field.of(sum(len(s.stored) for s in steps), "i4")
         part = path.parent / part_name(path.name.removesuffix(".gguf"), number, count)
         parts.append(OutputFile(part, own, [s for s in steps if s.tensor.path == source]))
     return parts

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.gguf.header import MAGIC, Header, read_header
-from lowp_sycl.models.mapped import INCOMPLETE, Model, by_name, leading_bytes
+from lowp_sycl.models.gguf import nvfp4
+from lowp_sycl.models.gguf.header import MAGIC, MAX_AXES, Header, read_header
+from lowp_sycl.models.mapped import INCOMPLETE, FileTensor, Model, by_name, leading_bytes
 
 SPLIT_KEYS = SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = (
     "split.no",
@@ -21,6 +23,15 @@ SPLIT_KEYS = SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = (
 class GgufModel(Model):
     #: The header of the first file, which holds the metadata.
     header: Header
+
+    def shape_of(self, tensor: FileTensor) -> tuple[int, ...]:
+        """ComfyUI's converter reshapes tensors to fit ggml's blocks, and records their shapes."""
+        key = f"comfy.gguf.orig_shape.{tensor.name}"
+        shape = self.header.value(key, list(tensor.shape))
+        is_shape = isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape)
+        if not is_shape or len(shape) > MAX_AXES or math.prod(shape) != tensor.size:
+            raise tensor.error(f"has {tensor.size:,} elements, but {key} is {shape}")
+        return tuple(shape)
 
 
 def _read(path: Path) -> Header:
@@ -79,7 +90,7 @@ def open_gguf(path: Path) -> GgufModel:
     return GgufModel(
         path,
         [part.path for part in parts],
-        by_name(tensor for part in parts for tensor in part.tensors),
+        nvfp4.joined(by_name(tensor for part in parts for tensor in part.tensors)),
         lambda: {key: header.value(key) for key in header.fields},
         header,
     )

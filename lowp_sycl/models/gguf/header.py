@@ -233,16 +233,16 @@ def read_header(path: Path) -> Header:
 
 
 def header_bytes(
-    fields: Mapping[str, Field], tensors: Sequence[tuple[FileTensor, str, int]]
+    fields: Mapping[str, Field], tensors: Sequence[tuple[str, tuple[int, ...], str, int]]
 ) -> bytes:
-    """A header without its padding. Each tensor comes with the type and the bytes it will have."""
+    """A header without its padding. Each tensor is its name, shape, type and size."""
     parts: list[bytes | memoryview] = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(fields))]
     for key, field in fields.items():
         parts += _string_bytes(key), struct.pack("<I", VALUE_TYPES.index(field.type)), field.encoded
     offset, alignment = 0, alignment_of(fields)
-    for tensor, type_name, nbytes in tensors:
-        axes, type_id = len(tensor.shape), types.id_of(type_name)
-        numbers = struct.pack(f"<I{axes}QIQ", axes, *reversed(tensor.shape), type_id, offset)
-        parts += _string_bytes(tensor.name), numbers
+    for name, shape, type_name, nbytes in tensors:
+        axes, type_id = len(shape), types.id_of(type_name)
+        numbers = struct.pack(f"<I{axes}QIQ", axes, *reversed(shape), type_id, offset)
+        parts += _string_bytes(name), numbers
         offset += padded(nbytes, alignment)
     return b"".join(parts)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -99,11 +99,12 @@ class Imatrix:
         return [t for t in matrices if self.has(t) and self.means(t.name, t.experts)[1]]
 
     def fields(self) -> dict[str, Field]:
-        """The keys that llama-quantize gives a model that it made with this matrix."""
+        """The keys that llama-quantize gives a model that it made with this matrix. The model may
+        be published, so they name no folder, whichever slash the matrix's maker had."""
         fields = {}
         for key, name in ("file", self.path), ("dataset", self.dataset):
             if name is not None:
-                cut = name.encode(errors="surrogateescape")[:_NAME_BYTES]
+                cut = PureWindowsPath(name).name.encode(errors="surrogateescape")[:_NAME_BYTES]
                 fields[key] = Field.of(cut.decode(errors="ignore"), "str")
         fields["entries_count"] = Field.of(len(self.entries), "u4")
         if 0 < self.calibration_chunks < 1 << 31:

@@ -142,24 +142,17 @@ MIXTURES = {
 COPY = Mixture("COPY", None, None, uniform=True)
 
 
-def namesake(type_name: str) -> Mixture | None:
-    """What llama-quantize writes when it is given this type's name."""
-    name = types.ggml_name(type_name).upper()
-    return MIXTURES.get(_ALIASES.get(name, name))
-
-
-def parse(text: str, argument: str, mix: bool, others: Sequence[str] = ()) -> Mixture:
-    """A name that a type has too means a uniform model, unless `mix`. A number is a
+def parse(text: str, argument: str, pure: bool, others: Sequence[str] = ()) -> Mixture:
+    """What llama-quantize writes under this name, with --pure if `pure`. A number is a
     general.file_type. `others` are the names that the argument takes besides."""
-    only_mixtures = {n: m for n, m in MIXTURES.items() if types.our_name(n) not in types.TYPES}
-    named = {**only_mixtures, "COPY": COPY, **{str(m.file_type): m for m in MIXTURES.values()}}
-    if found := named.get(text.strip().upper()):
-        return found
-    name = types.parse(text, argument, [*sorted(only_mixtures), *others], ggml_names=not others)
-    mixture = namesake(name)
-    if mix and mixture:
-        return mixture
-    return Mixture(name, mixture.file_type if mixture else _NVFP4_FILE_TYPE, name, uniform=True)
+    named = {**MIXTURES, "COPY": COPY, **{str(m.file_type): m for m in MIXTURES.values()}}
+    name = types.ggml_name(types.our_name(text.strip())).upper()
+    if found := named.get(_ALIASES.get(name, name)):
+        return found._replace(uniform=True) if pure else found
+    mixed = sorted(name for name in MIXTURES if types.our_name(name) not in types.TYPES)
+    # NVFP4 is the one type that names no mixture.
+    name = types.parse(text, argument, [*mixed, *others], ggml_names=not others)
+    return Mixture(name, _NVFP4_FILE_TYPE, name, uniform=True)
 
 
 def kind_of(name: str) -> str:

@@ -67,7 +67,7 @@ def _read_gpt_oss(parts: Parts) -> Iterator[CodedTensor]:
         )
 
 
-def _reader(config: Mapping[str, Any]) -> Reader:
+def _reader(config: Mapping[str, Any], parts: Parts) -> Reader:
     method = str(config.get("quant_method") or "").lower()
     if method.startswith("modelopt") or (not method and "quant_algo" in config):
         config = config.get("quantization") or config
@@ -78,7 +78,9 @@ def _reader(config: Mapping[str, Any]) -> Reader:
             return functools.partial(_read_fp8, None)
         raise Unreadable(f"ModelOpt's {algorithm}" + (f" in groups of {group}" if group else ""))
     if method in (compressed.METHOD, "compressed_tensors", "sparseml"):
-        return functools.partial(compressed.read, compressed.Config(config))
+        return functools.partial(
+            compressed.read, compressed.Config(config, [*parts.stems(".weight_scale")])
+        )
     if method == "fp8":
         block = config.get("weight_block_size")
         return functools.partial(_read_fp8, checked_block_size(list(block)) if block else None)
@@ -121,12 +123,13 @@ def _is_codes(tensor: FileTensor) -> bool:
 
 
 def _decoded(model: Model, path: Path, config: Any) -> Model:
+    parts = Parts(model.tensors, path)
     try:
-        reader = _reader(config)
-    except (LowpError, TypeError, ValueError, KeyError, AttributeError, re.error) as error:
+        reader = _reader(config, parts)
+    except (LowpError, TypeError, ValueError, KeyError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise LowpValueError(f"{path}: its quantization_config is malformed ({cause})") from error
-    weights = {part: w for w in reader(Parts(model.tensors, path)) for part in w.parts}
+    weights = {part: w for w in reader(parts) for part in w.parts}
     rest = [
         t for t in model.tensors.values() if t not in weights and not isinstance(t, CodedTensor)
     ]

@@ -73,3 +73,8 @@ _loaded = functools.lru_cache(maxsize=2)(CodedTensor.load)
 def elements(tensor: FileTensor) -> Host:
     """A view of a tensor whose type takes whole bytes."""
     return tensor.data.view(DTYPES[tensor.type].numpy).reshape(tensor.shape)
+
+
+def parts_of(tensor: FileTensor) -> Sequence[FileTensor]:
+    """The tensors that its file holds for it."""
+    return tensor.parts if isinstance(tensor, CodedTensor) else [tensor]

@@ -17,6 +17,7 @@ import numpy as np
 
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8, DType
 from lowp_sycl.models.mapped import Bytes, FileTensor
+from lowp_sycl.models.patterns import matching
 from lowp_sycl.models.safetensors.coded import CodedTensor, Host, elements
 from lowp_sycl.models.safetensors.parts import (
     FLOAT8,
@@ -124,7 +125,7 @@ def _scheme(weights: Mapping[str, Any]) -> Scheme:
 class Config:
     """A `quantization_config`."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], modules: list[str]) -> None:
         sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
         if sparsity != "dense":
             raise Unreadable(f"{METHOD} with the sparsity format {sparsity}")
@@ -140,8 +141,8 @@ class Config:
         for holder in config, *groups.values():
             if holder.get("format") not in _STORAGES:
                 raise Unreadable(f"{METHOD} in the format {holder['format']}")
-        self._ignored = _Names(_strings(config.get("ignore") or []))
-        self._targets = _Names(list(self._schemes))
+        self._ignored = _Names(_strings(config.get("ignore") or []), modules)
+        self._targets = _Names(list(self._schemes), modules)
 
     def scheme_of(self, module: str) -> Scheme | None:
         """A module's own name wins over a pattern, and that over a class."""
@@ -166,14 +167,14 @@ def _strings(names: Any) -> list[str]:
 class _Names:
     """Modules' names, and patterns that start with "re:"."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], modules: list[str]) -> None:
         self._exact = set(names)
-        self._patterns = {n: re.compile(n[3:]) for n in sorted(names) if n.startswith("re:")}
+        self._matched = matching([n[3:] for n in sorted(names) if n.startswith("re:")], modules)
 
     def match(self, module: str) -> str | None:
         if module in self._exact:
             return module
-        return next((n for n, pattern in self._patterns.items() if pattern.match(module)), None)
+        return next((f"re:{p}" for p, found in self._matched.items() if module in found), None)
 
 
 def _offsets(bits: int) -> np.uint8:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +15,9 @@ import numpy as np
 from lowp_sycl.dtypes.limits import limits_of
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
+from lowp_sycl.models.companions import Companions
 from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
+from lowp_sycl.models.output import new_file
 from lowp_sycl.models.safetensors import compressed, plan
 from lowp_sycl.models.safetensors.checkpoint import (
     CONFIG,
@@ -37,10 +38,6 @@ from lowp_sycl.runtime.devices import DeviceLike
 INDEX = "model.safetensors.index.json"
 #: The files of an earlier output that a new one makes stale.
 OWN_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-#: Files with the weights in some form, which are not copied.
-_WEIGHT_FILES = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite)(\.index.*\.json)?"
-)
 _ORIGINAL = "quantizing twice loses more than once, so start from the model that it was made from"
 
 #: What a chunk adds to the output's tensors, by name. It is called in the thread that writes.
@@ -81,38 +78,41 @@ class Conversion:
             part = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
             own = [step for step in self.steps if step.tensor.path == source]
             self.shards.append(Shard(output / f"model{part}.safetensors", own))
-        others = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-        #: The tokenizer, the model's code, its licence and so on.
-        self.copied = sorted(
-            path
-            for path in others
-            if path.is_file()
-            and not (path.name == CONFIG or path.name.startswith("."))
-            and not _WEIGHT_FILES.fullmatch(path.name)
-        )
+        self._output, self.companions = output, Companions(self.model)
+        self.notices += [
+            f"{path.name} links to a file outside the model, and is not copied"
+            for path in self.companions.left
+        ]
+        #: The files that the output must not replace.
+        self.inputs = [*self.model.files, folder / CONFIG, *self.companions.paths]
 
     def write(self, folder: Path, device: DeviceLike, progress: Progress) -> None:
-        for path in self.copied:
-            target = folder / path.relative_to(self.model.path)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-        _write_json(folder / CONFIG, plan.output_config(self._config, self.steps))
+        self.companions.copy(folder, self._output)
+        config = plan.output_config(self._config, self.steps)
+        if isinstance(origin := config.get("_name_or_path"), str) and Path(origin).is_absolute():
+            config["_name_or_path"] = Path(origin).name
+        _write_json(folder / CONFIG, config, self.model.path / CONFIG)
         if len(self.shards) > 1:
             places = {name: s.path.name for s in self.shards for name in s.header.offsets}
             total = sum(step.nbytes for step in self.steps)
-            _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+            _write_json(
+                folder / INDEX,
+                {"metadata": {"total_size": total}, "weight_map": places},
+                self.model.path / CONFIG,
+            )
         peak = functools.cache(lambda tensor: values.peak(tensor, device))
 
         def shared_peak(tensor: FileTensor) -> float:
             return max(map(peak, plan.joined_with(tensor, self._layers)))
 
         for shard in self.shards:
-            with open(folder / shard.path.name, "xb") as file:
+            with new_file(folder / shard.path.name, self.model.files) as file:
                 _write_shard(file, shard, shared_peak, device, progress)
 
 
-def _write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def _write_json(path: Path, content: Any, source: Path) -> None:
+    with new_file(path, [source]) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
 
 
 def _chunks(step: LayerStep, device: DeviceLike) -> Iterator[Chunk]:

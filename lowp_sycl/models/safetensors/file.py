@@ -73,7 +73,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise LowpValueError(f"{path} is not JSON ({error}); {INCOMPLETE}") from error
+        raise LowpValueError(f"{path} is not valid JSON: {error}") from error
 
 
 def _other_set(folder: Path, listed: set[Path]) -> str:

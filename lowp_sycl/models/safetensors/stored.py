@@ -102,7 +102,7 @@ def _restored(name: str, note: Any, tensors: Mapping[str, FileTensor]) -> list[F
             raise ValueError(f"{bits.type} cannot hold {dtype}")
         return [FileTensor(name, dtype.name, bits.shape, bits.data, bits.path), bits]
     fmt = lookup(note["format"])
-    layout = fmt.layout(checked_shape(note["shape"]), note["axis"], note["block_size"])
+    layout = fmt.stored_layout(checked_shape(note["shape"]), note["axis"], note["block_size"])
     parts = {field: tensors[_part_name(name, field)] for field in note["arrays"]}
     if "scale" in parts:
         layout = layout.keeping(DTYPES[parts["scale"].type])

@@ -23,9 +23,10 @@ class BadBlockError(LowpValueError):
         row = "".join(f"{k}, " for k in outer)
         if self.cause == "overflow":
             block = (skipped + self.index) // self.block_size
+            limit = "e4m3" if self.format == "ggml_nvfp4" else "float16"
             return (
                 f"{name}[{row}{last}:{last + self.block_size}] (block {block}) is too large for "
-                f"{self.format}: its scale overflows float16"
+                f"{self.format}: its scale overflows {limit}"
             )
         value = "NaN" if self.cause == "nan" else "infinite"
         return f"{name}[{row}{last}] is {value}, so its {self.format} block has no scale"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,6 +63,10 @@ class GgmlFormat(Format):
                 f"multiple of {self.block_size}, or choose a format whose block divides them"
             )
         return layout
+
+    def stored_layout(self, shape: Shape, axis: Any = None, block_size: Any = None) -> Layout:
+        flat = self.layout((math.prod(shape),), None, block_size)
+        return flat._replace(shape=shape, axis=len(shape) - 1)
 
     def refusal(self) -> str | None:
         if self.has_codebook and importlib.util.find_spec("gguf") is None:
@@ -137,7 +142,16 @@ class GgmlFormat(Format):
     def decode(
         self, plan: Plan, layout: Layout, arrays: Operands, out: Operand, first: int = 0
     ) -> None:
-        element, data = plan.context.element(out.dtype), arrays["data"]
+        if not layout.crosses_rows:
+            return self._decode(plan, arrays["data"], out, first)
+        before = first % self.block_size
+        count = ceil_div(before + out.size, self.block_size) * self.block_size
+        whole_blocks = plan.temporary((count,), out.dtype)
+        self._decode(plan, arrays["data"], whole_blocks, first - before)
+        staging.copy(plan, out, whole_blocks.view(out.shape, skip=before))
+
+    def _decode(self, plan: Plan, data: Operand, out: Operand, first: int) -> None:
+        element = plan.context.element(out.dtype)
         for start, (part,) in staging.in_parts(plan, [out], [], lambda x: _fits(plan, x)):
             blocks = part.size // self.block_size
             gpu_items = ceil_div(blocks, GPU_STEPS) * self.block_size // GPU_LANES
@@ -149,6 +163,7 @@ class GgmlFormat(Format):
             )
 
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
+        layout.require_whole_rows()
         data, codebook = arrays["data"], self.codebook(plan.context)
         arguments = data, layout.data_shape[1], codebook or data
         order = f"pairs_{self.sub_block_size // 2}" if self.name in _WITH_LEVELS else "natural"

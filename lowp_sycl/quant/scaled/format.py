@@ -101,6 +101,8 @@ class ScaledFormat(CodedFormat):
         if plan.optional("scale"):
             # The caller has given the scales, and they are in `arrays` already.
             launch.encode(plan, layout, self.scheme(arrays, options), arrays["data"], x)
+            if findings:
+                faults.find_outside(plan, findings, x, faults.not_nan(x.dtype))
         else:
             super().quantize(plan, layout, options, x, arrays, findings)
 

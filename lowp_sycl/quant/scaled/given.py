@@ -157,6 +157,16 @@ def scale(call: Call, name: str, layout: Layout, check: bool, divides: bool) -> 
     call.replace(name, _fitted(result, name, shape, layout))
 
 
+def nan_fault(context: Context, x: Operand) -> Exception:
+    """The error for values that were found to hold NaN under a given scale."""
+    if (index := faults.first_outside(context, x, faults.not_nan(x.dtype))) is None:
+        return faults.unsound(context)
+    return LowpValueError(
+        f"{faults.describe(context, 'x', x, index)}, which cannot be quantized; replace it, or "
+        "pass check=False to get the code that ONNX gives it"
+    )
+
+
 def usable_zero_point(fmt: Format, value: Any) -> Any:
     """`value`, or None if there is nothing to store."""
     if value is None or "zero_point" in fmt.takes:

@@ -29,6 +29,13 @@ template <class F> LOWP_INLINE Pair<F> exact_product(F a, F b) {
   return {high, lowp::fma(a, b, -high)};
 }
 
+/// Knuth's sum. `low` is NaN where `high` is infinite.
+template <class F> LOWP_INLINE Pair<F> exact_sum(F a, F b) {
+  const F high = a + b;
+  const F taken = high - a;
+  return {high, (a - (high - taken)) + (b - taken)};
+}
+
 /// e^z = (1 + excess) * 2^n.
 template <class F> struct Exponential {
   /// Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.

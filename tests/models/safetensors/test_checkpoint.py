@@ -171,7 +171,7 @@ def test_a_folder_without_a_scheme(tmp_path):
     write_folder(tmp_path, {"a.weight": torch.ones(2, 2)})
     assert values_of(lp.load_checkpoint(tmp_path)["a.weight"]).tolist() == [[1, 1], [1, 1]]
     (tmp_path / "config.json").write_text("{")
-    with pytest.raises(lp.LowpValueError, match=r"config\.json is not JSON"):
+    with pytest.raises(lp.LowpValueError, match=r"config\.json is not valid JSON"):
         lp.load_checkpoint(tmp_path)
     write_folder(tmp_path, compressed(preset("FP8"))[0])
     with pytest.raises(lp.LowpValueError, match="no quantization_config"):
@@ -256,3 +256,13 @@ def test_compare_measures_the_decoded_weights(tmp_path, capsys, monkeypatch, kin
 def test_compare_refuses_an_unknown_scheme(tmp_path, capsys):
     write_folder(tmp_path, {"head.weight": torch.ones(2, 32)}, {"quant_method": "gptq"})
     assert "GPTQ" in refusal(capsys, "compare", tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["a{99999999999}", "(" * 600 + ")" * 600, "(.*)*(.*)*x$"])
+def test_a_pattern_that_cannot_be_matched_is_refused(tmp_path, pattern):
+    name = "model.layers.0.self_attn.q_proj.weight"
+    tensors = {name: torch.ones(2, 4).char(), f"{name}_scale": torch.ones(1)}
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8}}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    with pytest.raises(lp.LowpValueError, match=r"the pattern .* cannot be used"):
+        lp.load_checkpoint(write_folder(tmp_path, tensors, {**config, "ignore": [f"re:{pattern}"]}))

@@ -70,6 +70,15 @@ def test_values_that_overflow_the_search_are_reported(name, device):
         assert (error.cause, error.index) == ("overflow", 512)
 
 
+def test_ggml_nvfp4_refuses_what_it_would_clip(device):
+    x = cases.gaussian(256)
+    x[70] = -2784
+    assert lp.dequantize(lp.quantize(x, "ggml_nvfp4", device=device))[70] == -2688
+    x[70] = 1e4
+    assert "x[64:128] (block 1) is too large" in str(error_of(x, "ggml_nvfp4", device))
+    assert lp.dequantize(lp.quantize(x, "ggml_nvfp4", check=False, device=device))[70] == 2688
+
+
 def test_earlier_block_wins_and_nan_wins_within_one(device):
     x = np.ones(1024, np.float32)
     x[256], x[500] = 1e12, np.nan

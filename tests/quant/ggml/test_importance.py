@@ -165,7 +165,7 @@ def spoiled(value):
         (spoiled(1e39), "finite in float32"),
         (np.ones(255), r"shape \(255,\).*take \(256,\).*or \(2, 256\)"),
         (np.ones((3, 256)), r"shape \(3, 256\)"),
-        (np.ones(512), r"shape \(512,\)"),
+        (np.ones(768), r"shape \(768,\)"),
         (1.0, r"shape \(\)"),
         (np.ones(256, bool), "not bool"),
         (np.ones(256, complex), "importance"),
@@ -227,3 +227,9 @@ def test_many_random_blocks(name, shape):
     importance = cases.importance(2048)
     importance[:512] = 1
     assert_as_ggml(np.clip(x, -6e4, 6e4).astype(np.float32), name, importance)
+
+
+def test_the_importance_of_experts_may_be_flat():
+    x, importance = cases.gaussian((2, 3, 256)), np.abs(cases.gaussian((2, 256)))
+    q = lp.quantize(x, "q4_k", importance=importance.ravel())
+    assert (q.data == libggml.quantize(x, "q4_k", importance=importance)).all()

@@ -27,7 +27,8 @@ def assert_bytes(q, wanted, note=""):
 @each_format
 def test_ordinary_blocks(name, device):
     for case in cases.ORDINARY:
-        q = lp.quantize(cases.made(case), name, device=device)
+        # ggml_nvfp4 clips some of these values, which the check would refuse.
+        q = lp.quantize(cases.made(case), name, check=name != "ggml_nvfp4", device=device)
         assert_bytes(q, expected(case, name), case.__name__)
 
 
@@ -106,3 +107,12 @@ def test_many_random_blocks(name, shape):
     sizes = np.exp2(random.uniform(-40, 6, (1 << 15, 1)))
     x = np.clip(random.standard_t(3, (1 << 15, 256)) * sizes, -6e4, 6e4).astype(np.float32)
     assert_bytes(lp.quantize(x, name), libggml.quantize(x, name))
+
+
+def test_iq3_s_keeps_the_sub_blocks_that_follow_zeros(device):
+    x = cases.gaussian((8, 512))
+    x[:, 32:64] = x[3, 256:352] = 0
+    q = lp.quantize(x, "iq3_s", device=device)
+    noise = np.square(libggml.dequantize(q.data, "iq3_s") - x).sum()
+    assert 10 * np.log10(np.square(x).sum() / noise) > 14.5
+    assert_bytes(q, libggml.quantize(x, "iq3_s"))

@@ -62,6 +62,8 @@ struct ggml_mxfp4 : sizes::ggml_mxfp4, DoubledE2m1<32>, OneStep, InPlane<Plane<1
 struct ggml_nvfp4 : sizes::ggml_nvfp4, DoubledE2m1<16>, OneStep, InPlane<Plane<4, 4, 8>> {
   static constexpr int kHeaderAt = kNoField;
   static constexpr bool kHalfScales = false;
+  /// Six times the midpoint between the largest scale, 448, and the next one that it would have.
+  static constexpr float kLargestHeld = 6 * 464;
   /// The format has neither NaN nor infinity, so a block that held one decodes to zeros.
   static constexpr u32 kSpoiledHeader = 0, kSpoiledCode = 0;
 

@@ -117,8 +117,6 @@ template <class F> LOWP_INLINE Like<u32, F> odd_steps(F scale, F d, int top) {
 template <class Codec> struct Signed : Gridded<Codec> {
   static constexpr Revisit kRevisit = Revisit::moved;
   static constexpr bool kFitsTop = false;
-  /// Set in a sub_scale if the sub-block was searched.
-  static constexpr u32 kSearched = 256;
 
   template <class Team, class F, int Size>
   LOWP_INLINE static void weigh(const Team& team, const auto& guide, const F (&x)[Size],
@@ -138,7 +136,7 @@ template <class Codec> struct Signed : Gridded<Codec> {
     const F d = top / 31.0F;
     Encoded<U, Size> encoded{};
     encoded.header = half_bits(d * Codec::kStretchD);
-    encoded.sub_scale = odd_steps(fit.scale, d, 15) | as<u32>(fit.searched) * kSearched;
+    encoded.sub_scale = odd_steps(fit.scale, d, 15);
     for_each_part<F, Size / Grid::kSize>([&](int g) LOWP_LAMBDA {
       const U signs = g < Size / 8 ? fit.signs[g % (Size / 8)] : U(0);
       const U word = Grid::code(guide.neighbours, fit.points[g]) | signs << 16;
@@ -322,19 +320,12 @@ struct iq3_s : sizes::iq3_s, Signed<iq3_s>, Integers<-15, 15, 0, 32> {
   static constexpr bool kEvenSigns = false;
   static constexpr Revisit kRevisit = Revisit::all_if_moved;
 
-  /// ggml leaves no room for the low bytes and signs of a sub-block of zeros, so those of the later
-  /// sub-blocks move up and decode wrongly. Its bytes are kept even there.
+  /// Each sub-block is stored where it is read. Here the bytes differ from ggml's, which leaves no
+  /// room for a sub-block of zeros, so that the later ones decode wrongly.
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged) {
     staged.for_each_sub([&](u32 j, const u32* words) LOWP_LAMBDA {
-      Lanes<u32, 8> moved_here(0);
-      u32 searched = 0;
-      unrolled<kSubs>([&](u32 k) LOWP_LAMBDA {
-        if ((staged.sub_scales[k] & kSearched) != 0 && searched++ == j) {
-          moved_here = load<8>(staged.words_of(k));
-        }
-      });
-      write(staged.block + 2 + 8 * j, to<u8>(moved_here));
-      write(staged.block + 74 + 4 * j, to<u8>(moved_here.lo >> 16));
+      write(staged.block + 2 + 8 * j, to<u8>(load<8>(words)));
+      write(staged.block + 74 + 4 * j, to<u8>(load<4>(words) >> 16));
       staged.block[66 + j] = top_bits<8, 1>(words);
     });
     pack_scales(staged, 106);

@@ -26,9 +26,8 @@ enum class Revisit : u8 {
 template <class F, int Size, int GroupSize> struct GridFit {
   using U = Like<u32, F>;
   U points[Size / GroupSize];
-  U signs[Size / 8];     ///< a bit for each value
-  F scale;               ///< not negative
-  Like<i32, F> searched; ///< 0 for an empty sub-block, whose signs and scale are 0; else 1
+  U signs[Size / 8]; ///< a bit for each value
+  F scale;           ///< not negative; for an empty sub-block it is 0, as are the signs
 };
 
 /// Takes the signs off eight values, and returns them. To make their count even, the value that
@@ -177,7 +176,6 @@ LOWP_INLINE auto fit_magnitudes(const SubBlock<F, Size>& sub, const F (&weight)[
     fit.signs[k] = searched ? (fit.scale < 0.0F ? fit.signs[k] ^ 255U : fit.signs[k]) : U(0);
   });
   fit.scale = searched ? lowp::abs(fit.scale) : F(0);
-  fit.searched = searched ? I(1) : I(0);
   return fit;
 }
 

@@ -61,6 +61,8 @@ LOWP_INLINE void quantize_lanes(const Team& team, const u8* source, Element elem
     is_bad = spoiled || (encoded.header & 0x7C00U) == 0x7C00U ||
              (encoded.header & 0x7C000000U) == 0x7C000000U ||
              sub.block_largest >= kBeyondHalfScales;
+  } else if constexpr (requires { Codec::kLargestHeld; }) {
+    is_bad = spoiled || sub.block_largest > Codec::kLargestHeld;
   }
   report.note(is_bad, number / Codec::kSubs);
   look_ahead(1);

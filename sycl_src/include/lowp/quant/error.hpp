@@ -2,18 +2,13 @@
 #pragma once
 
 #include <lowp/any_element.hpp>
+#include <lowp/math.hpp>
 #include <lowp/quant/walk.hpp>
 #include <lowp/reader.hpp>
 
 namespace lowp::quant {
 
-/// The value high + low. Only a float64 has a low part.
-template <class F> struct TwoFloats {
-  F high;
-  F low;
-};
-
-/// Beyond float32's range, `high` is infinite.
+/// A finite value beyond float32's range has an infinite `high` and a `low` of NaN.
 template <class W> LOWP_INLINE auto split_float64(W codes) {
   const auto upper = to<u32>(codes >> 32);
   const auto lower = to<u32>(codes);
@@ -22,15 +17,21 @@ template <class W> LOWP_INLINE auto split_float64(W codes) {
   const auto second = pow2(exponent - (exponent >> 1));
   const auto high = as<float>(((upper & 0xFFFFFU) << 3) | (lower >> 29) | as<u32>(1.0F));
   const auto low = to<float>(as<i32>(lower & 0x1FFFFFFFU)) * 0x1p-52F;
-  return TwoFloats<Like<float, W>>{high * first * second, low * first * second};
+  using F = Like<float, W>;
+  const F value = high * first * second;
+  const auto is_finite = (upper & 0x7FF00000U) != 0x7FF00000U;
+  const auto is_nan = !is_finite && ((upper & 0xFFFFFU) | lower) != 0U;
+  const auto is_beyond = is_finite && lowp::abs(value) == kInfinity;
+  return math::Pair<F>{is_nan ? F(kQuietNan) : value,
+                       is_beyond ? F(kQuietNan) : low * first * second};
 }
 
-/// A dense array of float16, bfloat16, float32 or float64.
+/// A dense array of float16, bfloat16, float32 or float64. Only the last has low parts.
 struct Floats {
   const char* data;
   u32 word; ///< Format::unpack's argument
 
-  template <class S> LOWP_INLINE TwoFloats<Lanes<float, S::lanes>> load(S span) const {
+  template <class S> LOWP_INLINE math::Pair<Lanes<float, S::lanes>> load(S span) const {
     if (Format::unpack(word).width() == 64) {
       return split_float64(get(pointer_to<u64>(data), span));
     }
@@ -89,6 +90,7 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 row_siz
   Squares<F> signal;
   Squares<F> noise;
   F non_finite;
+  F unlike = 0; ///< 1 if a non-finite place does not hold the same value in both arrays
   // Most data takes one pass. If that meets magnitudes whose squares would overflow or underflow,
   // a second pass sums them again, multiplied by a power of two.
 #pragma nounroll
@@ -106,6 +108,8 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 row_siz
       signal.add(wanted, F(0), F(0), factor);
       noise.add(finite ? v.high : F(0), wanted, finite ? v.low - r.low : F(0), factor);
       non_finite += finite ? F(0) : F(1);
+      const auto both_nan = r.high != r.high && v.high != v.high;
+      unlike = finite || both_nan || (r.high == v.high && r.low == v.low) ? unlike : F(1);
     });
     const auto signal_shift = signal.needed_shift(!tile.by_column);
     const auto noise_shift = noise.needed_shift(!tile.by_column);
@@ -130,6 +134,7 @@ LOWP_INLINE void measure(Tile tile, u32 team, u32 steps, float* out, u32 row_siz
   report(ErrorSum::noise_shift, to<float>(noise.shift), Max());
   report(ErrorSum::largest, noise.largest_difference, Max());
   report(ErrorSum::non_finite, non_finite, Plus());
+  report(ErrorSum::unlike, unlike, Max());
 }
 
 } // namespace lowp::quant

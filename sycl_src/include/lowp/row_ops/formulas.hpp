@@ -11,8 +11,7 @@
 //   sums<K>(f, inputs...)          K sums, to which f(sums, values...) adds its terms
 //   write(f, inputs...)            out = f(values...)
 //   sum_and_write(f, g, inputs...) out = f(values...) * g(the sum of all f(values...)), for Powers
-//   f any(condition)                 whether it holds for any of the rows that run in step with
-//   this
+//   any(condition)                 whether it holds for any row that runs in step with this one
 //
 // Rows that run in step repeat a pass if one of them needs it. The others then get the same numbers
 // as before. The order of a sum follows from the length alone. So no row affects another's bits.
@@ -62,6 +61,8 @@ template <bool Centred> struct Norm {
   LOWP_INLINE void operator()(Row& row, X x, W weight, B... bias) const {
     using Stat = typename Row::Stat;
     Stat zoom = 1.0F;
+    // The part of the zoom that eps could not follow is undone on the weight.
+    Stat unzoom = 1.0F;
     Stat pivot = 0.0F;
     Like<i32, Stat> zooms = 0;
     Stat mean = 0.0F;
@@ -91,9 +92,14 @@ template <bool Centred> struct Norm {
       pivot = needs_pivot ? pivot + mean : pivot;
       if (row.any(needs_zoom)) {
         const Stat largest = row.largest([](auto v) LOWP_LAMBDA { return lowp::abs(v); }, x);
-        // The upper limit keeps eps * zoom^2 finite.
+        // Up to 2^most, eps * zoom^2 stays finite. If the row needs more, eps drowns its variance,
+        // and the normalized values could underflow before a large weight brings them back. Under
+        // a tiny eps they cannot.
         const int most = 60 - exponent_of(eps) / 2;
-        zoom = needs_zoom ? pow2(lowp::clamp(-exponent_of(largest), -126, most)) : zoom;
+        const int limit = most > 100 ? most : lowp::min(most + 126, 126);
+        const auto bits = lowp::clamp(-exponent_of(largest), -126, limit);
+        zoom = needs_zoom ? pow2(bits) : zoom;
+        unzoom = needs_zoom ? pow2(lowp::min(most - bits, 0)) : unzoom;
         pivot = needs_zoom ? pivot * zoom : pivot;
         zooms = needs_zoom ? zooms + 1 : zooms;
       }
@@ -101,13 +107,15 @@ template <bool Centred> struct Norm {
     // The floor makes zeros of a constant row if eps is 0 or was zoomed away. square - square is
     // NaN for a row that holds an infinity, and else 0.
     const Stat variance = lowp::fma(minus(mean), mean, square) + (square - square);
-    const Stat factor = inverse_root<Row>(lowp::max(variance + eps * zoom * zoom, 0x1p-126F));
+    const Stat eps_zoom = zoom * unzoom;
+    const Stat factor =
+        inverse_root<Row>(lowp::max(variance + eps * eps_zoom * eps_zoom, 0x1p-126F));
     const Stat offset = minus(mean) * factor;
     const auto result = [&](auto value, auto w, [[maybe_unused]] auto... b) LOWP_LAMBDA {
       if constexpr (Centred) {
-        return lowp::fma(lowp::fma(moved(value), factor, offset), w, b...);
+        return lowp::fma(lowp::fma(moved(value), factor, offset), w * unzoom, b...);
       } else {
-        return moved(value) * factor * w;
+        return moved(value) * factor * (w * unzoom);
       }
     };
     row.write(result, x, weight, bias...);
@@ -154,13 +162,10 @@ struct Softmax {
     return sum > 0.0F ? divided<Row>(Stat(1.0F), sum) : sum;
   }
 
-  /// (value * scale + m) * shrink - top.
-  template <class F, class Stat> LOWP_INLINE F past(F value, F m, Stat top, Stat shrink) const {
-    // mask - top, as the exact sum of two floats (Knuth). `low` is NaN where `high` is infinite.
-    const F high = lowp::fma(m, shrink, minus(top));
-    const F taken = lowp::fma(m, minus(shrink), high);
-    const F low = lowp::fma(m, shrink, taken - high) - (top + taken);
-    return lowp::fma(value, scale * shrink, high) + lowp::max(F(-0x1p127F), low);
+  /// value * scale + m - top, for a top that is near.
+  template <class F, class Stat> LOWP_INLINE F past(F value, F m, Stat top) const {
+    const auto [high, low] = math::exact_sum(m, F(minus(top)));
+    return lowp::fma(value, scale, high) + lowp::max(F(-0x1p127F), low);
   }
 
   template <class Row, class X, class M> LOWP_INLINE void operator()(Row& row, X x, M mask) const {
@@ -180,26 +185,48 @@ struct Softmax {
       top = row.largest(logit, x, mask);
     }
 
-    // Logits that are far from zero are shrunk by a power of two, so that they cannot overflow.
-    // `rest` is then what rounding took from `top`. With 1 and 0, the bits are those from above.
-    Stat shrink = 1.0F;
-    Stat grow = 1.0F;
-    Stat rest = 0.0F;
-    const auto past_top = [&](auto value, auto m)
-                              LOWP_LAMBDA { return past(value, m, top, shrink); };
-    if (const auto is_far = !is_near(top); row.any(is_far)) [[unlikely]] {
-      const int bits = lowp::clamp(exponent_of(scale) + 3, 3, 126);
-      shrink = is_far ? Stat(pow2(-bits)) : shrink;
-      grow = is_far ? Stat(pow2(bits)) : grow;
-      const auto shrunk = [&](auto value, auto m)
-                              LOWP_LAMBDA { return lowp::fma(value, scale * shrink, m * shrink); };
-      top = row.largest(shrunk, x, mask);
-      top = top > -kInfinity ? top : Stat(0.0F);
-      rest = row.largest(past_top, x, mask);
-      rest = is_far && rest > -kInfinity ? rest : Stat(0.0F);
+    if (row.any(!is_near(top))) [[unlikely]] {
+      far_from_zero(row, top, x, mask);
+      return;
     }
-    const auto exponent = [&](auto value, auto m)
-                              LOWP_LAMBDA { return (past_top(value, m) - rest) * grow; };
+    const auto past_top = [&](auto value, auto m) LOWP_LAMBDA { return past(value, m, top); };
+    row.sum_and_write(powers<Row::kCoarse>(past_top), reciprocal, x, mask);
+  }
+
+private:
+  /// A logit is the exact sum of three floats, which may be of very different sizes. So the largest
+  /// is found in three passes, each of which gives what the ones before it rounded away. The logits
+  /// are shrunk by a power of two, so that they cannot overflow.
+  template <class Row, class X, class M>
+  LOWP_INLINE void far_from_zero(Row& row, typename Row::Stat rough_top, X x, M mask) const {
+    using Stat = typename Row::Stat;
+    const int bits = lowp::clamp(exponent_of(scale) + 3, 3, 126);
+    const float shrink = pow2(-bits);
+    Stat first = 0.0F;
+    Stat second = 0.0F;
+    Stat third = 0.0F;
+    const auto past_top = [&]<class F>(F value, F m) LOWP_LAMBDA {
+      const F product = lowp::fma(value, scale * shrink, 0.0F);
+      const auto logit = math::exact_sum(product, m * shrink);
+      const auto a = math::exact_sum(logit.high - first, F(minus(second)));
+      const auto b = math::exact_sum(a.high, lowp::fma(value, scale * shrink, minus(product)));
+      const auto c = math::exact_sum(b.high, logit.low);
+      const F left = (c.high - third) + (a.low + b.low + c.low);
+      return lowp::abs(logit.high) < kInfinity ? left : logit.high;
+    };
+#pragma nounroll
+    for (int pass = 0; pass < 3; ++pass) {
+      const Stat largest = row.largest(past_top, x, mask);
+      const Stat found = largest > -kInfinity ? largest : Stat(0.0F);
+      first = pass == 0 ? found : first;
+      second = pass == 1 ? found : second;
+      third = pass == 2 ? found : third;
+    }
+    // The rows that only run in step with a far one keep their bits.
+    const auto exponent = [&]<class F>(F value, F m) LOWP_LAMBDA {
+      return is_near(rough_top) ? past(value, m, rough_top) : past_top(value, m) * pow2(bits);
+    };
+    const auto reciprocal = [](Stat sum) LOWP_LAMBDA { return factor_for<Row>(sum); };
     row.sum_and_write(powers<Row::kCoarse>(exponent), reciprocal, x, mask);
   }
 };

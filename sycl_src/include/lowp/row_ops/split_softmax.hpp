@@ -90,7 +90,7 @@ private:
       if constexpr (sizeof...(m) == 0) {
         return lowp::fma(value, op_.scale, minus(top));
       } else {
-        return op_.past(value, m..., top, 1.0F);
+        return op_.past(value, m..., top);
       }
     });
   }
