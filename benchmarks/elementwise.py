@@ -145,7 +145,7 @@ def small_calls() -> None:
 
 
 def queued_calls() -> None:
-    """300 calls back to back with no `out`, and then one wait."""
+    """300 calls back to back with no `out`, and then one wait: plain, and as a replay."""
     x = dpnp.asarray(VALUES[:512], dtype="f2")
     q = lp.quantize(x, "q8_0")
     calls = {
@@ -156,19 +156,22 @@ def queued_calls() -> None:
         "dequantize": lambda: lp.dequantize(q),
     }
 
-    def queued(call: Callable[[], object]) -> Callable[[], None]:
-        def job() -> None:
-            for _ in range(300):
-                call()
-            x.sycl_queue.wait()
-
-        return job
+    def queued(call: Callable[[], object]) -> None:
+        for _ in range(300):
+            call()
 
     for op, call in calls.items():
         if OPTIONS.wants(name := f"512 elements queued, {op}"):
-            jobs = {"ours": queued(call), "dpnp": queued(lambda: dpnp.add(x, x))}
-            mine, theirs = race(jobs, 5 * OPTIONS.rounds).values()
-            print(f"{name:36} {mine / 300 * 1e6:7.1f} us   {verdict(theirs / mine, 'dpnp.add', 2)}")
+            with lp.record() as replay:
+                queued(call)
+            jobs = {"plain": ours(queued, call), "replayed": ours(replay)}
+            jobs["dpnp"] = ours(queued, lambda: dpnp.add(x, x))
+            plain, replayed, theirs = race(jobs, 5 * OPTIONS.rounds).values()
+            ratios = (
+                verdict(theirs / plain, "dpnp.add", 1),
+                verdict(theirs / replayed, "replayed", 4),
+            )
+            print(f"{name:36} {plain / 300 * 1e6:7.1f} us  ", *ratios)
 
 
 def first_calls() -> None:

@@ -1,6 +1,6 @@
 """Generate text from a Llama-architecture GGUF file with lowp_sycl's ops alone.
 
-    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N]
+    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N] [--cache q8_0]
 
 The weights may be floats or any of ggml's formats, and are used as they are stored. Each step takes
 the likeliest token. examples/quantize_smollm2.py makes two files to try.
@@ -21,9 +21,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lowp_sycl as lp
 
-#: Attention covers a multiple of this many places of the cache, and masks the spare ones. Shapes
-#: then seldom change, and a call on known shapes needs no planning.
-WINDOW_STEP = 32
 #: The most tokens of a prompt that go through the model at once.
 BATCH = 256
 LAYER = ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"]
@@ -31,95 +28,106 @@ LAYER += ["ffn_norm", "ffn_gate", "ffn_up", "ffn_down"]
 KNOWN = rf"(token_embd|output|output_norm|rope_freqs|blk\.\d+\.({'|'.join(LAYER)}))\.weight"
 
 
-def permuted(x: lp.Array, *axes: int) -> lp.Array:
-    return lp.Array(x.bits.transpose(axes), x.dtype)
+def rotary_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """lp.rope's options, read as llama.cpp reads them."""
+    scaling = config.get("rope.scaling.type", "linear")
+    factor = config.get("rope.scaling.factor", config.get("rope.scale_linear"))
+    if scaling not in ("none", "linear", "yarn"):
+        raise ValueError(f"this example cannot apply the rope scaling {scaling!r}")
+    return {
+        "base": config.get("rope.freq_base", 10000.0),
+        "dims": config.get("rope.dimension_count"),
+        "freq_scale": 1 / factor if factor and scaling != "none" else 1.0,
+        "ext_factor": float(scaling == "yarn"),
+        "attn_factor": config.get("rope.scaling.attn_factor", 1.0),
+        "n_ctx_orig": config.get(
+            "rope.scaling.original_context_length", config.get("context_length")
+        ),
+    }
 
 
 class Llama:
     """A model, and a cache of the keys and values of up to `context` tokens."""
 
-    def __init__(self, tensors: lp.Tensors, context: int) -> None:
+    def __init__(self, tensors: lp.Tensors, context: int, cache: str = "float16") -> None:
         if (architecture := tensors.metadata.get("general.architecture")) != "llama":
             raise ValueError(f"this example runs the llama architecture, not {architecture!r}")
         config = {key.removeprefix("llama."): value for key, value in tensors.metadata.items()}
-        unknown = [name for name in tensors if not re.fullmatch(KNOWN, name)]
-        if unknown or (scaling := config.get("rope.scaling.type", "linear")) not in (
-            "none",
-            "linear",
-        ):
-            raise ValueError(f"this example cannot apply {(unknown or ['rope scaling'])[0]!r}")
+        if unknown := [name for name in tensors if not re.fullmatch(KNOWN, name)]:
+            raise ValueError(f"this example cannot apply {unknown[0]!r}")
         self.heads = config["attention.head_count"]
         self.kv_heads = config.get("attention.head_count_kv", self.heads)
         self.size = config.get("attention.key_length", config["embedding_length"] // self.heads)
         self.eps = config["attention.layer_norm_rms_epsilon"]
-        self.rotary = {
-            "base": config.get("rope.freq_base", 10000.0),
-            "dims": config.get("rope.dimension_count"),
-            "freq_factors": tensors.get("rope_freqs.weight"),
-        }
-        factor = config.get("rope.scaling.factor", config.get("rope.scale_linear"))
-        if factor and scaling == "linear":
-            own = tensors.get(
-                "rope_freqs.weight", lp.full((self.rotary["dims"] or self.size) // 2, 1, "float32")
-            )
-            self.rotary["freq_factors"] = own * factor
+        self.rotary = {**rotary_options(config), "freq_factors": tensors.get("rope_freqs.weight")}
         self.embedding, self.norm = tensors["token_embd.weight"], tensors["output_norm.weight"]
         self.output = tensors.get("output.weight", self.embedding)
         self.layers = [
             {name: tensors[f"blk.{k}.{name}.weight"] for name in LAYER}
             for k in range(config["block_count"])
         ]
-        # Zeros, since a masked place still takes part in the products.
-        shape = context + WINDOW_STEP, self.kv_heads, self.size
-        self.keys = [lp.zeros(shape, "float32") for _ in self.layers]
-        self.values = [lp.zeros((shape[0], shape[1] * shape[2]), "float32") for _ in self.layers]
-        self.context, self.length, self.seen = context, 0, 0
 
-    def set_window(self, seen: int) -> None:
-        """Views of the first `seen` keys and values, as a matrix for each head."""
-        self.seen, shape = seen, (seen, self.kv_heads, self.size)
-        self.seen_keys = [permuted(k[:seen], 1, 2, 0)[:, None] for k in self.keys]
-        self.seen_values = [
-            permuted(v[:seen].reshape(shape), 1, 0, 2)[:, None] for v in self.values
-        ]
+        def new_cache() -> lp.Array | lp.Quantized:
+            zeros = lp.zeros((self.kv_heads, context, self.size), "float16")
+            return zeros if cache == "float16" else lp.quantize(zeros, cache)
 
-    def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        """Append `tokens`, and score each token that could follow. No layer waits."""
-        n, start, end = len(tokens), self.length, self.length + len(tokens)
-        if end > self.context:
-            raise ValueError(f"the cache has room for {self.context} tokens, not {end}")
-        self.length, positions = end, range(start, end)
-        if (seen := end + -end % WINDOW_STEP) != self.seen:
-            self.set_window(seen)
-        is_later = np.arange(seen) > np.array(positions)[:, None]
-        mask = lp.asarray(np.where(is_later, -np.inf, 0).astype(np.float32))
+        self.caches = [(new_cache(), new_cache()) for _ in self.layers]
+        self.context, self.length = context, 0
+        #: A token, its position, and the length after it.
+        self.inputs = lp.zeros(3, "int32")
+        self.step: lp.Recording | None = None
 
-        # All layers work in the same arrays. Each head of the keys serves a group of query heads.
-        x, group = lp.get_rows(self.embedding, tokens), self.heads // self.kv_heads
-        inner = self.layers[0]["ffn_up"].shape[0]
-        widths = x.shape[1], self.heads * self.size, self.kv_heads * self.size, inner, inner
-        h, q, k, gate, up = (lp.empty((n, width), "float32") for width in widths)
-        q_heads, k_heads = q.reshape(n, -1, self.size), k.reshape(n, -1, self.size)
-        q_groups = permuted(q.reshape(n, self.kv_heads, group, self.size), 1, 2, 0, 3)
-        scores = lp.empty((self.kv_heads, group, n, seen), "float32")
+    def forward(self, inputs: lp.Array) -> lp.Array:
+        """The last token's logits. `inputs` has n tokens, their positions, and the length after."""
+        n, heads = len(inputs) // 2, self.heads + self.kv_heads
+        tokens, positions, length = inputs[:n], inputs[n:-1], inputs[-1]
+        x, inner = lp.get_rows(self.embedding, tokens), self.layers[0]["ffn_up"].shape[0]
 
-        for i, w in enumerate(self.layers):
+        # All layers work in the same arrays. The queries lie beside the keys, for one call of rope.
+        width = self.heads * self.size
+        widths = x.shape[1], heads * self.size, self.kv_heads * self.size, width, inner, inner
+        h, qk, v, mixed, gate, up = (lp.empty((n, columns), "float32") for columns in widths)
+        qk_heads, v_heads, mixed_heads = (a.reshape(n, -1, self.size) for a in (qk, v, mixed))
+        q_by_head, k_by_head = (
+            qk_heads.swapaxes(0, 1)[: self.heads],
+            qk_heads.swapaxes(0, 1)[self.heads :],
+        )
+
+        for w, (keys, values) in zip(self.layers, self.caches, strict=True):
             lp.rms_norm(x, w["attn_norm"], eps=self.eps, out=h)
-            lp.linear(h, w["attn_q"], out=q)
-            lp.linear(h, w["attn_k"], out=k)
-            lp.linear(h, w["attn_v"], out=self.values[i][start:end])
-            lp.rope(q_heads, positions, **self.rotary, out=q_heads)
-            lp.rope(k_heads, positions, **self.rotary, out=self.keys[i][start:end])
-            lp.matmul(q_groups, self.seen_keys[i], out=scores)
-            lp.softmax(scores, scale=self.size**-0.5, mask=mask, out=scores)
-            lp.matmul(scores, self.seen_values[i], out=q_groups)
+            lp.linear(h, w["attn_q"], out=qk[:, :width])
+            lp.linear(h, w["attn_k"], out=qk[:, width:])
+            lp.linear(h, w["attn_v"], out=v)
+            lp.rope(qk_heads, positions, **self.rotary, out=qk_heads)
+            lp.set_rows(keys, positions, k_by_head)
+            lp.set_rows(values, positions, v_heads.swapaxes(0, 1))
+            lp.attention(
+                q_by_head, keys, values, causal=True, length=length, out=mixed_heads.swapaxes(0, 1)
+            )
             # As the bias, x adds the residual without another launch.
-            lp.linear(q, w["attn_output"], x, out=x)
+            lp.linear(mixed, w["attn_output"], x, out=x)
             lp.rms_norm(x, w["ffn_norm"], eps=self.eps, out=h)
             lp.linear(h, w["ffn_gate"], out=gate)
             lp.linear(h, w["ffn_up"], out=up)
             lp.linear(lp.swiglu(gate, up, out=gate), w["ffn_down"], x, out=x)
-        return lp.asnumpy(lp.linear(lp.rms_norm(x[-1], self.norm, eps=self.eps), self.output))
+        return lp.linear(lp.rms_norm(x[-1], self.norm, eps=self.eps), self.output)
+
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        """Append `tokens`, and score each token that could follow."""
+        start, end = self.length, self.length + len(tokens)
+        if end > self.context:
+            raise ValueError(f"the cache has room for {self.context} tokens, not {end}")
+        self.length, inputs = end, np.array([*tokens, *range(start, end), end], np.int32)
+        if len(tokens) > 1:
+            return lp.asnumpy(self.forward(lp.asarray(inputs)))
+        # One token always takes the same launches, so they are recorded once, and then replayed.
+        lp.cast(inputs, "int32", out=self.inputs)
+        if self.step:
+            self.step()
+        else:
+            with lp.record() as self.step:
+                self.scores = self.forward(self.inputs)
+        return lp.asnumpy(self.scores)
 
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         for first in range(0, len(prompt), BATCH):
@@ -151,6 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--ids", type=int, nargs="+", help="take and print token ids, not text")
     parser.add_argument("--tokens", type=int, default=32, help="the most to generate")
+    parser.add_argument("--cache", choices=["float16", "q8_0"], default="float16")
     arguments = parser.parse_args(argv)
     try:
         tensors = lp.load_gguf(arguments.model)
@@ -162,7 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 prompt.insert(0, metadata["tokenizer.ggml.bos_token_id"])
         if not prompt or arguments.tokens < 1:
             raise ValueError("the prompt must not be empty, and --tokens must be at least 1")
-        steps = Llama(tensors, len(prompt) + arguments.tokens).generate(prompt)
+        steps = Llama(tensors, len(prompt) + arguments.tokens, arguments.cache).generate(prompt)
         stop, start = metadata.get("tokenizer.ggml.eos_token_id"), time.perf_counter()
         made = list(itertools.islice(iter(steps.__next__, stop), arguments.tokens))
     except (ValueError, lp.LowpError) as error:

@@ -64,7 +64,6 @@ from lowp_sycl.errors import (
     LowpValueError,
     UnsupportedError,
 )
-from lowp_sycl.linear.api import get_rows, linear, matmul
 from lowp_sycl.models.load import (
     Tensors,
     load_checkpoint,
@@ -73,6 +72,8 @@ from lowp_sycl.models.load import (
     load_safetensors,
     save_safetensors,
 )
+from lowp_sycl.ops.recording import Recording, record
+from lowp_sycl.products.api import attention, get_rows, linear, matmul, set_rows
 from lowp_sycl.quant.api import dequantize, quantize
 from lowp_sycl.quant.measure import ErrorStats, error
 from lowp_sycl.quant.quantized import Quantized
@@ -93,6 +94,7 @@ __all__ = [
     "LowpTypeError",
     "LowpValueError",
     "Quantized",
+    "Recording",
     "Support",
     "Tensors",
     "UnsupportedError",
@@ -100,6 +102,7 @@ __all__ = [
     "add",
     "asarray",
     "asnumpy",
+    "attention",
     "bitcast",
     "capabilities",
     "cast",
@@ -143,6 +146,7 @@ __all__ = [
     "mul",
     "neg",
     "quantize",
+    "record",
     "reglu",
     "release_memory",
     "relu",
@@ -152,6 +156,7 @@ __all__ = [
     "round",
     "save_safetensors",
     "scale",
+    "set_rows",
     "sgn",
     "sigmoid",
     "silu",

@@ -15,7 +15,8 @@ from lowp_sycl.runtime.context import Context, context_of, refusal_of
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 _WITH_TARGET = ("cast", "bitcast")
-_WITH_FORMAT = ("quantize", "dequantize", "linear", "get_rows")
+_WITH_WEIGHTS = ("linear", "get_rows", "set_rows", "attention")
+_WITH_FORMAT = ("quantize", "dequantize", *_WITH_WEIGHTS)
 _NEVER_REFUSED = ("bitcast", "asarray", "asnumpy", "empty", "full")
 _NAMES = (
     *OPS,
@@ -45,7 +46,7 @@ class Support:
 
 def _float_weights(op: str, format_name: str | None) -> DType | None:
     """The type of an array of weights, where `format=` names one and no quantized format."""
-    dtype = DTYPES.get(str(format_name).lower()) if op in ("linear", "get_rows") else None
+    dtype = DTYPES.get(str(format_name).lower()) if op in _WITH_WEIGHTS else None
     return dtype if dtype and dtype.computes and dtype.name not in FORMATS else None
 
 
@@ -69,6 +70,8 @@ def _refusal(op: str, dtype: DType, target: DType | None, format_name: str | Non
         fmt, _ = parse(format_name)
         if reason := fmt.refusal():
             return reason
+        if op == "set_rows" and fmt.needs_importance:
+            return f"{fmt.name} needs importance, which set_rows does not take"
     if dtype not in VALUE_TYPES:
         return f"{op} works with float32, float16 and bfloat16, not {dtype}"
     return None
@@ -85,8 +88,9 @@ def supports(
     """Whether the function named `op` runs on `dtype` on this device, and by which path.
 
     `to` is the target of cast and bitcast, and `format` that of quantize and dequantize, whose
-    `dtype` is the type of the values. For linear and get_rows, `format` is the format or the float
-    type of the weights. Nothing is built or launched but the device's self-check.
+    `dtype` is the type of the values. For linear, get_rows, set_rows and attention, `format` is the
+    format or the float type of the weights or the cache. Nothing is built or launched but
+    the device's self-check.
     """
     if op not in _NAMES:
         raise LowpValueError(f"op: {op!r} is not one of {', '.join(_NAMES)}")

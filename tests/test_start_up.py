@@ -65,7 +65,7 @@ def test_the_parser_offers_every_printer():
 
 
 @pytest.mark.parametrize(
-    "first", ["dir(lp)", "import lowp_sycl.linear.api", "from lowp_sycl import *", "lp.linear"]
+    "first", ["dir(lp)", "import lowp_sycl.products.api", "from lowp_sycl import *", "lp.linear"]
 )
 def test_the_names_are_there_whatever_comes_first(first):
     script = f"""if True:

@@ -20,20 +20,29 @@ from lowp_sycl.runtime.context import Context, overridden
 NOT_OPS = {
     *("capabilities", "devices", "get_include", "limits", "release_memory", "supports"),
     *(name for name in lp.__all__ if name.startswith(("load_", "save_"))),
-    *("synchronize", "to_torch"),
+    *("record", "synchronize", "to_torch"),
 }
 
 
 @functools.cache
 def quantized(name, shape, device):
-    if FORMATS[name].element is not None:
+    if name not in FORMATS or FORMATS[name].element is not None:
         return lp.quantize(np.ones(shape, "f4"), name, check=False, device=device)
     data = np.zeros(FORMATS[name].layout(shape).data_shape, "u1")
     return lp.Quantized.from_bytes(data, name, shape, device=device)
 
 
 def weights(name, shape, device):
-    return quantized(name, shape, device) if name in FORMATS else np.ones(shape, name)
+    return (
+        quantized(name, shape, device)
+        if name.partition(":")[0] in FORMATS
+        else np.ones(shape, name)
+    )
+
+
+def cache(name, device):
+    scaled = name in FORMATS and FORMATS[name].block_size is None
+    return weights(f"{name}:32" if scaled else name, (1, 2, 256), device)
 
 
 def calls():
@@ -65,6 +74,14 @@ def calls():
             named,
             lambda x, d, f=name: lp.get_rows(weights(f, x.shape, d), 1, x.dtype, device=d),
         )
+    for name in *FORMATS, "float16", "float8_e3m4":
+        named = {"format": name}
+        yield (
+            "attention",
+            named,
+            lambda x, d, f=name: lp.attention(x[None], *[cache(f, d)] * 2, device=d),
+        )
+        yield "set_rows", named, lambda x, d, f=name: lp.set_rows(cache(f, d), [0, 1], x, device=d)
     yield "matmul", {}, lambda x, d: lp.matmul(x, x.T, device=d)
     for name in "rms_norm", "layer_norm", "softmax":
         yield name, {}, lambda x, d, f=name: getattr(lp, f)(x, device=d)

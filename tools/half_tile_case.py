@@ -13,9 +13,10 @@ from lowp_sycl.check.judge import Verdict, judge_parts
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.check.samples import Random
 from lowp_sycl.dtypes.formats import FLOAT16
-from lowp_sycl.linear import steps
-from lowp_sycl.ops.operand import Operand, download, upload
-from lowp_sycl.ops.plan import Plan, in_run, run
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.operand import download, upload
+from lowp_sycl.ops.plan import Plan, run
+from lowp_sycl.products import steps
 from lowp_sycl.runtime.context import Context
 
 
@@ -23,8 +24,9 @@ def _rows_of_every_size(random: Random) -> Tensor:
     return (random.standard_normal((21, 1203)) * np.logspace(-30, 30, 21)[:, None]).astype("f4")
 
 
-def _plan(plan: Plan) -> tuple[Operand, Operand]:
-    return steps.half_tile(plan, plan.input("w"))
+def _plan(plan: Plan) -> None:
+    for name, x in zip(("halves", "factors"), steps.half_tile(plan, plan.input("w")), strict=True):
+        staging.copy(plan, plan.output(name, x.shape, x.dtype), x)
 
 
 class HalfTile(Case):
@@ -38,9 +40,8 @@ class HalfTile(Case):
         context = guarded.context
 
         def read() -> Outputs:
-            made, operands = run(context, _plan, w=upload(context, inputs[0]))
-            halves, factors = (download(context, in_run(x, operands)) for x in made)
-            return {"halves": halves, "factors": factors}
+            _, operands = run(context, _plan, w=upload(context, inputs[0]))
+            return {name: download(context, operands[name]) for name in ("halves", "factors")}
 
         return Job(lambda: None, read, 0, 0)
 

@@ -20,6 +20,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, moved
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
+from lowp_sycl.ops.operand import refuse_if_recording
 from lowp_sycl.runtime import loans, process
 from lowp_sycl.runtime.context import context_for
 from lowp_sycl.runtime.devices import if_present
@@ -113,6 +114,24 @@ class Array(Operators):
     def T(self) -> Array:
         return Array(self._bits.transpose(), self._type)
 
+    @property
+    def mT(self) -> Array:
+        """A view with the last two axes exchanged."""
+        return self.swapaxes(-1, -2)
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in this order, as numbers or one tuple; by default reversed."""
+        given = axes[0] if len(axes) == 1 and not rules.is_scalar(axes[0]) else axes or None
+        order = None if given is None else by_dpnp.checked_axes(given, self.shape)
+        if order is not None and len(order) != self.ndim:
+            raise LowpValueError(f"axes {given} must name each axis of shape {self.shape} once")
+        return Array(self._bits.transpose(order), self._type)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Array:
+        """A view with these two axes exchanged."""
+        (a,), (b,) = (by_dpnp.checked_axes([axis], self.shape) for axis in (axis1, axis2))
+        return self.transpose([{a: b, b: a}.get(k, k) for k in range(self.ndim)])
+
     def reshape(self, *shape: Any) -> Array:
         process.enter()
         try:
@@ -204,6 +223,7 @@ class Array(Operators):
                 f"dpnp cannot export {self._type} from this device through DLPack; use "
                 "lp.to_torch, lp.asnumpy or .to_dpnp() for the values, or .bits for the bits"
             )
+        refuse_if_recording("exporting an array", "do that before or after the block")
         context_for(self.device).wait()
         view = self.to_dpnp().get_array()
         loans.lend(view.usm_data, view)

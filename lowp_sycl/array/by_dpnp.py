@@ -99,7 +99,7 @@ def combine(operation: str, x: OnDevice, other: Any) -> OnDevice:
 def reduce(name: str, x: OnDevice, axis: Any, keepdims: bool) -> OnDevice:
     """dpnp's function `name`, with floats in float32 at least. Extremes have the type of `x`."""
     context, is_extreme = context_of(x.queue), name in ("max", "min")
-    axes = _checked_axes(axis, x.shape)
+    axes = checked_axes(axis, x.shape)
     if is_extreme and any(x.shape[k] == 0 for k in axes):
         raise LowpValueError(f"an empty axis has no {name}; the shape is {x.shape}")
     values = _values(x, widened(x.dtype), context)
@@ -125,7 +125,7 @@ def _folded(name: str, values: Any, axes: tuple[int, ...]) -> Any:
     return values / count if name == "mean" else values.copy()
 
 
-def _checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def checked_axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     rank = len(shape)
     if axis is None:
         return tuple(range(rank))

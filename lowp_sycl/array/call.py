@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import dpctl
 
 from lowp_sycl.array import overlap
-from lowp_sycl.array.kinds import NUMPY, Adapter, ArrayLike, adapter_of
+from lowp_sycl.array.kinds import NUMPY, Adapter, ArrayLike, adapter_of, refuse_foreign
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops.operand import Operand, download, new_operand, upload
+from lowp_sycl.ops.operand import Operand, download, new_operand, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Operands, Output, Planner, planned
 from lowp_sycl.runtime.context import context_of
 from lowp_sycl.runtime.devices import DeviceLike, names_queue, queue_for
@@ -33,12 +33,13 @@ class Call:
         result = call.run(planner, *options)["out"]
 
     The planner finds each argument under its name. An input that requires a gradient is refused,
-    unless the call is no step of a computation and so reads it `as_data`.
+    unless the call is no step of a computation and so reads it `as_data`. If the call changes only
+    part of `out`, `updated` is that argument's name.
     """
 
     __slots__ = (
         *("_arguments", "_borrows", "_inputs", "_outputs", "_placed_by", "_queue", "_staged"),
-        *("_as_data", "adapter", "context", "operands", "plan"),
+        *("_as_data", "_updated", "adapter", "context", "operands", "plan"),
     )
 
     def __init__(
@@ -48,18 +49,19 @@ class Call:
         out: ArrayLike = None,
         *,
         as_data: bool = False,
+        updated: str | None = None,
     ) -> None:
-        #: After `run`, also the outputs and temporaries.
+        #: After `run`, also the outputs.
         self.operands: Operands = {}
         self._arguments: dict[str, ArrayLike] = {}
         self._inputs: dict[str, Storage] = {}
         self._outputs: dict[str, Storage] = {}
         self._staged: list[tuple[Operand, OnHost]] = []
         self._borrows, self._placed_by, self._queue = False, "", None
-        self._as_data = as_data
+        self._as_data, self._updated = as_data, updated
         plain = bundled = NUMPY
-        for name, x in [*inputs.items(), *([] if out is None else [("out", out)])]:
-            adapter = self._add(name, x, self._outputs if name == "out" else self._inputs)
+        for name, x in (inputs if out is None else {**inputs, updated or "out": out}).items():
+            adapter = self._add(name, x, self._inputs if name in inputs else self._outputs)
             if type(x) is Bundle:
                 bundled = adapter if adapter.rank > bundled.rank else bundled
             elif adapter.rank > plain.rank:
@@ -85,6 +87,8 @@ class Call:
         self._arguments[name] = x
         if not (self._as_data and to is self._inputs):
             adapter.refuse_gradient(x, name)
+        if adapter.on_host or adapter.needs_wait:
+            refuse_foreign(x, name)
         if isinstance(storage, OnHost):
             return adapter
         self._borrows |= adapter.needs_wait
@@ -98,7 +102,7 @@ class Call:
         return adapter
 
     def storage(self, name: str) -> Storage:
-        return self._inputs[name]
+        return self._inputs.get(name) or self._outputs[name]
 
     def replace(self, name: str, operand: Operand) -> None:
         """Give the planner `operand`, which is in device memory, for the input `name`."""
@@ -130,7 +134,10 @@ class Call:
         if operand := storage.borrowed(self.context):
             self._borrows = True
         else:
-            operand = new_operand(self.context, storage.shape, storage.dtype)
+            if self._updated:
+                operand = upload(self.context, storage.array)
+            else:
+                operand = new_operand(self.context, storage.shape, storage.dtype)
             self._staged.append((operand, storage))
         return operand
 
@@ -178,6 +185,7 @@ class Call:
 
     def _new(self, output: Output) -> tuple[ArrayLike, Storage]:
         if self.adapter.on_host:
+            refuse_if_recording("a result on the host", "pass device arrays")
             return self.adapter.new_on_host(output.shape, output.dtype)
         first = next(x for x in self._arguments.values() if adapter_of(x) is self.adapter)
         return self.adapter.new_beside(first, self._queue, output.shape, output.dtype)

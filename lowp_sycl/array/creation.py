@@ -11,7 +11,14 @@ import numpy.typing as npt
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array import transfer
 from lowp_sycl.array.array import Array, array_of
-from lowp_sycl.array.kinds import NUMPY, ArrayLike, NumPyAdapter, adapter_of, storage_of
+from lowp_sycl.array.kinds import (
+    NUMPY,
+    ArrayLike,
+    NumPyAdapter,
+    adapter_of,
+    refuse_foreign,
+    storage_of,
+)
 from lowp_sycl.array.storage import OnDevice
 from lowp_sycl.dtypes.formats import DType, DTypeLike, resolve
 from lowp_sycl.dtypes.limits import limits_of
@@ -19,6 +26,7 @@ from lowp_sycl.errors import LowpMemoryError, LowpValueError
 from lowp_sycl.ops import rules, staging
 from lowp_sycl.ops.operand import new_operand
 from lowp_sycl.ops.plan import run
+from lowp_sycl.runtime import submission
 from lowp_sycl.runtime.context import Context, context_for
 from lowp_sycl.runtime.devices import DeviceLike
 
@@ -40,6 +48,8 @@ def asarray(x: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None)
     """
     target, storage = None if dtype is None else resolve(dtype), storage_of(x, "x")
     context = context_for(storage.queue if device is None else device)
+    if adapter_of(x).on_host or adapter_of(x).needs_wait:
+        refuse_foreign(x, "x")
     if isinstance(x, Array) and device is None and target in (None, storage.dtype):
         return x
     there = transfer.to_device(storage, target, context)
@@ -73,10 +83,13 @@ def empty(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
 def full(shape: Any, value: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:
     """An Array of `value`, rounded once to `dtype`."""
     context, target = context_for(device), resolve(dtype)
-    rounded = transfer.assigned(value, target, context)
-    if rounded.shape != ():
-        raise LowpValueError(f"value must be one number, not an array of shape {rounded.shape}")
-    return _filled(context, shape, target, int(rounded.to_numpy().view(target.bits)))
+    refuse_foreign(value, "value")
+    with submission.unrecorded():
+        rounded = transfer.assigned(value, target, context)
+        if rounded.shape != ():
+            raise LowpValueError(f"value must be one number, not an array of shape {rounded.shape}")
+        code = int(rounded.to_numpy().view(target.bits))
+    return _filled(context, shape, target, code)
 
 
 def zeros(shape: Any, dtype: DTypeLike, *, device: DeviceLike = None) -> Array:

@@ -13,7 +13,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT16, FLOAT64, DType, resolve
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError
 from lowp_sycl.ops import rules
-from lowp_sycl.ops.operand import Shape, new_operand
+from lowp_sycl.ops.operand import Shape, new_operand, refuse_if_recording
 from lowp_sycl.runtime import interop, recycling
 from lowp_sycl.runtime.context import context_of
 from lowp_sycl.runtime.interop import dpnp
@@ -196,3 +196,11 @@ def viewed_as(x: ArrayLike, dtype: DType) -> ArrayLike:
     """Unlike lp.bitcast, this also goes between a byte and a 4-bit code that has one to itself."""
     storage = storage_of(x, "x")
     return x if storage.dtype is dtype else adapter_of(x).bitcast(x, storage, dtype)
+
+
+def refuse_foreign(x: ArrayLike, name: str) -> None:
+    """For an argument that is no device array of dpnp's or ours. A recording would not see it
+    change, unless it is a number, which cannot."""
+    if not isinstance(x, int | float | np.generic):
+        remedy = "make it an lp.Array before the block, with lp.asarray or Quantized.to"
+        refuse_if_recording(f"{name}, which is a {type(x).__name__},", remedy)

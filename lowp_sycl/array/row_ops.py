@@ -6,19 +6,18 @@ rounds once, and a row's bits do not depend on the other rows. `out` may be `x` 
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import result_of
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import ArrayLike, refuse_foreign
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import ceil_div
-from lowp_sycl.ops.rope import plan_rope
+from lowp_sycl.ops.rope import Angles, plan_rope
 from lowp_sycl.ops.row_ops import plan_norm, plan_softmax
 from lowp_sycl.runtime.devices import DeviceLike
 
@@ -92,9 +91,7 @@ def softmax(
     `mask` broadcasts to the shape of `x`, and hides an element with -inf. A row that is all -inf
     gives zeros.
     """
-    factor = rules.number(scale, "scale")
-    if not -_FLOAT32_MAX <= factor <= _FLOAT32_MAX:
-        raise LowpValueError(f"scale must be finite in float32, not {factor}")
+    factor = rules.finite_float32(scale, "scale")
     return result_of(device, _inputs("softmax", x, mask=mask), out, plan_softmax, (), (factor,))
 
 
@@ -122,6 +119,12 @@ def rope(
     dims: int | None = None,
     neox: bool = False,
     freq_factors: ArrayLike = None,
+    freq_scale: float = 1.0,
+    ext_factor: float = 0.0,
+    attn_factor: float = 1.0,
+    n_ctx_orig: int | None = None,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
     out: ArrayLike = None,
     device: DeviceLike = None,
 ) -> ArrayLike:
@@ -129,17 +132,21 @@ def rope(
 
     In the first `dims` elements of each head (all by default), pair k is turned by the angle
     position * base^(-2k / dims) / freq_factors[k]. It is elements 2k and 2k + 1, or with `neox`,
-    k and k + dims / 2. `positions` has an integer for each token. A range is quickest: it needs no
-    memory, and so no wait for the device.
+    k and k + dims / 2. `positions` has an integer for each token, or for each token of each
+    sequence. A range is quickest: it needs no memory, and so no wait for the device.
+
+    For linear scaling by s, pass freq_scale=1 / s. For YaRN, add ext_factor=1 and `n_ctx_orig`, the
+    length that the model was trained on. `attn_factor` multiplies the turned pairs.
     """
-    base = rules.number(base, "base")
-    if not 0.0 < base < math.inf:
-        raise LowpValueError(f"base must be positive and finite, not {base}")
+    angles = Angles.checked(
+        base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow, n_ctx_orig
+    )
     if dims is not None:
         dims = rules.integer(dims, "dims")
     if positions is None:
         raise LowpTypeError("positions must be integers, one for each token, not None")
     if isinstance(positions, (list, tuple)):
+        refuse_foreign(positions, "positions")
         positions = _listed(positions)
     count, numbers = None, (0, 0)
     if type(positions) is range:
@@ -148,4 +155,4 @@ def rope(
         count, numbers, positions = max(ceil_div(stop - start, step), 0), (start, step), None
         _check_int64(start, start + (count - 1) * step)
     inputs = _inputs("rope", x, positions=positions, freq_factors=freq_factors)
-    return result_of(device, inputs, out, plan_rope, (base, dims, bool(neox), count), numbers)
+    return result_of(device, inputs, out, plan_rope, (angles, dims, bool(neox), count), numbers)

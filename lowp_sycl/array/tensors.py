@@ -22,7 +22,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import DTYPES, DType
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
-from lowp_sycl.ops.operand import Operand, Shape
+from lowp_sycl.ops.operand import Operand, Shape, refuse_if_recording
 from lowp_sycl.runtime import interop, loans, process
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
@@ -266,6 +266,7 @@ def to_torch(x: ArrayLike) -> Any:
     It is a view of NumPy's memory or the CPU device's, if torch can write to that and follow its
     strides. Otherwise it is a copy, which is on the CPU if torch does not know the device.
     """
+    refuse_if_recording("making a tensor", "do that before or after the block")
     adapter, theirs = adapter_of(x), _library().theirs
     if isinstance(adapter, TensorAdapter):
         return x

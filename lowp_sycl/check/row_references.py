@@ -50,14 +50,44 @@ def rope(
     dims: int | None = None,
     neox: bool = False,
     freq_factors: Any = 1.0,
+    freq_scale: float = 1.0,
+    ext_factor: float = 0.0,
+    attn_factor: float = 1.0,
+    n_ctx_orig: int = 0,
 ) -> Floats:
     """Each pair is a complex number, which is multiplied by e^(i * angle)."""
     values = _wide(x)
     dims = values.shape[-1] if dims is None else dims
     frequencies = np.exp(-np.arange(0, dims, 2) / dims * np.log(base)) / _wide(freq_factors)
-    turns = np.exp(1j * _wide(positions)[:, None, None] * frequencies)
+    kept = np.zeros(dims // 2)
+    if ext_factor:
+        # YaRN's ramp runs from the pair that turns 32 times in the original context, to one turn.
+        ends = dims * np.log(n_ctx_orig / (2 * np.pi * np.array([32, 1]))) / (2 * np.log(base))
+        ramp = max(np.floor(ends[0]), 0), min(np.ceil(ends[1]), dims - 1)
+        kept = ext_factor * np.interp(np.arange(dims // 2), ramp, (1, 0))
+        attn_factor *= 1 + 0.1 * np.log(1 / freq_scale)
+    frequencies = frequencies * (kept + (1 - kept) * freq_scale)
+    turns = attn_factor * np.exp(1j * _wide(positions)[..., None, None] * frequencies)
     halves = slice(0, dims // 2), slice(dims // 2, dims)
     real, imaginary = halves if neox else (slice(0, dims, 2), slice(1, dims, 2))
     turned = (values[..., real] + 1j * values[..., imaginary]) * turns
     values[..., real], values[..., imaginary] = turned.real, turned.imag
     return values
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: float | None = None,
+    mask: Any = 0.0,
+    causal: bool = False,
+    length: Any = None,
+) -> Floats:
+    (heads, queries, size), keys = np.shape(q)[-3:], np.shape(k)[-2]
+    k, v = (np.repeat(_wide(x), heads // np.shape(x)[-3], axis=-3) for x in (k, v))
+    ends = np.asarray(keys if length is None else length)[..., None, None, None]
+    later_queries = np.arange(queries)[::-1, None] if causal else 0
+    added = np.where(np.arange(keys) < ends - later_queries, _wide(mask), -np.inf)
+    scores = _wide(q) @ k.swapaxes(-1, -2)
+    return _wide(softmax(scores, size**-0.5 if scale is None else scale, added) @ v)

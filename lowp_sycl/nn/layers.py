@@ -12,9 +12,9 @@ from lowp_sycl import _torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.linear.api import linear
 from lowp_sycl.nn import operators
 from lowp_sycl.nn.packed import PackedWeight
+from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from lowp_sycl.linear import api as products
 from lowp_sycl.nn.packed import parsed, unpacked
+from lowp_sycl.products import api as products
 
 #: The most weights that the backward pass holds as floats at a time, unless one row has more.
 DECODED_WEIGHTS = 1 << 21

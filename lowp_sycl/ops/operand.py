@@ -11,7 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl.dtypes.formats import BY_NUMPY, DType
-from lowp_sycl.runtime import interop
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.runtime import interop, submission
 from lowp_sycl.runtime.context import Context
 
 Shape = tuple[int, ...]
@@ -121,8 +122,14 @@ def upload(context: Context, host: npt.NDArray[Any]) -> Operand:
     return operand
 
 
+def refuse_if_recording(what: str, remedy: str) -> None:
+    if submission.recorder.get():
+        raise LowpValueError(f"{what} cannot be recorded; {remedy}")
+
+
 def download(context: Context, operand: Operand, host: npt.NDArray[Any] | None = None) -> Any:
     """Wait, then copy a whole operand from `new_operand` into `host` or a new NumPy array."""
+    refuse_if_recording("reading an array", "read it after the block")
     if host is None:
         host = np.empty(operand.shape, operand.dtype.numpy)
     context.wait()
@@ -167,3 +174,19 @@ def merge_axes(operands: list[Operand]) -> list[Operand]:
         return [x.view((1,)) for x in operands]
     shape = tuple(sizes)
     return [x.view(shape, own) for x, own in zip(operands, zip(*steps, strict=True), strict=True)]
+
+
+def each_batch(operands: list[Operand], inner_axes: int) -> Iterator[list[Operand]]:
+    """For operands whose shapes agree but for their last `inner_axes`: views with one axis before
+    those. There are several where the strides do not let the leading axes merge."""
+    inner = slice(len(operands[0].shape) - inner_axes, None)
+    outer = merge_axes([x.view(x.shape[: inner.start], x.strides[: inner.start]) for x in operands])
+    for index in np.ndindex(outer[0].shape[:-1]):
+        yield [
+            x.view(
+                (own.shape[-1], *x.shape[inner]),
+                (own.strides[-1], *x.strides[inner]),
+                sum(k * stride for k, stride in zip(index, own.strides, strict=False)),
+            )
+            for x, own in zip(operands, outer, strict=True)
+        ]

@@ -7,25 +7,29 @@ Slot. Running the plan only puts real memory, and the call's numbers, into the l
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from ctypes import c_float, c_int32, c_int64
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lowp_sycl._constants import CONSTANTS
-from lowp_sycl.dtypes.formats import UINT8, DType
-from lowp_sycl.errors import LowpMemoryError, LowpTypeError, LowpValueError
-from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, new_operand
-from lowp_sycl.runtime import loans
+from lowp_sycl.dtypes.formats import UINT32, DType
+from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, LowpValueError
+from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, new_operand, upload
+from lowp_sycl.ops.replay import Filled
+from lowp_sycl.runtime import loans, submission
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.modules import Kernel
 
 MAX_PLANS = 2048
+#: The operand with the words in which a run's kernels report, and what each holds until one does.
+REPORTS, NOTHING_FOUND = "reports", (1 << 32) - 1
 
 #: The operands of one call, by name.
 Operands = dict[str, Operand]
-#: Their memory alone: an allocation, and an offset in bytes.
-Places = dict[str, tuple[Any, int]]
 Planner = Callable[..., Any]
 
 
@@ -61,6 +65,17 @@ class _Launch(NamedTuple):
     items: int
     group: int
 
+    def filled(self, places: dict[str, tuple[Any, int]], numbers: Sequence[Any]) -> Filled:
+        """`places` has each operand's allocation, and its offset in bytes."""
+        values = self.values.copy()
+        for gap, name, skip in self.buffers:
+            values[gap], offset = places[name]
+            if offset:
+                values[gap + 1] = c_int64(offset + skip)
+        for gap, index, convert in self.numbers:
+            values[gap] = convert(numbers[index])
+        return Filled(self.kernel, values, self.items, self.group)
+
 
 class _HostStep(NamedTuple):
     function: Callable[..., None]
@@ -80,6 +95,7 @@ class Plan:
             for name, x in operands.items()
         }
         self._temporary_bytes: dict[str, int] = {}
+        self._errors: list[LowpError] = []
         self._launches: list[_Launch | _HostStep] = []
         self._nbytes = sum(map(_distinct_bytes, operands.values()))
 
@@ -115,12 +131,18 @@ class Plan:
         return given
 
     def temporary(self, shape: Shape, dtype: DType, name: str = "") -> Operand:
-        """Dense memory for one run. Those of one `name` share it: the launches run in order."""
+        """Dense memory that only this run's launches use. Those of one `name` share it."""
         name = f"temporary {name or len(self._temporary_bytes)}"
         had = self._temporary_bytes.get(name, 0)
         self._temporary_bytes[name] = max(had, math.prod(shape) * dtype.itemsize)
         self._nbytes += self._temporary_bytes[name] - had
         return Operand(Slot(name), 0, shape, dense_strides(shape), dtype)
+
+    def report_word(self, error: LowpError) -> Operand:
+        """A word of REPORTS, which a kernel lowers if it finds a fault. After a plain call, the
+        caller looks at it. In a recording, `error` is raised at the next wait."""
+        self._errors.append(error)
+        return Operand(Slot(REPORTS), 4 * (len(self._errors) - 1), (), (), UINT32)
 
     @staticmethod
     def is_word_aligned(x: Operand) -> bool:
@@ -162,43 +184,54 @@ class Plan:
         follow it."""
         self._launches.append(_HostStep(function, operands))
 
+    @functools.cached_property
+    def _scratch_layout(self) -> tuple[dict[str, int], int]:
+        """Where each temporary starts in one block, and the block's size."""
+        starts, end = {}, 0
+        for name, nbytes in self._temporary_bytes.items():
+            starts[name], end = end, end + ceil_div(max(nbytes, 1), 64) * 64
+        return starts, end
+
     def run(self, context: Context, operands: Operands, numbers: Sequence[Any] = ()) -> None:
-        """Submit the launches, without waiting. `operands` gains the temporaries, and the outputs
-        that it lacks."""
+        """Submit the launches, without waiting. `operands` gains the outputs that it lacks, and
+        REPORTS if there are any."""
         for name, shape, dtype, _ in self.outputs:
             if name not in operands:
                 operands[name] = new_operand(context, shape, dtype)
-        places = {name: (x.memory, x.offset) for name, x in operands.items()}
-        self.submit(context, places, numbers, operands)
-        for name in self._temporary_bytes:
-            operands[name] = Operand(*places[name], (), (), UINT8)
-
-    def submit(
-        self, context: Context, places: Places, numbers: Sequence[Any], owners: object = None
-    ) -> None:
-        """`places` has every input and output, and gains the temporaries. `owners` is what keeps
-        host memory among them alive."""
+        memories = [x.memory for x in operands.values()]
         if context.reach_bytes:
-            for memory, _ in places.values():
+            for memory in memories:
                 context.check_reach(memory)
-        for name, nbytes in self._temporary_bytes.items():
-            places[name] = context.allocate(nbytes), 0
+        recording, scratch = submission.recorder.get(), context.scratch
+        if recording:
+            scratch = recording.join(context, (self, operands), memories)
+        if self._errors and recording:
+            operands[REPORTS] = recording.report_words(context, self._errors)
+        elif self._errors:
+            operands[REPORTS] = upload(
+                context, np.full(len(self._errors), NOTHING_FOUND, np.uint32)
+            )
+        places = {name: (x.memory, x.offset) for name, x in operands.items()}
+        starts, scratch_bytes = self._scratch_layout
+        if starts:
+            block = scratch.take(scratch_bytes, context.allocate)
+            places |= {name: (block, start) for name, start in starts.items()}
         for launch in self._launches:
+            step: Filled | Callable[[], None]
             if isinstance(launch, _HostStep):
-                launch.function(context, *(_at(x, *places[x.memory.name]) for x in launch.operands))
-                continue
-            kernel, values, buffers, gaps, items, group = launch
-            values = values.copy()
-            for gap, name, skip in buffers:
-                values[gap], offset = places[name]
-                if offset:
-                    values[gap + 1] = c_int64(offset + skip)
-            for gap, index, convert in gaps:
-                values[gap] = convert(numbers[index])
-            # Every launch holds all the memory, so the last one answers for its size.
-            nbytes = self._nbytes if launch is self._launches[-1] else 0
-            context.submit(kernel, values, items, group, (places, values, owners), nbytes)
-        if loans.any_lent(memory for memory, _ in places.values()):
+                filled = (_at(x, *places[x.memory.name]) for x in launch.operands)
+                step = functools.partial(launch.function, context, *filled)
+                step()
+            else:
+                step = launch.filled(places, numbers)
+                # Every launch holds all the memory, so the last one answers for its size.
+                nbytes = self._nbytes if launch is self._launches[-1] else 0
+                context.submit(*step, (places, step, operands), nbytes)
+            if recording:
+                recording.note(step)
+        if starts:
+            scratch.give_back(block)
+        if loans.any_lent(memories):
             context.wait()
 
 
@@ -216,7 +249,9 @@ def planned(
     plan: Plan | None = context.shared.plans.get(key)
     if plan is None:
         plan = Plan(context, operands)
-        plan.value = planner(plan, *options)
+        # A planner may fill a table.
+        with submission.unrecorded():
+            plan.value = planner(plan, *options)
         if len(context.shared.plans) >= MAX_PLANS:
             context.shared.plans.clear()
         context.shared.plans[key] = plan
@@ -236,11 +271,5 @@ def run(
     return plan.value, operands
 
 
-def _at(x: Operand, memory: Any, offset: int, owner: Any = None) -> Operand:
-    return Operand(memory, offset + x.offset, x.shape, x.strides, x.dtype, owner)
-
-
-def in_run(x: Operand, operands: Operands) -> Operand:
-    """An operand that a planner made, in the memory that it had in one run."""
-    base = operands[x.memory.name]
-    return _at(x, base.memory, base.offset, base.owner)
+def _at(x: Operand, memory: Any, offset: int) -> Operand:
+    return Operand(memory, offset + x.offset, x.shape, x.strides, x.dtype)

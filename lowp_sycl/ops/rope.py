@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import BOOL
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import staging
+from lowp_sycl.ops import rules, staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes, upload
 from lowp_sycl.ops.plan import Number, Plan
 from lowp_sycl.ops.row_ops import rows_in_and_out, vector_arguments
@@ -20,10 +20,54 @@ from lowp_sycl.ops.rows import extent, item_count
 _ITEMS_PER_COMPUTE_UNIT = 128
 
 
-def _frequencies(plan: Plan, base: float, pairs: int) -> Operand:
+class Angles(NamedTuple):
+    """The numbers of lp.rope that give each pair's frequency."""
+
+    base: float
+    freq_scale: float
+    ext_factor: float
+    attn_factor: float
+    beta_fast: float
+    beta_slow: float
+    n_ctx_orig: int
+
+    @classmethod
+    def checked(cls, *given: Any) -> Angles:
+        names, length = cls._fields, given[-1]
+        numbers = [rules.number(x, name) for name, x in zip(names, given[:-1], strict=False)]
+        for name, value in zip(names, numbers, strict=False):
+            if not (0 <= value <= 1 if name == "ext_factor" else 0 < value < math.inf):
+                rule = "from 0 to 1" if name == "ext_factor" else "positive and finite"
+                raise LowpValueError(f"{name} must be {rule}, not {value}")
+        angles = cls(*numbers, 0 if length is None else rules.integer(length, "n_ctx_orig"))  # type: ignore[arg-type, call-arg]
+        if angles.ext_factor and (angles.n_ctx_orig < 1 or angles.base <= 1):
+            raise LowpValueError(
+                "YaRN needs a base above 1, and n_ctx_orig, the length that the model was made for"
+            )
+        return angles
+
+    @property
+    def magnitude(self) -> float:
+        return self.attn_factor * (1 - 0.1 * math.log(self.freq_scale) if self.ext_factor else 1)
+
+    def scales(self, pairs: int) -> Any:
+        """YaRN leaves the pairs alone that turn over `beta_fast` times in the original context,
+        scales those that turn under `beta_slow` times, and blends the ones between."""
+        if not self.ext_factor:
+            return self.freq_scale
+        fast, slow = (
+            pairs * math.log(self.n_ctx_orig / (2 * math.pi * turns), self.base)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        low, high = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+        unscaled = 1 - np.clip((np.arange(pairs) - low) / max(high - low, 0.001), 0, 1)
+        return self.freq_scale + (1 - self.freq_scale) * self.ext_factor * unscaled
+
+
+def _frequencies(plan: Plan, angles: Angles, pairs: int) -> Operand:
     """The table of lowp::Frequencies. It lives as long as the plan does."""
     with np.errstate(all="ignore"):
-        exact = base ** (-np.arange(pairs) / pairs) * (2 / math.pi)
+        exact = angles.base ** (-np.arange(pairs) / pairs) * angles.scales(pairs) * (2 / math.pi)
         high = exact.astype(np.float32)
         return upload(plan.context, np.array([high, exact - high], np.float32))
 
@@ -55,10 +99,13 @@ def _check_positions(x: Operand, positions: Operand | None, count: int | None) -
             'lp.cast(positions, "int64")'
         )
     shape = positions.shape if positions else (count,)
-    if shape != x.shape[-3:-2]:
+    sequences = zip(reversed(shape[:-1]), reversed(x.shape[:-3]), strict=False)
+    fits = len(shape) <= len(x.shape) - 2 and all(n in (1, wanted) for n, wanted in sequences)
+    if shape[-1:] != x.shape[-3:-2] or not fits:
+        others = f" or {x.shape[:-2]}" if len(x.shape) > 3 else ""
         raise LowpValueError(
-            f"positions has shape {shape}, but x has {x.shape}; it must be ({x.shape[-3]},), one "
-            "for each token of (..., tokens, heads, head size)"
+            f"positions has shape {shape}, but x has {x.shape}; it must be "
+            f"({x.shape[-3]},){others}, one for each token of (..., tokens, heads, head size)"
         )
 
 
@@ -87,7 +134,7 @@ def _launch(plan: Plan, x: Operand, pairs: int, *arguments: Any) -> None:
     plan.launch(stem, items * ceil_div(heads, heads_per_item), *arguments, heads_per_item)
 
 
-def plan_rope(plan: Plan, base: float, dims: int | None, neox: bool, count: int | None) -> None:
+def plan_rope(plan: Plan, angles: Angles, dims: int | None, neox: bool, count: int | None) -> None:
     """If the call has no array `positions`, they are a range of `count` integers, and the call's
     numbers are its start and its step."""
     x, out = rows_in_and_out(plan)
@@ -97,19 +144,20 @@ def plan_rope(plan: Plan, base: float, dims: int | None, neox: bool, count: int 
     factors = vector_arguments(plan, "freq_factors", pairs, "one for each pair that is turned")
     if not x.size:
         return
-    table = _frequencies(plan, base, pairs)
+    table = _frequencies(plan, angles, pairs)
     tokens, heads, columns = x.shape[-3:]
+    if positions:
+        positions = positions.broadcast_to(x.shape[:-2])
+        if len(merge_axes([positions.view(x.shape[:-3], positions.strides[:-1])])[0].shape) > 1:
+            positions = staging.densified(plan, positions)
+        (starts,) = merge_axes([positions.view(x.shape[:-3], positions.strides[:-1])])
     for first, (target, source) in staging.in_parts(plan, [out], [x], _fits, whole=columns):
-        token = first // (heads * columns) % tokens
-        where: tuple[Any, ...] = source, 0, Number(1), Number(0), token
+        sequence, token = divmod(first // (heads * columns), tokens)
+        where: tuple[Any, ...] = source, 0, Number(1), 0, Number(0), token
         if positions:
-            where = (
-                positions.sliced(0, token, tokens),
-                positions.dtype.word,
-                *positions.strides,
-                0,
-                0,
-            )
+            strides = positions.strides[-1], starts.strides[0]
+            start = positions.at(token * strides[0] + sequence * strides[1])
+            where = start, positions.dtype.word, *strides, 0, 0
         _launch(
             plan,
             source,
@@ -120,5 +168,6 @@ def plan_rope(plan: Plan, base: float, dims: int | None, neox: bool, count: int 
             table,
             pairs,
             *factors,
+            angles.magnitude,
             neox,
         )

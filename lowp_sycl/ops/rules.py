@@ -172,3 +172,10 @@ def classifier(predicate: str, dtype: DType) -> tuple[int, int, int, int]:
     if predicate == "isinf":
         return mask, first, infinities, 0
     return mask, first, infinities + nans, 1
+
+
+def finite_float32(x: Any, name: str) -> float:
+    value = number(x, name)
+    if not abs(value) <= float(np.finfo(np.float32).max):
+        raise LowpValueError(f"{name} must be finite in float32, not {value}")
+    return value

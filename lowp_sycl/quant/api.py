@@ -56,6 +56,10 @@ def _checked_options(
     return Options(bool(symmetric), str(scale_mode or modes[0]), rounding == "stochastic")
 
 
+def unquantizable(fmt: Format) -> LowpValueError:
+    return LowpValueError(f"a value was NaN, infinite or too large for {fmt.name}")
+
+
 def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) -> Findings | None:
     x, fmt = plan.input("x"), layout.format
     plan.context.element(x.dtype)
@@ -63,7 +67,7 @@ def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) ->
         zero_point = plan.optional("zero_point") is not None
     else:
         zero_point = fmt.computes_zero_point(options)
-    findings = Findings() if check else None
+    findings = Findings(unquantizable(fmt)) if check else None
     fmt.quantize(plan, layout, options, x, plan_arrays(plan, layout, zero_point), findings)
     return findings
 

@@ -4,41 +4,44 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp_sycl.dtypes.formats import UINT32, DType
+from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.dtypes.limits import limits_of
-from lowp_sycl.errors import DeviceError
+from lowp_sycl.errors import DeviceError, LowpError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, Shape, download
-from lowp_sycl.ops.plan import Operands, Plan, in_run, run
+from lowp_sycl.ops.plan import NOTHING_FOUND, REPORTS, Operands, Plan, run
 from lowp_sycl.ops.rows import extent, item_count
+from lowp_sycl.runtime import submission
 from lowp_sycl.runtime.context import Context
 
 #: The codes c with low <= (c & mask) <= high, as (mask, low, high).
 CodeRange = tuple[int, int, int]
 
-_NOWHERE = (1 << 32) - 1
-
 
 class Findings:
     """Where a plan's kernels report. Each lowers a word of its own to the first index it finds."""
 
-    def __init__(self) -> None:
-        self._words: list[tuple[Operand, range]] = []
+    def __init__(self, error: LowpError) -> None:
+        """`error` is what a recording raises, which cannot name the place."""
+        self._error = error
+        self._words: list[tuple[int, range]] = []
 
     def word(self, plan: Plan, indices: range) -> Operand:
         """For a kernel that reports `indices[k]` as k."""
-        word = plan.temporary((), UINT32)
-        staging.fill(plan, word, _NOWHERE)
-        self._words.append((word, indices))
+        word = plan.report_word(self._error)
+        self._words.append((word.offset // 4, indices))
         return word
 
     def first(self, context: Context, operands: Operands) -> int | None:
-        """The first index that was reported in the run with these operands. It waits."""
-        for word, indices in self._words:
-            k = int(download(context, in_run(word, operands)))
-            if k < len(indices):
+        """The first index that was reported in the run with these operands. It waits, unless the
+        run is being recorded."""
+        if not self._words or submission.recorder.get():
+            return None
+        reports = download(context, operands[REPORTS])
+        for place, indices in self._words:
+            if (k := int(reports[place])) < len(indices):
                 return indices[k]
-            if k != _NOWHERE:
+            if k != NOTHING_FOUND:
                 raise unsound(context)
         return None
 
@@ -79,7 +82,7 @@ def find_outside(plan: Plan, findings: Findings, x: Operand, allowed: CodeRange)
 
 
 def _plan_find(plan: Plan, allowed: CodeRange) -> Findings:
-    findings = Findings()
+    findings = Findings(LowpValueError("a given scale, zero point or code was out of range"))
     find_outside(plan, findings, plan.input("x"), allowed)
     return findings
 

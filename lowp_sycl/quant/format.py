@@ -23,6 +23,8 @@ class Options(NamedTuple):
     scale_mode: str = "floor"
     #: Whether codes are rounded stochastically. The seed is the call's number.
     stochastic: bool = False
+    #: Whether nvfp4's tensor scale is already in the result.
+    has_tensor_scale: bool = False
 
 
 class Layout(NamedTuple):
@@ -99,7 +101,7 @@ class Layout(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """How the kernels of lowp_sycl.linear read a quantized matrix (see reader.hpp)."""
+    """How the kernels of lowp_sycl.products read a quantized matrix (see reader.hpp)."""
 
     #: The last part of a kernel's stem: in general, and for the fastest product that applies.
     tag: str
@@ -198,7 +200,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
-        """For a matrix that is not empty."""
+        """For a matrix that is not empty, or a stack of them, whose rows then count through all."""
 
 
 def checked_block_size(block_size: Any) -> BlockSize | None:

@@ -120,13 +120,21 @@ def grid_of(shape: Shape, axis: int | None, block_size: BlockSize | None = None)
     return Grid(size, block, 1, False) if length % block == 0 else Grid(length, block, outer, False)
 
 
-def matrix_grid(shape: Shape, axis: int | None, block_size: BlockSize | None) -> Grid:
-    """The grid of a matrix that is not empty, with the matrix's own rows."""
-    rows, columns = shape
+def matrix_grid(shape: Shape, axis: int | None, block_size: BlockSize | None) -> Grid | None:
+    """The grid of an array that is not empty, with the array's own rows, if there is such a one."""
+    (height, columns), rows = shape[-2:], math.prod(shape[:-1])
     if isinstance(block_size, tuple):
-        return Grid(columns, min(block_size[1], columns), rows, False, min(block_size[0], rows))
+        tall = min(block_size[0], height)
+        return Grid(columns, min(block_size[1], columns), height if tall > 1 else rows, False, tall)
     if axis is None:
         return Grid(columns, columns, 1, False)
-    if block_size is None:
-        return Grid(columns, columns, rows, False) if axis == 0 else Grid(columns, rows, rows, True)
-    return Grid(columns, min(block_size, shape[axis]), rows, by_column=axis == 0)
+    block = block_size and min(block_size, shape[axis])
+    if axis == len(shape) - 1:
+        return Grid(columns, block, rows, False) if block else Grid(columns, rows, rows, True)
+    if axis == len(shape) - 2:
+        return (
+            Grid(columns, block, height, True) if block else Grid(columns, columns, height, False)
+        )
+    if block or math.prod(shape[:axis]) > 1:
+        return None
+    return Grid(columns, columns, rows, False, rows // shape[axis])

@@ -17,7 +17,7 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape, download, split, upload
-from lowp_sycl.ops.plan import Operands, Plan, in_run, run
+from lowp_sycl.ops.plan import Operands, Plan, run
 from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE
 from lowp_sycl.quant import narrow
 from lowp_sycl.quant.format import Layout, checked_axis
@@ -113,8 +113,8 @@ def _dense_values(
 
 def _plan_part(
     plan: Plan, grid: Grid, first: int, shape: Shape, *layouts: Layout | None
-) -> list[tuple[Tile, int, Operand]]:
-    """For each tile: its lanes, and its partial sums, with a row for each of lowp::ErrorSum."""
+) -> list[tuple[Tile, int]]:
+    """Each tile and its lanes. Output K has tile K's partial sums, with a row for each ErrorSum."""
     reference, x = (
         _dense_values(plan, name, layout, first, shape)
         for name, layout in zip(("reference", "x"), layouts, strict=True)
@@ -123,14 +123,15 @@ def _plan_part(
     stem = "quant_error_weighted" if weights else "quant_error"
     arrays = [reference, x, *([staging.densified(plan, weights)] if weights else [])]
     lanes = CPU_LANES if plan.is_cpu else CONSTANTS["GpuErrorLanes"]
-    run_steps, found = _CPU_RUN_STEPS if plan.is_cpu else _GPU_RUN_STEPS, []
+    run_steps = _CPU_RUN_STEPS if plan.is_cpu else _GPU_RUN_STEPS
+    found: list[tuple[Tile, int]] = []
     for tile in grid.tiles(first, x.size):
         tile, own = narrow.turned(plan, tile, *(array.at(tile.first - first) for array in arrays))
         steps = _COLUMN_STEPS if tile.by_column else run_steps
         team = tile.team(plan, stem, lanes * steps)
         items = tile.walkers(lanes, team, steps)
         count = items * lanes if tile.by_column else items
-        sums = plan.temporary((len(ENUMS["ErrorSum"]), count), FLOAT32)
+        sums = plan.output(str(len(found)), (len(ENUMS["ErrorSum"]), count), FLOAT32)
         plan.launch(
             stem,
             items,
@@ -138,7 +139,7 @@ def _plan_part(
             # Without factors, the kernel does not read its last argument.
             *(own[0], reference.dtype.word, own[1], x.dtype.word, own[-1]),
         )
-        found.append((tile, lanes, sums))
+        found.append((tile, lanes))
     return found
 
 
@@ -246,8 +247,8 @@ def error(
         options = grid, first, parts[0].shape, *layouts
         operands |= dict(zip(("reference", "x", "factors"), parts, strict=False))
         tiles, ran = run(call.context, _plan_part, *options, numbers=(), **operands)
-        for tile, lanes, sums in tiles:
-            _add_up(totals, tile, lanes, download(call.context, in_run(sums, ran)), merged)
+        for k, (tile, lanes) in enumerate(tiles):
+            _add_up(totals, tile, lanes, download(call.context, ran[str(k)]), merged)
     for total in totals[:2] if importance is not None else ():
         total *= unit
     return ErrorStats(*(total.item() if axis is None else total for total in totals))

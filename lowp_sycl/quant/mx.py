@@ -53,7 +53,8 @@ class Nvfp4Format(CodedFormat):
         # Where `x` is only part of a tensor, "peak" is that tensor's largest magnitude.
         whole = plan.optional("peak") or x
         scheme = launch.Scheme("nvfp4_tensor", self.element, arrays["tensor_scale"])
-        launch.choose_scales(plan, grid_of(whole.shape, None), scheme, whole)
+        if not options.has_tensor_scale:
+            launch.choose_scales(plan, grid_of(whole.shape, None), scheme, whole)
         super().quantize(plan, layout, options, x, arrays, findings)
 
 

@@ -14,7 +14,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, moved, reshaped
 from lowp_sycl.dtypes.formats import UINT8, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules, staging
-from lowp_sycl.ops.operand import Shape
+from lowp_sycl.ops.operand import Shape, refuse_if_recording
 from lowp_sycl.ops.plan import Operands, Plan
 from lowp_sycl.quant import slicing
 from lowp_sycl.quant.format import Layout
@@ -311,6 +311,7 @@ def _on_device(
     layout: Layout, arrays: dict[str, ArrayLike], device: DeviceLike, adapter: Adapter
 ) -> Quantized:
     """The arrays become what the adapter's kind is on a device."""
+    refuse_if_recording("moving a Quantized", "move it before the block")
     context, make = context_for(device), adapter.for_devices().make
     there = {name: make(moved(storage_of(x, name), context)) for name, x in arrays.items()}
     return assemble(layout, there, context.queue)

@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dpctl
@@ -23,6 +24,8 @@ from lowp_sycl.runtime.probe import probe
 
 _MAX_CONTEXTS = 64
 _HUGE_PAGE_BYTES = 1 << 21
+#: Larger temporaries are freed after their call.
+_MAX_SCRATCH_BYTES = 1 << 27
 _MEMORY = {
     "device": dpctl.memory.MemoryUSMDevice,
     "shared": dpctl.memory.MemoryUSMShared,
@@ -42,8 +45,6 @@ class Shared:
     plans: dict[Any, Any] = dataclasses.field(default_factory=dict)
     #: A small allocation. Host memory is passed to a kernel as an offset from it.
     anchor: Any = None
-    #: Whether launches need barriers to stay in order with other threads' dpnp calls.
-    fenced: bool = False
     has_dpnp: bool = False
     #: Whether the user has been told of any fault that the self-check found.
     warned: bool = False
@@ -54,6 +55,10 @@ def _shared_by(
     sycl_context: dpctl.SyclContext, device: dpctl.SyclDevice, chosen: settings.Settings
 ) -> Shared:
     return Shared()
+
+
+#: Checks that raise at the next wait for a queue. Each deferral has a new list around that queue.
+deferred: dict[Callable[[], None], list[dpctl.SyclQueue]] = {}
 
 
 class Context:
@@ -79,7 +84,7 @@ class Context:
         elif chosen.fp16 == "native":
             self.half_path = None
         is_cpu = caps.device_type == "cpu"
-        self._recycled_bytes = recycling.LARGE_SIZES[-1] if is_cpu else recycling.GPU_BYTES
+        self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
         # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
         self._wait = queue.wait
@@ -89,8 +94,7 @@ class Context:
         if shared.anchor is None:
             # The first use of dpctl's extension, under the lock for the reason in `start_dpnp`.
             interop.wait_or_raise(dpctl.SyclEvent())
-            shared.fenced = interop.keeps_order_per_thread(queue)
-            shared.anchor = self._allocate(64, "device")
+            shared.anchor = self.allocate(64)
         if interop.may_have_dpnp_arrays():
             self.start_dpnp()
 
@@ -99,7 +103,7 @@ class Context:
         threads get there at once. This is that first use, under a lock."""
         # A device that failed may never finish it, and dpnp would wait for it at exit.
         if not self.shared.has_dpnp and self.self_check.status != self_check.FAILED:
-            with process.first_use:
+            with process.first_use, submission.unrecorded():
                 dpnp.zeros(1, dtype="u1", sycl_queue=self.queue)
                 self.shared.has_dpnp = True
 
@@ -128,20 +132,7 @@ class Context:
         return "f32" if dtype is FLOAT32 else "bf16" if dtype is BFLOAT16 else "byte"
 
     def allocate(self, nbytes: int, usm_type: str = "device") -> Any:
-        """Uninitialized USM memory, aligned to 64 bytes. It may be that of a dropped result."""
-        if nbytes > self._recycled_bytes:
-            return self._allocate(nbytes, usm_type)
-        pool, sort = recycling.SMALL, (self.queue, usm_type)
-        if nbytes in recycling.LARGE_SIZES:
-            pool = recycling.LARGE
-            submission.release()
-        memory = pool.take(nbytes, sort)
-        if memory is None:
-            memory = self._allocate(nbytes, usm_type)
-            pool.add(nbytes, sort, memory, interop.owner_count(memory))
-        return memory
-
-    def _allocate(self, nbytes: int, usm_type: str) -> Any:
+        """Uninitialized USM memory, aligned to 64 bytes."""
         limit = self.caps.max_allocation_bytes
         if nbytes > limit:
             raise LowpMemoryError(
@@ -190,21 +181,32 @@ class Context:
         group: int,
         keep: object,
         nbytes: int,
-    ) -> dpctl.SyclEvent:
+    ) -> None:
         """Run after all earlier work on the queue. `keep`, of `nbytes`, lives until that ends."""
         arguments = kernel.sycl, values, [items], [group]
+        self.start(
+            lambda earlier: itertools.starmap(self.queue.submit_async, ((*arguments, earlier),)),
+            keep,
+            nbytes,
+            lambda: f"{kernel.name} for {items:,} items in groups of {group}",
+        )
+
+    def start(self, start: Any, keep: object, nbytes: int, what: Callable[[], str]) -> None:
+        """submission.submit, with errors of our own."""
         try:
-            return submission.submit(self.queue, arguments, keep, nbytes, self.shared.fenced)
+            submission.submit(self.queue, start, keep, nbytes)
         except (dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
-            raise DeviceError(
-                f"{self.caps.name} refused {kernel.name} for {items:,} items in groups of "
-                f"{group}; set DPCTL_VERBOSITY=error to see the driver's reason"
-            ) from error
+            raise self.refusal(what()) from error
         except RuntimeError as error:
             # dpctl's order manager asks the driver about the earlier launches.
             if isinstance(error, LowpError):
                 raise
             raise submission.failure(self.queue, error) from error
+
+    def refusal(self, what: str) -> DeviceError:
+        return DeviceError(
+            f"{self.caps.name} refused {what}; set DPCTL_VERBOSITY=error to see the driver's reason"
+        )
 
     def copy_bytes(self, target: Any, source: Any, nbytes: int) -> None:
         """Copy between USM and a dense NumPy array of bytes, complete on return. It waits for no
@@ -222,8 +224,13 @@ class Context:
 
     def wait(self) -> None:
         """Return when everything that is on the queue now has finished."""
+        due = [item for item in deferred.copy().items() if item[1][0] == self.queue]
         self._wait()
         submission.release()
+        for check, entry in due:
+            if deferred.get(check) is entry:
+                deferred.pop(check, None)
+            check()
 
 
 def _may_be_mapped(memory: Any) -> bool:
@@ -321,10 +328,9 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 def release_memory() -> None:
-    """Wait for the kernels in flight, then free the memory of every result that has been dropped.
-
-    Otherwise some blocks are kept for the next results of their size.
-    """
+    """Wait for the kernels in flight, then free the memory that is kept for later calls."""
     process.enter()
     submission.release(wait=True)
-    recycling.clear()
+    recycling.idle_blocks.clear()
+    for context in _contexts.copy().values():
+        context.scratch.spare.clear()

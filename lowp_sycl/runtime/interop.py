@@ -1,19 +1,12 @@
-"""Every use of dpctl and dpnp that is private to them, or differs between their versions.
-
-Where a name has been replaced, the new one is taken if it exists.
-"""
+"""Every use of dpctl and dpnp that is private to them, or differs between their versions."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
-import importlib.util
 import operator
 import sys
-import threading
 from collections.abc import Callable
-from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
 
 import dpctl
@@ -65,54 +58,33 @@ element_offset: Callable[[Any], int] = operator.attrgetter("_element_offset")
 dpnps_queue: Callable[[dpctl.SyclDevice], dpctl.SyclQueue] = importlib.import_module(
     "dpctl._sycl_queue_manager"
 ).get_device_cached_queue
+#: An extension module that is linked to dpctl's C interface, wherever that is installed.
+C_LIBRARY = importlib.import_module("dpctl._sycl_queue").__file__
 _OrderKeeper: Any = importlib.import_module("dpctl.utils._seq_order_keeper")._OrderManager
 
 
-def _from_c_api(module: str, name: str) -> int:
-    capsule = importlib.import_module(module).__pyx_capi__[name]
-    name_of = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    open_it = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)
-    return int(open_it(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule)))
+#: Gives what dpnp asks for the `submitted_events` that its next kernel on a queue must follow.
+order_manager: Callable[[dpctl.SyclQueue], Any] = dpctl.utils.SequentialOrderManager.__getitem__
 
 
-_shared_pointer_of = ctypes.PYFUNCTYPE(c_void_p, py_object)(
-    _from_c_api("dpctl.memory._memory", "Memory_GetOpaquePointer")
-)
+@functools.cache
+def watch_dpnp(on_launch: Callable[[Any], None], on_read: Callable[[Any], None]) -> None:
+    """From now on, dpnp calls these with its queue before it launches a kernel of its own, and
+    before it reads an array. It has no hooks for that, so its methods are wrapped."""
 
+    def wrap(owner: type, name: str, note: Callable[..., None]) -> None:
+        method = getattr(owner, name)
 
-def owner_count(memory: Any) -> ctypes.c_int:
-    """A live view of how many share a new USM allocation, which is valid while `memory` lives.
+        @functools.wraps(method)
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            note(*arguments)
+            return method(*arguments, **keywords)
 
-    Copies of a memory object, and dpnp's kernels, hold no Python reference to it. They share its
-    std::shared_ptr, whose second word points to a block that has the count in its second word.
-    """
-    counts = c_void_p.from_address(_shared_pointer_of(memory) + 8).value
-    return ctypes.c_int.from_address((counts or 0) + 8)
+        setattr(owner, name, noted)
 
-
-def build_kernel(queue: dpctl.SyclQueue, spirv: bytes, options: str, entry: str) -> Any:
-    """The dpctl kernel `entry` of a module, or None if the driver cannot build it."""
-    name = "dpctl.compiler" if importlib.util.find_spec("dpctl.compiler") else "dpctl.program"
-    compiler = importlib.import_module(name)
-    if hasattr(compiler, "create_kernel_bundle_from_spirv"):
-        build, failure = compiler.create_kernel_bundle_from_spirv, "SyclKernelBundle"
-    else:
-        build, failure = compiler.create_program_from_spirv, "SyclProgram"
-    try:
-        return build(queue, spirv, options).get_sycl_kernel(entry)
-    except getattr(compiler, f"{failure}CompilationError"):
-        return None
-
-
-#: By queue, what dpnp asks for the `submitted_events` that its next kernel must follow.
-order_managers: Any = dpctl.utils.SequentialOrderManager
-
-
-def add_event(manager: Any, event: dpctl.SyclEvent) -> None:
-    if hasattr(manager, "add_event"):
-        manager.add_event(event)
-    else:
-        manager.add_event_pair(event, event)
+    wrap(type(dpctl.utils.SequentialOrderManager), "__getitem__", lambda _, queue: on_launch(queue))
+    for name in "asnumpy", "__bool__", "__complex__", "__float__", "__index__", "__int__", "item":
+        wrap(dpnp.ndarray, name, lambda x, *_: on_read(x.sycl_queue))
 
 
 def gemm(out: Any, a: Any, b: Any) -> None:
@@ -121,7 +93,7 @@ def gemm(out: Any, a: Any, b: Any) -> None:
 
     dpnp.matmul cannot keep the sums of float16 inputs in float32 without converting the inputs.
     """
-    manager = order_managers[out.sycl_queue]
+    manager = order_manager(out.sycl_queue)
     holder, event, _ = imported("dpnp.backend.extensions.blas._blas_impl")._gemm(
         out.sycl_queue, *(x.get_array() for x in (a, b, out)), depends=manager.submitted_events
     )
@@ -137,12 +109,3 @@ def wait_or_raise(event: dpctl.SyclEvent) -> None:
     keeper = _OrderKeeper(1)
     keeper.add_to_submitted_events(event)
     keeper.wait()
-
-
-def keeps_order_per_thread(queue: dpctl.SyclQueue) -> bool:
-    """Whether each thread has an order manager of its own, as it has after dpctl 0.22."""
-    theirs = []
-    thread = threading.Thread(target=lambda: theirs.append(order_managers[queue]))
-    thread.start()
-    thread.join()
-    return theirs[0] is not order_managers[queue]

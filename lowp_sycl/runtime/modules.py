@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import dpctl
+import dpctl.program
 
 from lowp_sycl._files import built_dir
 from lowp_sycl.errors import DeviceError, UnsupportedError
-from lowp_sycl.runtime import interop, process
+from lowp_sycl.runtime import process
 from lowp_sycl.runtime.probe import Capabilities, probe
 
 #: The ctypes type for each letter of a manifest's `arguments`; None for a buffer. A kernel gets
@@ -107,12 +108,14 @@ class Kernel:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
         self.name = module.name
         spirv, options = module.path.read_bytes(), build_options(module, caps)
-        self.sycl = interop.build_kernel(queue, spirv, options, f"__sycl_kernel_{module.name}")
-        if self.sycl is None:
+        try:
+            program = dpctl.program.create_program_from_spirv(queue, spirv, options)
+        except dpctl.program.SyclProgramCompilationError:
             raise DeviceError(
                 f"the driver of {caps.name} ({caps.driver}) could not build {module.name}; "
                 "try a newer driver, or set DPCTL_VERBOSITY=error to see its error code"
-            )
+            ) from None
+        self.sycl = program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
         self.converters: list[Any] = [SCALARS[letter] for letter in module.arguments]
         # A missing argument would silently keep its value from the launch before.
         if self.sycl.num_args != len(module.arguments) + module.arguments.count("b"):

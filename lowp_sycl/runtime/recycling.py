@@ -1,87 +1,65 @@
-"""Reuses the memory of dropped results.
+"""Memory that is used again, because fresh memory is slow.
 
-The operating system clears fresh memory page by page, which takes longer than a kernel that fills
-it, and allocating even a tiny block of USM memory takes as long as a launch. So the last few blocks
-of each size are remembered, and one that nothing else holds any more serves the next result.
+The operating system clears it page by page, which takes longer than a kernel that fills it, and
+allocating even a tiny block of USM memory takes as long as a launch. Nothing here has a lock: each
+change is one operation on a list or a deque, which neither a thread nor an interrupt can split.
 """
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections import deque
-from collections.abc import Hashable
-from ctypes import c_int
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-#: The sizes, in bytes, of large blocks. They are kept only in host memory and on a CPU device.
+#: The sizes, in bytes, of the NumPy results that are recycled.
 LARGE_SIZES = range(1 << 23, (1 << 28) + 1)
-#: The largest block that is kept on a GPU.
-GPU_BYTES = 1 << 16
-
-_ONE_OWNER = c_int(1)
+#: The blocks of the last such results that were dropped.
+idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
 
 
-class Pool:
-    """A ring of blocks for each size and sort of memory, in use or not.
+class Scratch:
+    """The block that holds the temporaries of one call after another on a queue.
 
-    It has no lock. Each change is one operation on a deque or a dict, which neither another thread
-    nor an interrupt can split.
+    A call gives it back as soon as its launches are submitted, since later ones run after them.
     """
 
-    def __init__(self, ring_blocks: int, max_rings: int, max_bytes: int) -> None:
-        self._ring_blocks, self._max_rings, self._max_bytes = ring_blocks, max_rings, max_bytes
-        #: By (size, sort), oldest first. An entry is a block, and the count of its owners in C++.
-        self.rings: dict[tuple[int, Hashable], deque[tuple[Any, c_int]]] = {}
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
+        self.spare: deque[Any] = deque(maxlen=1)
 
-    def take(self, nbytes: int, sort: Hashable) -> Any:
-        """A block that nothing else holds, or None."""
-        ring = self.rings.get((nbytes, sort))
-        if ring is None:
-            return None
-        for _ in range(len(ring)):
-            try:
-                entry = ring.popleft()
-            except IndexError:
-                break
-            # Those references are the entry and the argument. No other thread can find it now.
-            is_idle = sys.getrefcount(entry[0]) == 2 and entry[1].value == 1
-            block = entry[0] if is_idle else None
-            ring.append(entry)
-            if is_idle:
-                return block
-        return None
+    def take(self, nbytes: int, allocate: Callable[[int], Any]) -> Any:
+        try:
+            block = self.spare.pop()
+        except IndexError:
+            return allocate(nbytes)
+        return block if block.nbytes >= nbytes else allocate(nbytes)
 
-    def add(self, nbytes: int, sort: Hashable, block: Any, owners: c_int = _ONE_OWNER) -> None:
-        """Remember a new block, and forget the oldest rings that are then past the limits."""
-        length = min(self._ring_blocks, self._max_bytes // max(nbytes, 1))
-        ring = self.rings.pop((nbytes, sort), deque(maxlen=length))
-        ring.append((block, owners))
-        self.rings[nbytes, sort] = ring
-        total = 0
-        for count, (key, ring) in enumerate(reversed(self.rings.copy().items())):
-            total += key[0] * len(ring)
-            if count >= self._max_rings or total > self._max_bytes:
-                self.rings.pop(key, None)
+    def give_back(self, block: Any) -> None:
+        if block.nbytes <= self._max_bytes:
+            self.spare.append(block)
 
 
-#: A ring of small blocks is longer than the launches in flight, which hold theirs.
-SMALL, LARGE = Pool(40, 32, 1 << 26), Pool(4, 4, 1 << 29)
+class _Owner:
+    """The base of a result and of all its views. Its block is idle once it is gone."""
 
-
-def clear() -> None:
-    SMALL.rings.clear()
-    LARGE.rings.clear()
+    def __init__(self, block: npt.NDArray[np.uint8]) -> None:
+        self.block, self.__array_interface__ = block, block.__array_interface__
+        weakref.finalize(self, idle_blocks.append, block).atexit = False
 
 
 def empty_host(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> npt.NDArray[Any]:
-    """numpy.empty. A large result is a view, and it and all its own views refer to the block."""
+    """numpy.empty, but that a large result does not own its data."""
     if nbytes not in LARGE_SIZES:
         return np.empty(shape, dtype)
-    block: npt.NDArray[Any] | None = LARGE.take(nbytes, "numpy")
-    if block is None:
+    try:
+        idle_blocks.rotate([block.size for block in idle_blocks.copy()][::-1].index(nbytes))
+        block = idle_blocks.pop()
+    except (ValueError, IndexError):
         block = np.empty(nbytes, np.uint8)
-        LARGE.add(nbytes, "numpy", block)
-    return block.view(dtype).reshape(shape)
+    # Another thread may have taken the block that was meant.
+    owner = _Owner(block if block.size == nbytes else np.empty(nbytes, np.uint8))
+    return np.asarray(owner).view(dtype).reshape(shape)

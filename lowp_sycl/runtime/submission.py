@@ -18,7 +18,8 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import dpctl
@@ -32,6 +33,10 @@ MAX_BYTES = 1 << 29
 
 #: Its event, its queue, what it keeps alive, its serial number, and a running total of bytes.
 Launch = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int]
+Events = list[dpctl.SyclEvent]
+
+#: The Recording that notes this thread's launches, if there is one.
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 _COMPLETE = dpctl.event_status_type.complete
 _lock = threading.RLock()
@@ -40,6 +45,16 @@ _serial_numbers = itertools.count()
 in_flight: deque[Launch] = deque()
 #: Launches of which the driver could not say that they have ended. Their memory is never reused.
 _lost: list[Launch] = []
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is done once, and whose result never changes."""
+    token = recorder.set(None)
+    try:
+        yield
+    finally:
+        recorder.reset(token)
 
 
 def failure(queue: dpctl.SyclQueue, cause: Exception) -> DeviceError:
@@ -79,21 +94,18 @@ def copy(queue: dpctl.SyclQueue, target: Any, source: Any, nbytes: int) -> None:
 
 
 def submit(
-    queue: dpctl.SyclQueue, arguments: tuple[Any, ...], keep: object, nbytes: int, fenced: bool
-) -> dpctl.SyclEvent:
-    """`arguments` are those of queue.submit_async, but for its events. `keep` is held for the
-    kernel, and counts as `nbytes`.
-
-    `fenced` puts a barrier on each side of the kernel. That orders it with the dpnp calls of other
-    threads, where dpctl keeps their order apart.
-    """
+    queue: dpctl.SyclQueue, start: Callable[[Events], Iterator[Any]], keep: object, nbytes: int
+) -> None:
+    """`start(earlier)` gives an iterator that runs no Python. Asked for its one item, it submits
+    work that follows those events, and gives the work's event on `queue`. `keep` is held for that
+    work, and counts as `nbytes`."""
     # What has ended need not be waited for, and each event that a launch follows costs time.
     release()
     try:
         with _lock:
             process.enter()
-            manager = interop.order_managers[queue]
-            earlier = [queue.submit_barrier()] if fenced else manager.submitted_events
+            manager = interop.order_manager(queue)
+            earlier = manager.submitted_events
             for launch in reversed(in_flight):
                 if launch[1] is queue or launch[1] == queue:
                     earlier.append(launch[0])
@@ -101,13 +113,11 @@ def submit(
             total_bytes = nbytes + (in_flight[-1][4] if in_flight else 0)
             # The kernel is submitted from inside `extend`, so no interrupt can come between its
             # start and the record that holds its memory.
-            event = itertools.starmap(queue.submit_async, ((*arguments, earlier),))
+            event = start(earlier)
             in_flight.extend(zip(event, (queue,), (keep,), _serial_numbers, (total_bytes,)))  # noqa: B905
             launch = in_flight[-1]
             is_crowded = len(in_flight) > MAX_LAUNCHES or total_bytes - in_flight[0][4] > MAX_BYTES
-            interop.add_event(manager, launch[0])
-            if fenced:
-                queue.submit_barrier()
+            manager.add_event_pair(launch[0], launch[0])
     except Exception:
         # dpnp may not have been told of the kernel.
         if not process.forked:
@@ -123,7 +133,6 @@ def submit(
         _retire(launch, 0, 0)
     elif is_crowded:
         _retire(launch, MAX_LAUNCHES, MAX_BYTES)
-    return launch[0]
 
 
 def _retire(newest: Launch, max_launches: float, max_bytes: float) -> None:

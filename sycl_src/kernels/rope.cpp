@@ -86,7 +86,7 @@ template <class Element> struct Rope {
     RowIndex head{(group - token * groups) * heads, token % grid.middle_size,
                   token / grid.middle_size};
     const auto pairs = span_at(column, frequencies.pairs);
-    const auto by = frequencies.at<gpu>(positions[head.middle], pairs);
+    const auto by = frequencies.at<gpu>(positions[head], pairs);
     const u32 end = lowp::min(head.inner + heads, grid.inner_size);
 #pragma nounroll
     for (; head.inner < end; ++head.inner) {
@@ -118,7 +118,7 @@ private:
   LOWP_INLINE void turn_heads(RowIndex head, u32 heads, Share pairs) const {
     float cosines[kHeld];
     float sines[kHeld];
-    const math::Pair<float> position = positions[head.middle];
+    const math::Pair<float> position = positions[head];
     for_each_span(pairs, [&](auto span) LOWP_LAMBDA {
       const auto by = frequencies.at<cpu>(position, span);
       store(cosines + (span.column - pairs.first), by.cos);
@@ -138,17 +138,19 @@ private:
 
 #define ARGUMENTS                                                                                  \
   u64 extent, u64 sizes, LOWP_GRID_OUT(out), LOWP_GRID_IN(x), LOWP_IN(positions),                  \
-      u32 positions_word, i64 positions_stride, i64 first_position, u32 first_token,               \
-      LOWP_IN(table), u32 pairs, LOWP_IN(factors), u32 factors_word, u32 neox
+      u32 positions_word, i64 positions_stride, i64 sequence_stride, i64 first_position,           \
+      u32 first_token, LOWP_IN(table), u32 pairs, LOWP_IN(factors), u32 factors_word,              \
+      float magnitude, u32 neox
 #define ROPE(E)                                                                                    \
   Rope<E>{Grid(extent, sizes),                                                                     \
           {LOWP_AT(char, out), LOWP_STRIDES(out), E()},                                            \
           {LOWP_AT(char, x), LOWP_STRIDES(x), E()},                                                \
-          {LOWP_AT(char, positions), positions_stride, positions_word,                             \
+          {LOWP_AT(char, positions), positions_stride, sequence_stride, positions_word,            \
            first_position + first_token * positions_stride},                                       \
           {LOWP_AT(float, table),                                                                  \
            pairs,                                                                                  \
-           {{LOWP_AT(char, factors), {}, AnyValue(factors_word)}, 1.0F}},                          \
+           {{LOWP_AT(char, factors), {}, AnyValue(factors_word)}, 1.0F},                           \
+           magnitude},                                                                             \
           neox != 0}
 
 #define KERNELS(op, tag, E)                                                                        \

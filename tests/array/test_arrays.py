@@ -281,3 +281,23 @@ def test_an_array_of_indices_is_checked(kind):
                 x[key]
     assert_same(lp.asnumpy(x), values)
     assert_same(lp.asnumpy(x[..., kind([3, -4])]), values[..., [3, -4]])
+
+
+def test_transposes_are_views():
+    values = np.arange(24, dtype="f4").reshape(2, 3, 4)
+    x = lp.asarray(values, "bfloat16")
+    views = [
+        *(
+            lambda a: a.transpose(),
+            lambda a: a.transpose(1, 2, 0),
+            lambda a: a.transpose((0, -1, 1)),
+        ),
+        *(lambda a: a.transpose(None), lambda a: a.swapaxes(0, -2), lambda a: a.swapaxes(1, 1)),
+    ]
+    for view in views:
+        assert view(x).tolist() == view(values).tolist()
+    x.mT[1, 3, 2] = -1
+    assert float(x[1, 2, 3]) == -1
+    for wrong in lambda: x.transpose(0, 1), lambda: x.transpose(0, 1, 1), lambda: x[0, 0].mT:
+        with pytest.raises(lp.LowpValueError, match=r"ax[ei]s"):
+            wrong()

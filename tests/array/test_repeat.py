@@ -7,7 +7,6 @@ import pytest
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.runtime import recycling
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
 CALLS = {
@@ -69,32 +68,6 @@ def test_a_product_in_place_copies_its_input_each_time():
 def test_a_result_keeps_its_inputs_sort_of_memory():
     for usm_type in ["device", "shared", "host"] * 2:
         assert lp.neg(dpnp.ones(8, dtype="f4", usm_type=usm_type)).usm_type == usm_type
-
-
-def test_a_small_block_is_reused_but_never_while_something_refers_to_it():
-    x, held, addresses = dpnp.ones(77, dtype="f4"), [], set()
-    ways = [lambda y: y, lambda y: y[3:], lp.asarray, dpnp.from_dlpack, lp.to_torch]
-    ways.append(lambda y: dpnp.ndarray(y.shape, dtype=y.dtype, buffer=y.data))
-    for k in range(1000):
-        y = lp.scale(x, k)
-        addresses.add(y.get_array()._pointer)
-        if k % 100 == 0:
-            held.append((k, ways[k // 100 % len(ways)](y)))
-    for k, y in held:
-        assert set(lp.asnumpy(y).tolist()) == {k}
-    assert recycling.SMALL.rings and len(addresses) < 500
-    lp.release_memory()
-    assert not recycling.SMALL.rings
-
-
-def test_what_is_kept_is_bounded():
-    x = dpnp.ones(1 << 20, dtype="f4")
-    for k in range(200):
-        lp.neg(x[k % 50 * 999 :]), lp.neg(x[:k])
-        blocks = [block for ring in recycling.SMALL.rings.values() for block, _ in ring]
-        assert (
-            sum(block.nbytes for block in blocks) <= 64 << 20 and len(recycling.SMALL.rings) <= 32
-        )
 
 
 def test_dpnp_reads_a_dropped_small_result_before_it_is_written_again():

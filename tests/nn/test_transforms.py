@@ -39,6 +39,8 @@ FUNCTIONS = {
     **{name: elementwise(name) for name in (*OPS, "isnan", "isinf", "isfinite")},
     "asarray": lambda x: lp.to_torch(lp.asarray(x)),
     "asnumpy": lambda x: torch.from_numpy(lp.asnumpy(x).copy()),
+    "attention": lambda x: lp.attention(x[None], x[None], x[None]),
+    "set_rows": written(lambda x, out: lp.set_rows(out, [3, 2, 1, 0], x)),
     "bitcast": lambda x: lp.bitcast(x, "int32"),
     "cast": lambda x: lp.cast(x, "bfloat16"),
     "dequantize": lambda x: x @ lp.dequantize(Q),
@@ -129,7 +131,7 @@ def close(actual, expected):
 
 def test_the_table_has_every_function_that_takes_an_array():
     takes_none = {"capabilities", "devices", "empty", "get_include", "limits", "release_memory"}
-    takes_none |= {"supports", "synchronize", "zeros", "save_safetensors"}
+    takes_none |= {"record", "supports", "synchronize", "zeros", "save_safetensors"}
     functions = {name for name in lp.__all__ if name.islower() and not name.startswith("load_")}
     assert functions - takes_none <= FUNCTIONS.keys()
 

@@ -168,3 +168,31 @@ def test_bad_input_is_named(x, positions, options, error, message):
 def test_it_is_refused_in_a_fused_function():
     with pytest.raises(lp.LowpTypeError, match=r"lp\.rope outside it"):
         lp.fuse(lambda x: lp.rope(x, [1, 2]))(X)
+
+
+def test_each_sequence_may_have_its_own_positions(device, replan):
+    replan(staging, "STAGED_ELEMENTS", 256)
+    x = normal((2, 3, 5, 2, 16), "f4")
+    for shape in (2, 3, 5), (3, 5), (2, 1, 5), (1, 5):
+        positions = np.random.default_rng(0).integers(-99, 9999, shape)
+        for view in x, x[..., ::-1]:
+            assert_promised(lp.rope(view, positions, device=device), exact.rope(view, positions))
+    with pytest.raises(lp.LowpValueError, match=r"must be \(5,\) or \(2, 3, 5\)"):
+        lp.rope(x, np.zeros((2, 5), int))
+
+
+def test_yarn_is_that_of_transformers():
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    scaling = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+    config = LlamaConfig(
+        max_position_embeddings=32768, rope_parameters=scaling | {"rope_theta": 1e4}
+    )
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")
+    x = np.tile(np.array([1, 0], "f4"), (1, 1, 64))
+    turned = lp.rope(x, [1], freq_scale=1 / 8, ext_factor=1, n_ctx_orig=4096).view("c8")[0, 0]
+    np.testing.assert_allclose(np.angle(turned), frequencies, rtol=1e-5)
+    np.testing.assert_allclose(np.abs(turned), magnitude, rtol=1e-6)
+    with pytest.raises(lp.LowpValueError, match="n_ctx_orig"):
+        lp.rope(x, [1], ext_factor=1)

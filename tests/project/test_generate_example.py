@@ -17,7 +17,11 @@ def example():
     return runpy.run_path(str(ROOT / "examples/generate.py"))
 
 
-def reference_logits(weights, tokens, heads, base, eps):
+def in_float16(x):
+    return x.astype("f2").astype("f4")
+
+
+def reference_logits(weights, tokens, heads, base, eps, cached=in_float16):
     """The logits after each token. `weights` has float32 arrays under the file's names."""
     n, x = len(tokens), weights["token_embd.weight"][tokens]
     size = x.shape[1] // heads
@@ -35,6 +39,7 @@ def reference_logits(weights, tokens, heads, base, eps):
         h = norm(x, at + "attn_norm")
         q, k, v = (project(h, f"{at}attn_{c}").reshape(n, -1, size) for c in "qkv")
         q, k = ((a.view("c8") * turns).view("f4") for a in (q, k))
+        k, v = (cached(a.reshape(n, -1)).reshape(a.shape) for a in (k, v))
         k, v = (a.repeat(heads // a.shape[1], axis=1) for a in (k, v))
         scores = np.where(np.tri(n), np.einsum("ihd,jhd->hij", q, k) / size**0.5, -np.inf)
         shares = np.exp(scores - scores.max(-1, keepdims=True))
@@ -64,7 +69,6 @@ def test_smollm2_gives_the_references_greedy_tokens(example, smollm2, capsys):
     tensors = lp.load_gguf(path)
     tokenizer = example["tokenizer_of"](tensors.metadata)
     prompt = tokenizer.encode("Once upon a time, in a small village by the sea,").ids
-    # Enough to pass from one window of the cache to the next.
     steps = example["Llama"](tensors, 40).generate(prompt)
     made = [next(steps) for _ in range(24)]
     weights = {name: lp.asnumpy(x).astype("f4") for name, x in tensors.items()}
@@ -72,6 +76,11 @@ def test_smollm2_gives_the_references_greedy_tokens(example, smollm2, capsys):
     assert list(logits[len(prompt) - 1 :].argmax(-1)) == made
 
     example["main"]([str(path), "--tokens", "1"])
+    assert capsys.readouterr().out == "The capital of France is Paris\n"
+
+
+def test_a_cache_in_q8_0_gives_the_same_text(example, smollm2, capsys):
+    example["main"]([str(smollm2[0]), "--tokens", "1", "--cache", "q8_0"])
     assert capsys.readouterr().out == "The capital of France is Paris\n"
 
 
@@ -136,7 +145,7 @@ def test_a_quantized_model_gives_the_references_logits(example, tmp_path, shape,
     [
         ("gpt2", ["--ids", "1"], "runs the llama architecture, not 'gpt2'"),
         ("llama", [], "pass the prompt as --ids"),
-        ("llama", ["--ids", "50"], "is 50"),
+        ("llama", ["--ids", "1", "50"], "is 50"),
     ],
 )
 def test_what_it_cannot_run_is_named(example, tmp_path, capsys, architecture, arguments, message):

@@ -15,13 +15,13 @@ OTHER = 0x7F80FF03
 #: Prints what each kernel makes of WORDS with each argument, or null if it fails.
 SCRIPT = f"""
 import ctypes, json, pathlib, sys
-import dpctl, dpctl.memory, numpy as np
-from lowp_sycl.runtime import interop
+import lowp_sycl, dpctl, dpctl.memory, dpctl.program, numpy as np
 
 queue, found = dpctl.SyclQueue("opencl:gpu"), {{}}
 for path in pathlib.Path(sys.argv[1]).glob("*.spv"):
     name = path.stem.removesuffix("_gpu")
-    kernel = interop.build_kernel(queue, path.read_bytes(), "", "__sycl_kernel_" + path.stem)
+    program = dpctl.program.create_program_from_spirv(queue, path.read_bytes())
+    kernel = program.get_sycl_kernel("__sycl_kernel_" + path.stem)
     for argument in ({OTHER},) if name == "packed_products" else (1, 0):
         memory = dpctl.memory.MemoryUSMDevice({WORDS.nbytes}, queue=queue)
         memory.copy_from_host(np.uint32({WORDS.tolist()}).view("u1"))

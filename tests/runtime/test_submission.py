@@ -1,4 +1,4 @@
-"""The launch path under interrupts, threads, many queues, and dpctl's coming interface."""
+"""The launch path under interrupts, threads and many queues."""
 
 import threading
 import weakref
@@ -30,6 +30,9 @@ INTERRUPTS = """if True:
     q, fused = lp.quantize(matrix, "q8_0"), lp.fuse(lambda a, b: a * b)
     small, tensor = lp.asarray(host[:256]), lp.to_torch(host)
     sizes = iter(range(1, 1 << 30))
+    with lp.record() as step:
+        for _ in range(3):
+            lp.neg(x, out=x), lp.sin(matrix.T), lp.get_rows(q, lp.zeros(1, "int32"))
     jobs = [
         *[lambda: lp.sin(host), lambda: lp.neg(x, out=x), lambda: lp.sin(x)] * 4,
         lambda: lp.sin(large),
@@ -38,7 +41,7 @@ INTERRUPTS = """if True:
         lambda: lp.quantize(matrix, "int8", axis=1),
         lambda: lp.dequantize(q),
         lambda: fused(host, x),
-        lambda: lp.add(small, small),  # Its result's memory is recycled.
+        *[step] * 3,
         lambda: lp.linear(small, q),
         lambda: lp.linear(host.reshape(256, 256), matrix),  # By oneMKL.
         lambda: lp.matmul(matrix.T, small),
@@ -137,44 +140,6 @@ def test_daemon_threads_do_not_hold_up_the_exit(array):
     assert (done.returncode, done.stdout, done.stderr) == (0, "[-2.]\n", "")
 
 
-def test_dpctls_coming_interface():
-    """It keeps order for each thread apart, and warns of the names that it has replaced."""
-    script = """if True:
-        import sys, threading, types, importlib.machinery, dpctl.program, dpctl.utils, warnings
-        from collections import defaultdict
-        from concurrent.futures import ThreadPoolExecutor
-        from dpctl.utils import _order_manager as order
-
-        class Manager(order._SequentialOrderManager):
-            def add_event(self, event):
-                used.add("add_event")
-                self.add_event_pair(event, event)
-        local, used = threading.local(), set()
-        order.SyclQueueToOrderManagerMap.__getitem__ = lambda _, queue: (
-            vars(local).setdefault("managers", defaultdict(Manager))[queue]
-        )
-        compiler = sys.modules["dpctl.compiler"] = types.ModuleType("dpctl.compiler")
-        compiler.__spec__ = importlib.machinery.ModuleSpec("dpctl.compiler", None)
-        build = dpctl.program.create_program_from_spirv
-        compiler.create_kernel_bundle_from_spirv = lambda *a: used.add("bundle") or build(*a)
-        del dpctl.program.create_program_from_spirv
-
-        import lowp_sycl as lp, dpnp
-        def slowly(library, x):
-            for _ in range(10):
-                x = library.add(x, 1)
-            return x
-        other = ThreadPoolExecutor(1)
-        for maker, user in [(lp, lp), (lp, dpnp), (dpnp, lp)] * 3:
-            x = other.submit(lambda: slowly(maker, dpnp.zeros(1 << 21, dtype="f4"))).result()
-            assert (dpnp.asnumpy(user.add(x[::-1], 1)) == 11).all(), (maker, user)
-            other.submit(lambda: x.sycl_queue.wait()).result()
-        print(sorted(used))
-    """
-    done = run_python("-c", script)
-    assert done.stdout == "['add_event', 'bundle']\n", done.stderr
-
-
 def test_fresh_queues_share_tables_and_plans_and_are_forgotten():
     x, device = np.ones(64, "f2"), context_for().queue.sycl_device
     expected = lp.silu(lp.gelu(x))
@@ -212,15 +177,13 @@ def test_a_finalizer_may_wait_for_another_threads_call():
     assert results == [-1]
 
 
-@pytest.mark.parametrize("make", [np.array, dpnp.asarray])
-def test_release_memory_frees_the_recycled_blocks(make):
-    x = make(np.ones(1 << 21, "f4"))
-    lp.neg(x)
-    lp.synchronize()
-    assert recycling.LARGE.rings
-    lp.neg(x)
+def test_release_memory_frees_what_is_kept():
+    x = np.ones((2048, 1024), "f4")
+    lp.silu(x.T)
+    assert recycling.idle_blocks and context_for().scratch.spare
+    lp.neg(lp.asarray(x))
     lp.release_memory()
-    assert not recycling.LARGE.rings and not submission.in_flight
+    assert not (recycling.idle_blocks or context_for().scratch.spare or submission.in_flight)
 
 
 def test_every_kind_of_call_is_planned_once(replan):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lowp_sycl.check.cases import (
+    caches,
     casts,
     codes,
     copies,
@@ -25,11 +26,12 @@ from lowp_sycl.errors import LowpValueError
 TIMED_ROW = 4096
 #: The functions whose op has another name in ggml.
 _ALIASES = {"CLIP": "CLAMP", "CAST": "CPY", "LINEAR": "MUL_MAT", "MATMUL": "MUL_MAT"}
+_ALIASES |= {"ATTENTION": "FLASH_ATTN_EXT"}
 
 
 def standard() -> list[Case]:
     kinds = (half, elementwise, casts, copies, fused, quantized, codes, errors, rows, products)
-    return [case for kind in kinds for case in kind.standard()]
+    return [case for kind in (*kinds, caches) for case in kind.standard()]
 
 
 def exhaustive() -> list[Case]:
@@ -38,7 +40,7 @@ def exhaustive() -> list[Case]:
 
 def timed(elements: int) -> list[Case]:
     ne = (TIMED_ROW, elements // TIMED_ROW, 1, 1)
-    kinds = (elementwise, casts, fused, quantized, rows, products)
+    kinds = (elementwise, casts, fused, quantized, rows, products, caches)
     return [case for kind in kinds for case in kind.timed(ne)]
 
 

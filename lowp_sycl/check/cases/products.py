@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 import lowp_sycl as lp
-from lowp_sycl.check import quant_references, samples
+from lowp_sycl.check import samples
 from lowp_sycl.check.cases.case import (
     Case,
     Job,
@@ -23,6 +20,7 @@ from lowp_sycl.check.cases.case import (
     path_of,
     shape_of,
 )
+from lowp_sycl.check.cases.stored import Stored, WeightType, type_name
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge, nmse
 from lowp_sycl.check.libggml import Blocks, Ggml
@@ -32,18 +30,15 @@ from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, VALUE_T
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.format import Format
 from lowp_sycl.quant.formats import FORMATS
-from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.runtime.context import Context
 
-OPS = ("MUL_MAT", "GET_ROWS")
+OPS = ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS")
 #: Our promise for a float32 result, and the bound of ggml's own test.
 _MAX_NMSE, _GGML_MAX_NMSE = 1e-8, 5e-4
 #: Larger weights repeat this many rows, so that they are quick to make.
 _DISTINCT_ROWS = 32
 
 _FLOATS = (*VALUE_TYPES, DTYPES["float8_e4m3fn"], DTYPES["float8_e3m4"])
-#: The type of the weights, with the options of lp.quantize.
-WeightType = tuple[DType | Format, dict[str, int]]
 
 
 def _weight_types() -> Iterator[WeightType]:
@@ -55,8 +50,7 @@ def _weight_types() -> Iterator[WeightType]:
 
 
 class _OnWeights(Case):
-    """The first input is the weights' values, which the device quantizes. The stored arrays are
-    among the outputs, so the judge knows exactly what the kernel read."""
+    """The first input is the weights' values."""
 
     function: str
 
@@ -66,52 +60,16 @@ class _OnWeights(Case):
         variables: Variables,
         weights: WeightType,
         shape: Shape,
-        other: Source,
         dtype: DType,
+        *others: Source,
     ) -> None:
-        (self.stored_as, self.options), self.shape, self.dtype = weights, shape, dtype
-        distinct = (*shape[:-2], min(shape[-2], _DISTINCT_ROWS), shape[-1])
-        source = samples.uniform(
-            distinct, self.stored_as if isinstance(self.stored_as, DType) else FLOAT32
-        )
-        super().__init__(op, {**variables, **self.options}, [source, other])
+        self.weights, self.stored_as = Stored(*weights, shape), weights[0]
+        self.shape, self.dtype = shape, dtype
+        sources = [self.weights.source(_DISTINCT_ROWS), *others]
+        super().__init__(op, {**variables, **weights[1]}, sources)
 
     def path(self, context: Context) -> str:
         return path_of(context, self.function, self.dtype, format=self.stored_as.name)
-
-    def _put_weights(self, guarded: Guarded, values: Tensor) -> tuple[Any, Outputs]:
-        fmt = self.stored_as
-        if isinstance(fmt, DType):
-            whole = values if values.shape == self.shape else np.resize(values, self.shape)
-            return guarded.put(whole), {}
-        importance = np.ones(self.shape[1], np.float32) if fmt.needs_importance else None
-        options: dict[str, Any] = {**self.options, "importance": importance, "check": False}
-        part = lp.quantize(values, fmt.name, device=guarded.context.queue, **options)
-        layout = part._layout._replace(shape=self.shape)
-        arrays = {
-            name: np.resize(part._arrays[name], shape)
-            for name, (shape, _) in fmt.arrays(layout, part.zero_point is not None).items()
-        }
-        there = {name: guarded.put(array) for name, array in arrays.items()}
-        return assemble(layout, there, guarded.context.queue), arrays
-
-    def _values(
-        self, context: Context, inputs: list[Tensor], stored: Outputs
-    ) -> tuple[Tensor, str]:
-        """The weights in float64, and what decoded them."""
-        fmt = self.stored_as
-        if isinstance(fmt, DType):
-            return np.resize(widen(inputs[0]), self.shape), "numpy"
-        if fmt.element is not None:
-            codes = quant_references.unpack(stored["data"], self.shape, fmt.element.numpy)
-            fields = {**stored, "codes": codes}
-            return quant_references.dequantize(fields, fmt.name, **self.options), "numpy"
-        with contextlib.suppress(ImportError, ValueError, NotImplementedError):
-            gguf = importlib.import_module("gguf")
-            kind = gguf.GGMLQuantizationType(fmt.ggml_type)
-            return widen(gguf.quants.dequantize(stored["data"], kind)), "gguf"
-        q = lp.Quantized.from_bytes(stored["data"], fmt.name, self.shape, device=context.queue)
-        return widen(lp.dequantize(q)), "the device's dequantize"
 
     def _for_ggml(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Tensor | Blocks]:
         """What gives the weights as ggml takes them."""
@@ -124,9 +82,10 @@ class _OnWeights(Case):
         return lambda _, stored: Blocks(stored["data"], type_id, self.shape)
 
 
-def _type_name(stored_as: DType | Format) -> Any:
-    """ggml writes the K of its K-quants large."""
-    return stored_as if isinstance(stored_as, DType) else re.sub("_k$", "_K", stored_as.name)
+def nmse_verdict(actual: Tensor, wanted: Tensor, bound: float, reference: str) -> Verdict:
+    error = nmse(actual, wanted) if np.isfinite(actual).all() else math.inf
+    passes = error is not None and error <= bound
+    return Verdict("" if passes else f"the NMSE is not within {bound:g}", None, error, reference)
 
 
 class MulMat(_OnWeights):
@@ -149,7 +108,7 @@ class MulMat(_OnWeights):
         activations are huge and meet weights of zero, so rounding must not drown the others."""
         m, n, k = sizes
         variables = {
-            **{"type_a": _type_name(weights[0]), "type_b": dtype, "m": m, "n": n, "k": k},
+            **{"type_a": type_name(weights[0]), "type_b": dtype, "m": m, "n": n, "k": k},
             **{
                 "bs": batches,
                 "nr": (repeats, 1),
@@ -161,7 +120,7 @@ class MulMat(_OnWeights):
         outer = () if (*batches, repeats) == (1, 1, 1) else shape_of(batches)
         shape = (*outer, 1, m, k) if outer else (m, k)
         x = samples.uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
-        super().__init__("MUL_MAT", variables, weights, shape, x, dtype)
+        super().__init__("MUL_MAT", variables, weights, shape, dtype, x)
         self.transposed, self.outliers = transposed, outliers
 
     def inputs(self, seed: int) -> list[Tensor]:
@@ -179,7 +138,7 @@ class MulMat(_OnWeights):
             b = np.resize(values, self.shape).swapaxes(-1, -2)
             function, w, stored = lp.matmul, guarded.put(b.copy() if self.transposed else b), {}
         else:
-            w, stored = self._put_weights(guarded, values)
+            w, stored = self.weights.put(guarded, values)
         return Job(
             lambda: function(x, w, dtype="float32", out=out),
             lambda: {**stored, "output": guarded.read(out)},
@@ -187,18 +146,10 @@ class MulMat(_OnWeights):
             out.size * self.shape[-1],
         )
 
-    @staticmethod
-    def _verdict(actual: Tensor, wanted: Tensor, bound: float, reference: str) -> Verdict:
-        error = nmse(actual, wanted) if np.isfinite(actual).all() else math.inf
-        passes = error is not None and error <= bound
-        return Verdict(
-            "" if passes else f"the NMSE is not within {bound:g}", None, error, reference
-        )
-
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
-        values, reference = self._values(context, inputs, outputs)
+        values, reference = self.weights.values(context, inputs[0], outputs)
         exact = widen(inputs[1]) @ values.swapaxes(-1, -2)
-        return self._verdict(outputs["output"], exact, _MAX_NMSE, reference)
+        return nmse_verdict(outputs["output"], exact, _MAX_NMSE, reference)
 
     def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
         weights_of = self._for_ggml(ggml)
@@ -209,7 +160,58 @@ class MulMat(_OnWeights):
                 # ggml repeats each matrix of weights by itself.
                 w, x = w.reshape(-1, *w.shape[-2:]), x.reshape(-1, *x.shape[-2:])
             theirs = ggml.apply("mul_mat", [w, x], like=ours)
-            return self._verdict(ours, theirs, _GGML_MAX_NMSE, "ggml")
+            return nmse_verdict(ours, theirs, _GGML_MAX_NMSE, "ggml")
+
+        return compare
+
+
+class MulMatId(_OnWeights):
+    """As in ggml: `n` tokens each use `n_used` of `n_mats` matrices, with one row of x if `b`."""
+
+    function = "linear"
+    is_reproducible = False
+
+    def __init__(
+        self, weights: WeightType, n_mats: int, n_used: int, b: bool, sizes: tuple[int, int, int]
+    ) -> None:
+        m, n, k = sizes
+        variables = {"type_a": type_name(weights[0]), "type_b": FLOAT32, "n_mats": n_mats}
+        variables |= {"n_used": n_used, "b": b, "m": m, "n": n, "k": k}
+        x = samples.uniform((n, 1 if b else n_used, k), FLOAT32)
+
+        def experts(random: samples.Random) -> Tensor:
+            return random.integers(n_mats, size=(n, n_used), dtype="i4")
+
+        super().__init__("MUL_MAT_ID", variables, weights, (n_mats, m, k), FLOAT32, x, experts)
+
+    def operands(self, inputs: list[Tensor]) -> list[Tensor]:
+        return []
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        (w, stored), (x, experts) = (
+            self.weights.put(guarded, inputs[0]),
+            map(guarded.put, inputs[1:]),
+        )
+        out = guarded.output((*experts.shape, self.shape[1]), FLOAT32)
+        return Job(
+            lambda: lp.linear(x, w, experts=experts, out=out),
+            lambda: {**stored, "output": guarded.read(out)},
+            x.nbytes + w.nbytes * np.unique(inputs[2]).size // self.shape[0] + out.nbytes,
+            out.size * self.shape[-1],
+        )
+
+    def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
+        values, reference = self.weights.values(context, inputs[0], outputs)
+        exact = (values[inputs[2]] @ widen(inputs[1])[..., None])[..., 0]
+        return nmse_verdict(outputs["output"], exact, _MAX_NMSE, reference)
+
+    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
+        weights_of = self._for_ggml(ggml)
+
+        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
+            arrays = [weights_of(inputs, outputs), *inputs[1:]]
+            theirs = ggml.apply("mul_mat_id", arrays, like=outputs["output"])
+            return nmse_verdict(outputs["output"], theirs, _GGML_MAX_NMSE, "ggml")
 
         return compare
 
@@ -219,22 +221,22 @@ class GetRows(_OnWeights):
 
     def __init__(self, weights: WeightType, dtype: DType, n: int, m: int, r: int) -> None:
         """As in ggml: `r` of `m` rows, each of `n` weights."""
-        variables = {"type": _type_name(weights[0]), "n": n, "m": m, "r": r, "be1": 1, "be2": 1}
+        variables = {"type": type_name(weights[0]), "n": n, "m": m, "r": r, "be1": 1, "be2": 1}
         variables |= {"v": 0} if dtype is FLOAT32 else {"v": 0, "type_dst": dtype}
         super().__init__(
             "GET_ROWS",
             variables,
             weights,
             (m, n),
-            lambda g: g.integers(m, size=r, dtype="i4"),
             dtype,
+            lambda g: g.integers(m, size=r, dtype="i4"),
         )
 
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
     def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        (w, stored), indices = self._put_weights(guarded, inputs[0]), inputs[1]
+        (w, stored), indices = self.weights.put(guarded, inputs[0]), inputs[1]
         out = guarded.output((indices.size, self.shape[1]), self.dtype)
         return Job(
             lambda: lp.get_rows(w, indices, self.dtype, out=out),
@@ -248,7 +250,7 @@ class GetRows(_OnWeights):
         return judge(outputs["output"], wanted, reference=reference)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
-        values, reference = self._values(context, inputs, outputs)
+        values, reference = self.weights.values(context, inputs[0], outputs)
         return self._beside(outputs, values[inputs[1]], reference)
 
     def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
@@ -283,6 +285,12 @@ def standard() -> Iterator[Case]:
     for dtype, transposed in itertools.product(_FLOATS, (False, True)):
         yield MulMat((dtype, {}), FLOAT32, (19, 5, 77), transposed=transposed)
         yield MulMat((dtype, {}), FLOAT32, (16, 1, 256), (3, 2), 2, transposed)
+    stacks: list[WeightType] = [(stored_as, {}) for stored_as in (*some, FORMATS["mxfp4"])]
+    stacks += [(FORMATS["int4"], {"axis": 2, "block_size": 32}), (FORMATS["int8"], {"axis": 0})]
+    # With more tokens, they are sorted by expert.
+    for weights, b, n in itertools.product(stacks, (False, True), (1, 17)):
+        yield MulMatId(weights, 8, 2, b, (19, n, 256))
+    yield MulMatId((FORMATS["q4_k"], {}), 4, 2, True, (5, 1, 16640))
     for weights in _weight_types():
         yield from (GetRows(weights, dtype, 256, 5, 4) for dtype in (FLOAT32, BFLOAT16))
 
@@ -295,5 +303,7 @@ def timed(ne: Shape) -> Iterator[Case]:
     some: list[DType | Format] = [FLOAT16, FORMATS["q4_0"], FORMATS["q4_k"]]
     for stored_as, n in itertools.product(some, (8, 512)):
         yield MulMat((stored_as, {}), FLOAT32, (4096, n, 14336))
+    for stored_as, n in itertools.product(some, (1, 128)):
+        yield MulMatId((stored_as, {}), 32, 4, True, (768, n, 2048))
     for stored_as in some:
         yield GetRows((stored_as, {}), FLOAT32, ne[0], ne[1], ne[1])

@@ -55,6 +55,7 @@ class RowOp(Case):
         self.is_reproducible = op == "ROPE"
         # ggml's float32 angles and squares fail on the cases that go past its own tests.
         is_beyond = "magnitude" in variables or variables.get("n_ctx", 0) > _CONTEXT
+        is_beyond |= "by_sequence" in variables
         self.within = None if is_beyond else (-np.inf, np.inf)
 
     def path(self, context: Context) -> str:
@@ -91,9 +92,9 @@ class RowOp(Case):
     def _by_ggml(self, ggml: Ggml, arrays: dict[str, Tensor]) -> Tensor:
         x, options = arrays["x"], self.options
         if self.op == "ROPE":
-            integers = options["dims"], _NEOX * options["neox"], 0
-            # The base, then YaRN's parameters at the values that turn it off.
-            floats = 10000.0, 1.0, 0.0, 1.0, 1.0, 1.0
+            integers = options["dims"], _NEOX * options["neox"], _CONTEXT
+            names = "freq_scale", "ext_factor", "attn_factor"
+            floats = 10000.0, *(options[name] for name in names), 32.0, 1.0
             tensors = [x, arrays["positions"], arrays.get("freq_factors")]
             return ggml.apply("rope_ext", tensors, *map(c_int, integers), *map(c_float, floats))
         rows = x.reshape(-1, x.shape[-1])
@@ -189,18 +190,22 @@ def _softmaxes(dtype: DType) -> Iterator[Case]:
 def _rope(
     dtype: DType, ne: Shape, dims: int, mode: int, x: Source | None = None, **more: Any
 ) -> Case:
-    """Positions lie below `n_ctx`. With `ff`, there are frequency factors."""
+    """Positions lie below `n_ctx`. With `ff`, there are frequency factors. `fs`, `ef` and `af`
+    are freq_scale, ext_factor and attn_factor."""
     variables: Variables = {"type": dtype, "ne_a": ne, "n_dims": dims, "mode": mode}
     variables |= {"n_ctx": _CONTEXT, "fs": 1.0, "ef": 0.0, "af": 1.0, "ff": False, "v": 0}
     variables |= {"inplace": False, "n_offs": 0, **more}
     x, context_length = x or uniform(shape_of(ne), dtype), variables["n_ctx"]
+    places = shape_of(ne[2:]) if "by_sequence" in more else ne[2]
     sources: dict[str, Source] = {
         "x": samples.viewed(x, (1, 3, 4, 2)) if variables["v"] else x,
-        "positions": lambda random: random.integers(0, context_length, ne[2], np.int32),
+        "positions": lambda random: random.integers(0, context_length, places, np.int32),
     }
     if variables["ff"]:
         sources["freq_factors"] = uniform((dims // 2,), FLOAT32, (0.9, 1.1))
-    return RowOp("ROPE", variables, sources, dims=dims, neox=mode == _NEOX)
+    scaling = {"freq_scale": variables["fs"], "ext_factor": variables["ef"]}
+    scaling |= {"attn_factor": variables["af"], "n_ctx_orig": _CONTEXT}
+    return RowOp("ROPE", variables, sources, dims=dims, neox=mode == _NEOX, **scaling)
 
 
 def _ropes(dtype: DType) -> Iterator[Case]:
@@ -210,6 +215,9 @@ def _ropes(dtype: DType) -> Iterator[Case]:
         yield _rope(dtype, (80, 32, 4, 1), 32, mode, ff=ff, v=1)
         yield _rope(dtype, (128, 8, 2, 3), 128, mode, ff=ff, inplace=True)
         yield _rope(dtype, (128, 2, 16, 1), 128, mode, ff=ff, n_ctx=1 << 20)
+        yield _rope(dtype, (64, 3, 5, 3), 64, mode, ff=ff, by_sequence=True)
+        for fs, ef, af in (0.25, 0.0, 1.0), (0.25, 1.0, 1.0), (1.4245, 0.7465, 1.4245):
+            yield _rope(dtype, (128, 4, 2, 1), 128, mode, ff=ff, fs=fs, ef=ef, af=af)
 
 
 def standard() -> Iterator[Case]:

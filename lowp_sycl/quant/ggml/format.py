@@ -165,7 +165,7 @@ class GgmlFormat(Format):
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
         layout.require_whole_rows()
         data, codebook = arrays["data"], self.codebook(plan.context)
-        arguments = data, layout.data_shape[1], codebook or data
+        arguments = data, layout.data_shape[-1], codebook or data
         order = f"pairs_{self.sub_block_size // 2}" if self.name in _WITH_LEVELS else "natural"
         return Reader(self.name, self.name, arguments, order)
 

@@ -242,7 +242,12 @@ def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
             f"w has {layout.size:,} weights, past the limit of {MAX_READ_ELEMENTS:,} for "
             f"{layout.format.name}; use slices of it, such as w[:{layout.shape[0] // 256 * 128}]"
         )
-    (tile,) = matrix_grid(layout.shape, layout.axis, layout.block_size).tiles(0, layout.size)
+    grid = matrix_grid(layout.shape, layout.axis, layout.block_size)
+    if grid is None:
+        raise LowpValueError(
+            f"w has blocks that run across its matrices ({layout}); quantize it along the last axis"
+        )
+    (tile,) = grid.tiles(0, layout.size)
     # linear_scaled.cpp says how the faster kernels are named. A GPU's read whole words.
     codes = "half" if widens_as_half(plan, scheme.element) else scheme.codec
     width = scheme.element.width

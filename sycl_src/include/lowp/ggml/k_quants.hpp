@@ -151,11 +151,18 @@ struct SixBitScales : HalfScales<0, 2>, IntegersAndMins<0, (1 << Bits) - 1, 32> 
   template <class U>
   LOWP_INLINE static auto affine(auto words, const u8* block, Scales<float> s, U sub) {
     const Quad head = words.template at<4>(block);
-    const U nibbles = U(head[3]) >> sub % 4U * 8U;
-    const auto six_bits = [&](u32 which) LOWP_LAMBDA {
-      const U first = U(head[1 + which]) >> sub % 4U * 8U;
-      const U later = (nibbles >> 4U * which & 15U) | (first >> 2 & 48U);
-      return (sub < 4U ? first : later) & 63U;
+    // Four scales, or four minimums, in the bytes of a word.
+    const auto four = [&](u32 which, bool is_later) LOWP_LAMBDA -> u32 {
+      const u32 first = head[1 + which];
+      return is_later ? (head[3] >> 4 * which & 15 * kEachByte) | (first >> 2 & 48 * kEachByte)
+                      : first & 63 * kEachByte;
+    };
+    const auto six_bits = [&](u32 which) LOWP_LAMBDA -> U {
+      if constexpr (lane_count<U> == 8) {
+        return to<u32>(bytes_of<u8>(Lanes<u32, 2>{four(which, false), four(which, true)}));
+      } else {
+        return four(which, sub >= 4U) >> sub % 4U * 8U & 63U;
+      }
     };
     return scale_and_min(s, six_bits(0), six_bits(1));
   }

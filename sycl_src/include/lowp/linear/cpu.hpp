@@ -115,6 +115,9 @@ LOWP_INLINE void multiply_rows(const Product& product, Task task, const Dot& dot
 
 template <class Dot> LOWP_INLINE void multiply(const Product& product, const Dot& dot) {
   const Task task = product.own_task();
+  if (task.rows == 0) {
+    return;
+  }
   // The last few rows of weights may not fill the streams. They get the same bits the other way.
   if (task.x_rows == 1 && task.rows % Dot::kStreams == 0) {
     multiply_rows<1>(product, task, dot);

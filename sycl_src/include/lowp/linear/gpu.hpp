@@ -233,7 +233,9 @@ private:
 
 template <class Source>
 LOWP_INLINE void multiply_in_teams(const Product& product, const Source& source) {
-  TeamProduct<Source>(product, source).run();
+  if (product.own_task().rows != 0) {
+    TeamProduct<Source>(product, source).run();
+  }
 }
 
 } // namespace lowp::linear

@@ -105,7 +105,7 @@ template <u32 StepSize> struct Stretch {
 
 template <class Weights> struct IntegerDot {
   using Form = typename Weights::Form;
-  static constexpr u32 kSlab = 1024, kStreams = Weights::kStreams;
+  static constexpr u32 kSlab = 2048, kStreams = Weights::kStreams;
   static constexpr u32 kStepSize = Form::kStepSize;
   Weights weights;
 
@@ -158,8 +158,10 @@ template <class Weights> struct IntegerDot {
       // With one row of x, a long request would stall until most of it had arrived.
       constexpr u32 kBatch = kBytes < 100 ? 4 : kBytes < 200 ? 2 : 1;
       if (B == 1 && column / kStretch % kBatch == 0) {
+        // The next slab's steps are all read at its start.
+        constexpr u32 kAhead = kBytes * (kSlab / kStretch) + (R == 1 ? 3072 : 1536);
         unrolled<R>([&](int r) LOWP_LAMBDA {
-          prefetch(weights.address(rows[r], column), R == 1 ? 4096 : 2048, kBatch * kBytes);
+          prefetch(weights.address(rows[r], column), kAhead, kBatch * kBytes);
         });
       }
       const auto* const x = window.stretches[(column - start) / kStretch];

@@ -1,5 +1,5 @@
 // What every kernel of out = x @ weights.T + bias knows besides the weights.
-// lowp_sycl/linear/launch.py is the other half of this contract.
+// lowp_sycl/products/launch.py is the other half of this contract.
 #pragma once
 
 #include <lowp/any_element.hpp>
@@ -10,16 +10,19 @@
 /// `weights_extent` is (m, k), and `x_extent` is (batches, n). The rows of x, of the bias and of
 /// the output count through all batches. The weights are cut into a grid of parts: `part_extent` is
 /// the size of one, and `parts_extent` their number on each axis. A `bias_type` of 0 stands for no
-/// bias.
+/// bias. `experts_extent` is the fields of Experts.
 #define LOWP_PRODUCT_ARGUMENTS                                                                     \
   lowp::u64 weights_extent, lowp::u64 x_extent, lowp::u64 part_extent, lowp::u64 parts_extent,     \
       LOWP_ROWS_OUT(out), lowp::u32 out_type, LOWP_ROWS_IN(x), lowp::u32 x_type,                   \
-      LOWP_ROWS_IN(bias), lowp::u32 bias_type
+      LOWP_ROWS_IN(bias), lowp::u32 bias_type, LOWP_IN(experts), lowp::u64 experts_extent
 #define LOWP_VALUES(name) {LOWP_ROWS(char, name), lowp::AnyValue(name##_type)}
 #define LOWP_PRODUCT                                                                               \
   lowp::linear::Product {                                                                          \
     lowp::Extent(weights_extent), lowp::Extent(x_extent), lowp::Extent(part_extent),               \
-        lowp::Extent(parts_extent), LOWP_VALUES(out), LOWP_VALUES(x), LOWP_VALUES(bias)            \
+        lowp::Extent(parts_extent), LOWP_VALUES(out), LOWP_VALUES(x), LOWP_VALUES(bias), {         \
+      LOWP_AT(lowp::u32, experts), static_cast<lowp::u32>(experts_extent >> 32),                   \
+          static_cast<lowp::u32>(experts_extent)                                                   \
+    }                                                                                              \
   }
 
 namespace lowp::linear {
@@ -57,11 +60,20 @@ LOWP_INLINE void finish(Values<char> out, Values<const char> bias, S span, F sum
   out.store(span, bias.type.word == 0 ? sums : sums + bias.load(span));
 }
 
+/// With a `count` other than 0, the weights are a stack of that many matrices, and `chosen` has the
+/// one for each batch. A quantized stack is read as one matrix, in which each has `rows`. For
+/// floats, `rows` is 0 and the BatchSteps lead to the matrix.
+struct Experts {
+  const u32* chosen;
+  u32 count;
+  u32 rows;
+};
+
 /// The part of a product that one item, or on a GPU one work-group, computes.
 struct Task {
-  u32 batch;
+  u32 matrix;    ///< the batch, or its expert
   u32 first_row; ///< of the weights
-  u32 rows;
+  u32 rows;      ///< none if the expert is out of range
   /// On a GPU, long rows may be cut into sections. A CPU takes all columns.
   u32 section;
   Share columns;
@@ -80,6 +92,7 @@ struct Product {
   Values<char> out;
   Values<const char> x;
   Values<const char> bias;
+  Experts experts;
 
   /// That of this work-group, which on a CPU is one item. Tasks with neighbouring numbers read the
   /// same weights, which are then in the cache.
@@ -96,9 +109,11 @@ struct Product {
     const u32 row = next_index(parts.rows) * part.rows;
     const u32 section = next_index(parts.columns);
     const u32 column = section * part.columns;
-    return {number,
-            row,
-            lowp::min(weights.rows - row, part.rows),
+    const u32 matrix = experts.count == 0 ? number : experts.chosen[number];
+    const bool is_there = experts.count == 0 || matrix < experts.count;
+    return {matrix,
+            matrix * experts.rows + row,
+            is_there ? lowp::min(weights.rows - row, part.rows) : 0,
             section,
             {column, column + lowp::min(weights.columns - column, part.columns)},
             number * n + x_row,
@@ -108,6 +123,7 @@ struct Product {
   /// A span's columns are rows of the weights. Each section has its own matrix of sums, below that
   /// of the section before it.
   template <class S, class F> LOWP_INLINE void finish(Task task, S span, F sums) const {
+    span.column -= task.matrix * experts.rows;
     span.row += task.section * batches.rows * batches.columns;
     linear::finish(out, bias, span, sums);
   }
@@ -128,4 +144,4 @@ struct BatchSteps {
 
 #define LOWP_BATCH_ARGUMENTS lowp::u32 inner_batches, lowp::i64 outer_step, lowp::i64 inner_step
 #define LOWP_BATCH_OFFSET(task)                                                                    \
-  lowp::linear::BatchSteps{inner_batches, outer_step, inner_step}.offset((task).batch)
+  lowp::linear::BatchSteps{inner_batches, outer_step, inner_step}.offset((task).matrix)

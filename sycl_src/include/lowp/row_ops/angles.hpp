@@ -12,11 +12,13 @@ namespace lowp::row_ops {
 struct Positions {
   const char* data;
   i64 stride;
+  i64 sequence_stride;
   u32 word;
   i64 first;
 
-  LOWP_INLINE math::Pair<float> operator[](u32 token) const {
-    const i64 position = word == 0 ? first + token * stride : stored(token * stride);
+  LOWP_INLINE math::Pair<float> operator[](RowIndex head) const {
+    const i64 offset = head.middle * stride + head.outer * sequence_stride;
+    const i64 position = word == 0 ? first + offset : stored(offset);
     // The limit keeps the conversion back within range.
     const float high = lowp::min(static_cast<float>(position), 0x1p62F);
     return {high, static_cast<float>(position - static_cast<i64>(high))};
@@ -75,6 +77,8 @@ struct Frequencies {
   const float* table;
   u32 pairs;
   Optional<AnyValue> factors;
+  /// What YaRN multiplies the turned pairs by.
+  float magnitude;
 
   /// The rotations of a span of pairs.
   template <class Shape, class S>
@@ -94,13 +98,14 @@ struct Frequencies {
       high = quotient;
     }
     if constexpr (is_cpu<Shape>) {
-      return rotation<V>(position, {high, low});
+      const auto result = rotation<V>(position, {high, low});
+      return {result.cos * magnitude, result.sin * magnitude};
     } else {
       Rotation<V> result;
       unrolled<S::lanes>([&](int k) LOWP_LAMBDA {
         const auto one = rotation<float>(position, {high[k], low[k]});
-        result.cos[k] = one.cos;
-        result.sin[k] = one.sin;
+        result.cos[k] = one.cos * magnitude;
+        result.sin[k] = one.sin * magnitude;
       });
       return result;
     }

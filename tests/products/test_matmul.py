@@ -7,7 +7,7 @@ from product_cases import nmse, normal
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.linear import launch
+from lowp_sycl.products import launch
 from lowp_sycl.runtime.context import Context
 
 SHAPES = [

@@ -6,10 +6,12 @@ from typing import Any
 
 from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT32
+from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
+from lowp_sycl.products.weights import Reading
 
 #: The columns that an item of a packed product takes at once.
 PIECE = 32
@@ -79,3 +81,17 @@ def finish(
         *(extent(*out.shape), *values(out), sums, sums.strides[0], sums.shape[0] // out.shape[0]),
         *(factors or sums, factors is not None, *optional(bias, sums)),
     )
+
+
+def copy_rows(plan: Plan, out: Operand, indices: Operand, m: int, reading: Reading) -> None:
+    """Fill the matrix `out` with those of `m` rows that the dense `indices` name."""
+    count, k = out.shape
+    step = max(staging.LAUNCH_ELEMENTS // k, 1)
+    for first in range(0, count, step):
+        part = out.sliced(0, first, min(first + step, count))
+        plan.launch(
+            reading.stem,
+            item_count(plan, *part.shape),
+            *(extent(*part.shape), *values(part)),
+            *(indices.at(first), indices.dtype.itemsize, m, *reading.arguments),
+        )

@@ -7,7 +7,7 @@ from product_cases import GGML, assert_product, ggml_weights, nmse, normal, scal
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.linear import launch, onemkl
+from lowp_sycl.products import launch, onemkl
 from lowp_sycl.runtime.context import Context, overridden
 
 F32 = np.float32

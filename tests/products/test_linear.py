@@ -10,7 +10,7 @@ from toolkit import assert_same, every_value, ulp_errors
 
 import lowp_sycl as lp
 from lowp_sycl.dtypes.formats import COMPUTING
-from lowp_sycl.linear import launch, onemkl
+from lowp_sycl.products import launch, onemkl
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.runtime.context import Context, overridden
 

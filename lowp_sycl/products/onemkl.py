@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from lowp_sycl.array.storage import OnDevice
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32
-from lowp_sycl.linear import steps
-from lowp_sycl.linear.weights import Weights, suits_onemkl
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Plan
+from lowp_sycl.products import steps
+from lowp_sycl.products.weights import Weights, suits_onemkl
 from lowp_sycl.runtime import interop
 from lowp_sycl.runtime.context import Context
 

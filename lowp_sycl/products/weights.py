@@ -95,7 +95,7 @@ class FloatWeights(Weights):
 
 class QuantizedWeights(Weights):
     def __init__(self, layout: Layout, arrays: Operands) -> None:
-        self._layout, self._arrays, self.shape = layout, arrays, layout.shape
+        self._layout, self._arrays, self.shape = layout, arrays, layout.shape[-2:]
         self.is_ggml = bool(layout.format.ggml_type)
 
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
@@ -113,17 +113,26 @@ class QuantizedWeights(Weights):
         return memory
 
 
-def weights_of(plan: Plan, layout: Layout | None) -> Weights:
-    """The call's argument `w`, which has a `layout` if it is quantized."""
-    weights: Weights
-    if layout is None:
-        w = plan.input("w")
-        rules.require_computing(w.dtype, "w")
-        plan.context.element(w.dtype)
-        weights = FloatWeights(w)
-    else:
-        weights = QuantizedWeights(layout, plan.fields("w"))
-    if len(weights.shape) != 2:
-        hint = "; w[i] is one matrix of a stack" if len(weights.shape) > 2 else ""
-        raise LowpValueError(f"w must be a matrix, but has shape {weights.shape}{hint}")
-    return weights
+def shape_of(plan: Plan, name: str, layout: Layout | None) -> Shape:
+    """Of the argument `name`, which has a `layout` if it is quantized. Its type is checked."""
+    if layout:
+        layout.require_whole_rows()
+        return layout.shape
+    x = plan.input(name)
+    rules.require_computing(x.dtype, name)
+    plan.context.element(x.dtype)
+    return x.shape
+
+
+def weights_of(plan: Plan, layout: Layout | None, is_stack: bool = False) -> Weights:
+    """The call's argument `w`. For a stack, that is its first matrix, with the others after it."""
+    shape = shape_of(plan, "w", layout)
+    if is_stack and len(shape) != 3:
+        raise LowpValueError(f"with experts=, w must be a stack of matrices, but has shape {shape}")
+    if not is_stack and len(shape) != 2:
+        hint = "; w[i] is one matrix of a stack" if len(shape) > 2 else ""
+        raise LowpValueError(f"w must be a matrix, but has shape {shape}{hint}")
+    if layout:
+        return QuantizedWeights(layout, plan.fields("w"))
+    w = plan.input("w")
+    return FloatWeights(w.view(shape[-2:], w.strides[-2:]))

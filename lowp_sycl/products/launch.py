@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.linear import onemkl, steps
-from lowp_sycl.linear.weights import BatchAxes, FloatWeights, Reading, Weights
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent
+from lowp_sycl.products import onemkl, steps
+from lowp_sycl.products.weights import BatchAxes, FloatWeights, Reading, Weights
 
 #: Indices are of 32 bits, and a GPU has up to 16 items for each row of weights.
 MAX_ROWS, MAX_COLUMNS = (1 << 26), (1 << 31)
@@ -53,7 +53,7 @@ def _as_matrix(x: Operand) -> Operand | None:
     return x.view((rows.shape[0], x.shape[-1]), (rows.strides[0], 1))
 
 
-def _readable(plan: Plan, x: Operand) -> Operand:
+def readable(plan: Plan, x: Operand) -> Operand:
     matrix = _as_matrix(x) or _as_matrix(staging.densified(plan, x))
     assert matrix is not None
     return matrix
@@ -107,7 +107,24 @@ def _parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
     return Parts(group // team * _TEAM_ROWS, columns, group)
 
 
-def _launch(plan: Plan, reading: Reading, m: int, k: int, n: int, matrices: Matrices) -> None:
+class Experts(NamedTuple):
+    """A lowp::linear::Experts."""
+
+    chosen: Operand
+    matrices: int
+    rows: int
+
+
+def launch(
+    plan: Plan,
+    reading: Reading,
+    m: int,
+    k: int,
+    n: int,
+    matrices: Matrices,
+    experts: Experts | None = None,
+) -> None:
+    """Each batch has `n` rows of x."""
     out, x, bias = matrices
     rows = out.shape[0]
     x_parts = rows // n * ceil_div(n, _ROWS_OF_X)
@@ -129,6 +146,7 @@ def _launch(plan: Plan, reading: Reading, m: int, k: int, n: int, matrices: Matr
             *steps.values(x),
             *steps.optional(bias if sections == 1 else None, x),
         ),
+        *((experts.chosen, extent(experts.matrices, experts.rows)) if experts else (x, 0)),
         *reading.arguments,
         *digits,
         group=part.group,
@@ -155,11 +173,24 @@ def _in_launches(
     elif by_onemkl:
         onemkl.multiply(plan, weights, *matrices)
     elif fits or n <= _ROWS_OF_X:
-        _launch(plan, weights.for_product(plan, batch), m, k, n, matrices)
+        launch(plan, weights.for_product(plan, batch), m, k, n, matrices)
     else:
         middle = ceil_div(n // 2, _ROWS_OF_X) * _ROWS_OF_X
         for start, stop in (0, middle), (middle, n):
             _in_launches(plan, weights, [], stop - start, matrices.rows(start, stop), True)
+
+
+def check_size(m: int, k: int) -> None:
+    if m > MAX_ROWS or k > MAX_COLUMNS:
+        raise LowpValueError(
+            f"a product may have {MAX_ROWS:,} columns and sums of {MAX_COLUMNS:,} terms, but this "
+            f"one has {m:,} and {k:,}; multiply it in parts"
+        )
+
+
+def bias_matrix(plan: Plan, bias: Operand, out: Operand) -> Operand:
+    # Made dense before it is broadcast, it takes no more memory than it has.
+    return readable(plan, staging.densified(plan, bias).broadcast_to(out.shape))
 
 
 def multiply(
@@ -174,11 +205,7 @@ def multiply(
     """`x` is (..., k) and `out` is (..., m), of any strides, and `bias` broadcasts to `out`. The
     first of the leading axes go with the axes of `batch`, and the others share their weights."""
     m, k = weights.shape
-    if m > MAX_ROWS or k > MAX_COLUMNS:
-        raise LowpValueError(
-            f"a product may have {MAX_ROWS:,} columns and sums of {MAX_COLUMNS:,} terms, but this "
-            f"one has {m:,} and {k:,}; multiply it in parts"
-        )
+    check_size(m, k)
     if out.size == 0:
         return
     if k == 0:
@@ -188,10 +215,8 @@ def multiply(
             FloatWeights(out.view((m, 0), (0, 1))),
             [],
         )
-    if bias:
-        # Made dense before it is broadcast, it takes no more memory than it has.
-        bias = _readable(plan, staging.densified(plan, bias).broadcast_to(out.shape))
+    bias = bias and bias_matrix(plan, bias, out)
     invariant = invariant or plan.context.settings.deterministic
     with written_as_matrix(plan, out) as target:
         n = target.shape[0] // math.prod(size for size, _ in batch)
-        _in_launches(plan, weights, batch, n, Matrices(target, _readable(plan, x), bias), invariant)
+        _in_launches(plan, weights, batch, n, Matrices(target, readable(plan, x), bias), invariant)

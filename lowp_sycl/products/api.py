@@ -1,0 +1,187 @@
+"""The public products, and the functions that read and write rows of their weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from lowp_sycl._torch import uncompiled
+from lowp_sycl.array.call import Call, result_of
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.dtypes.formats import DTypeLike, resolve
+from lowp_sycl.errors import LowpIndexError, LowpTypeError
+from lowp_sycl.ops import rules
+from lowp_sycl.ops.operand import Shape
+from lowp_sycl.products import planners
+from lowp_sycl.products.attention import plan_attention
+from lowp_sycl.products.indices import Indices, as_array
+from lowp_sycl.products.set_rows import plan_set_rows
+from lowp_sycl.quant import faults
+from lowp_sycl.quant.format import Layout
+from lowp_sycl.quant.quantized import Quantized, bundled
+from lowp_sycl.runtime.devices import DeviceLike
+
+
+def _shape(call: Call, name: str, x: ArrayLike | Quantized) -> Shape:
+    return x.shape if isinstance(x, Quantized) else call.storage(name).shape
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: bundled(x) for name, x in arguments.items() if x is not None}
+
+
+def _layout(w: ArrayLike | Quantized) -> Layout | None:
+    return w._layout if isinstance(w, Quantized) else None
+
+
+@uncompiled
+def linear(
+    x: ArrayLike,
+    w: ArrayLike | Quantized,
+    bias: ArrayLike = None,
+    *,
+    experts: ArrayLike = None,
+    dtype: DTypeLike = None,
+    invariant: bool = False,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """x @ w.T + bias, for `x` of shape (..., k) and `w` of shape (m, k).
+
+    `w` is a Quantized or an array of any signed float type, and is read as it is stored. `x`,
+    `bias` and the result are float32, float16 or bfloat16; the result has the type of `x` unless
+    `dtype` is given. Sums are kept in integers or float32, and are rounded once.
+
+    With up to 8 rows of `x`, and with any number if `invariant`, a row of the result has the same
+    bits whatever the other rows are. Otherwise large batches go to oneMKL.
+
+    With `experts` of shape (n, used), `w` is a stack of shape (experts, m, k), and each token is
+    multiplied with the matrices that its row names. `x` is (n, k) or (n, used, k), and the result
+    is (n, used, m). They are checked as the indices of get_rows are.
+    """
+    call = Call(device, {"x": x, "w": bundled(w), **_given(bias=bias, experts=experts)}, out)
+    call.copy_if_output("x")
+    chosen = None
+    if experts is not None:
+        shape = _shape(call, "w", w)
+        count = shape[0] if len(shape) == 3 else None
+        chosen = Indices(call, "experts", count, f"w has {count} matrices")
+    options = _layout(w), None if dtype is None else resolve(dtype), bool(invariant)
+    result = call.run(planners.plan_linear, *options, bool(chosen and chosen.on_device))["out"]
+    if chosen:
+        chosen.raise_found(call.plan.value)
+    return result
+
+
+@uncompiled
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    dtype: DTypeLike = None,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """a @ b by NumPy's rules, with sums in float32. Transposed views are read in place.
+
+    `a` is float32, float16 or bfloat16, and `b` of any signed float type. The result has the wider
+    of the two types unless `dtype` is given.
+    """
+    if isinstance(a, Quantized) or isinstance(b, Quantized):
+        raise LowpTypeError("matmul takes arrays; with a Quantized w, lp.linear(x, w) is x @ w.T")
+    inputs, options = {"a": a, "b": b}, (None if dtype is None else resolve(dtype),)
+    return result_of(device, inputs, out, planners.plan_matmul, options, never_in_place=("a", "b"))
+
+
+@uncompiled
+def get_rows(
+    w: ArrayLike | Quantized,
+    indices: ArrayLike,
+    dtype: DTypeLike = "float32",
+    *,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """The values of the rows of the matrix `w` that `indices` name, in shape (*indices.shape, k).
+
+    An index that is negative or too large is an error. Indices on the host are checked there. To
+    check those on a device, the call waits for it.
+    """
+    call = Call(device, {"w": bundled(w), "indices": as_array(indices)}, out)
+    rows = _rows_of(call, _shape(call, "w", w))
+    result = call.run(planners.plan_get_rows, _layout(w), resolve(dtype), rows.on_device)["out"]
+    rows.raise_found(call.plan.value)
+    return result
+
+
+def _rows_of(call: Call, shape: Shape) -> Indices:
+    count = shape[-2] if len(shape) >= 2 else None
+    return Indices(call, "indices", count, f"w has {count} rows")
+
+
+@uncompiled
+def set_rows(
+    w: ArrayLike | Quantized, indices: ArrayLike, values: ArrayLike, *, device: DeviceLike = None
+) -> ArrayLike | Quantized:
+    """w[..., indices, :] = values, in place, and returns `w`.
+
+    `w` is (..., t, d), `indices` is (n,) and `values` is (..., n, d). The values are rounded once
+    to the type of `w`. If that is a Quantized, they are quantized, and checked as by lp.quantize.
+    Of equal indices the last counts. They are checked as those of get_rows are.
+    """
+    if w is None:
+        raise LowpTypeError("w must be an array or an lp.Quantized, not None")
+    inputs = {"indices": as_array(indices), "values": values}
+    call, layout = Call(device, inputs, bundled(w), updated="w"), _layout(w)
+    rows = _rows_of(call, _shape(call, "w", w))
+    call.run(plan_set_rows, layout)
+    outside, unfit = call.plan.value
+    rows.raise_found(outside)
+    if layout and (found := unfit.first(call.context, call.operands)) is not None:
+        shape = (*layout.shape[:-2], *call.storage("indices").shape, layout.shape[-1])
+        x = call.operand("values").broadcast_to(shape)
+        raise layout.format.fault(call.context, layout, x, found)
+    return w
+
+
+@uncompiled
+def attention(
+    q: ArrayLike,
+    k: ArrayLike | Quantized,
+    v: ArrayLike | Quantized,
+    *,
+    scale: float | None = None,
+    mask: ArrayLike = None,
+    causal: bool = False,
+    length: ArrayLike = None,
+    out: ArrayLike = None,
+    device: DeviceLike = None,
+) -> ArrayLike:
+    """softmax(q @ k.mT * scale + mask) @ v, in float32, without a matrix of all the scores.
+
+    `q` is (..., heads, n, d), and the result has its type. `k` and `v` are (..., kv_heads, t, d),
+    floats or Quantized, and each of their heads serves heads // kv_heads neighbouring ones of `q`.
+    `scale` is 1 / sqrt(d) by default. `mask` broadcasts to (..., heads, n, t).
+
+    Only the first `length` keys are read. It is a number, or an array with one for all sequences or
+    one for each. With `causal`, the last query sees all of them, and each earlier one a key less.
+    A query that sees nothing gives zeros.
+    """
+    number = length if rules.is_scalar(length) else None
+    inputs = {"q": q, "k": bundled(k), "v": bundled(v)}
+    call = Call(device, inputs | _given(mask=mask, length=length if number is None else None), out)
+    call.copy_if_output("q")
+    capacity, size = (0, 0, *_shape(call, "k", k))[-2:]
+    why, lengths = f"k has {capacity} tokens", None
+    if number is not None and not 0 <= rules.integer(number, "length") <= capacity:
+        raise LowpIndexError(f"length is {number}, but {why}")
+    if number is None and length is not None:
+        lengths = Indices(call, "length", capacity + 1, why)
+    factor = 1 / math.sqrt(size or 1) if scale is None else rules.finite_float32(scale, "scale")
+    numbers = factor, capacity if number is None else int(number)
+    result = call.run(plan_attention, _layout(k), _layout(v), bool(causal), numbers=numbers)["out"]
+    if lengths and lengths.on_device and call.plan.value.first(call.context, call.operands) == 0:
+        x = call.operand("length")
+        index = faults.first_outside(call.context, x, (-1, 0, capacity)) or (0,) * len(x.shape)
+        raise LowpIndexError(f"{faults.describe(call.context, 'length', x, index)}, but {why}")
+    return result

@@ -1,0 +1,217 @@
+"""The planner of attention. include/lowp/attention/problem.hpp is the other half."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from lowp_sycl._constants import CONSTANTS, ENUMS
+from lowp_sycl.dtypes.formats import FLOAT32, UINT8, VALUE_TYPES
+from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
+from lowp_sycl.ops import staging
+from lowp_sycl.ops.cast import cast
+from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, each_batch
+from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.rows import GPU_LANES
+from lowp_sycl.products import indices, launch, steps
+from lowp_sycl.products.planners import broadcast, check_values
+from lowp_sycl.products.weights import shape_of
+from lowp_sycl.quant.faults import Findings
+from lowp_sycl.quant.format import Layout
+from lowp_sycl.quant.grid import matrix_grid
+from lowp_sycl.quant.scaled.launch import MAX_READ_ELEMENTS
+
+MAX_HEAD_SIZE = CONSTANTS["MaxHeadSize"]
+#: The most keys, and the most queries of all the heads of a sequence.
+MAX_KEYS = MAX_QUERIES = 1 << 24
+#: The fewest keys of a section that only serves to fill the device. Longer sums than the most
+#: would lose accuracy.
+_MIN_SECTION, _MAX_SECTION = 256, 1 << 14
+#: GPU: the items of a work-group.
+_GROUP = 128
+#: The call's numbers.
+SCALE, LENGTH = Number(0), Number(1)
+
+
+class _Cache(NamedTuple):
+    """Keys or values, as lowp::attention::Cache reads them."""
+
+    #: The last part of the stem that reads it, or None if every one does.
+    family: str | None
+    kind: int
+    #: Of its shape. For a quantized one, its strides and its offset count rows.
+    places: Operand
+    #: The Reader's arguments, if it is quantized.
+    stored: tuple[Any, ...] = ()
+
+    def arguments(self, places: Operand) -> tuple[Any, ...]:
+        """LOWP_CACHE_ARGUMENTS for one launch's `places`, which starts at the first row."""
+        batch_step, head_step, stride = places.strides[:3]
+        head = self.kind, batch_step, head_step
+        if not self.stored:
+            return *head, stride, 0, 0, 0, places, places, places, places.dtype.word, 0
+        if self.family == "scaled":
+            return *head, 0, *self.stored
+        data, row_bytes, _ = self.stored
+        data = data.at(places.offset * row_bytes)
+        return *head, row_bytes, 0, 0, 0, data, data, data, 0, 0
+
+
+def _cache(
+    plan: Plan, name: str, layout: Layout | None, beside: str | None, batch: Shape
+) -> _Cache:
+    """What no kernel reads, or none together with the family `beside`, is decoded first."""
+    kinds = ENUMS["CacheKind"]
+    if layout is None:
+        x = plan.input(name)
+        family = None if x.dtype in VALUE_TYPES else "scaled"
+        if family and beside not in (None, family):
+            given, x, family = x, plan.temporary(x.shape, FLOAT32), None
+            cast(plan, x, given)
+        return _Cache(family, 0, x if x.has_dense_rows else staging.densified(plan, x))
+    fmt, arrays = layout.format, plan.fields(name)
+    rows = Operand(None, 0, layout.shape, (*dense_strides(layout.shape[:-1]), 0), UINT8)
+    if fmt.ggml_type is not None:
+        family, kind = "ggml", kinds.index("ggml") + fmt.ggml_type
+        is_read = fmt.block_size == steps.PIECE and math.prod(layout.shape[:-1]) < 1 << 32
+    else:
+        family, kind = "scaled", kinds.index("scaled")
+        has_grid = matrix_grid(layout.shape, layout.axis, layout.block_size) is not None
+        # Its reader cannot start at a later row, so all sequences must fit one launch.
+        is_read = has_grid and layout.size <= MAX_READ_ELEMENTS and sum(n > 1 for n in batch) <= 1
+    if is_read and beside in (None, family):
+        return _Cache(family, kind, rows, fmt.reader(plan, layout, arrays).arguments)
+    decoded = plan.temporary(layout.shape, FLOAT32)
+    fmt.decode(plan, layout, arrays, decoded)
+    return _Cache(None, 0, decoded)
+
+
+def _checked_batch(q: Shape, k: Shape, v: Shape) -> Shape:
+    """The axes before the heads."""
+    shapes = f"q has shape {q}, k has {k} and v has {v}"
+    if min(map(len, (q, k, v))) < 3:
+        raise LowpValueError(f"{shapes}, but each must be (..., heads, tokens, head size)")
+    if q[-1] != k[-1] or k[-3:-1] != v[-3:-1]:
+        raise LowpValueError(
+            f"{shapes}, but q and k must have one head size, and k and v the same heads and tokens"
+        )
+    if q[-3] % k[-3] if k[-3] else q[-3]:
+        raise LowpValueError(f"{shapes}, but the heads of q must be a multiple of those of k")
+    if not 0 < q[-1] <= MAX_HEAD_SIZE >= v[-1]:
+        raise LowpValueError(f"{shapes}, but a head's size must be from 1 to {MAX_HEAD_SIZE}")
+    if k[-2] > MAX_KEYS or q[-3] * q[-2] > MAX_QUERIES:
+        raise LowpValueError(f"{shapes}, past the limit of 2**24 keys, or queries of all heads")
+    batch = broadcast(q[:-3], k[:-3], v[:-3])
+    if batch is None:
+        raise LowpValueError(f"{shapes}, but their axes before the heads do not broadcast")
+    return batch
+
+
+def _mask(plan: Plan, scores: Shape) -> Operand | None:
+    mask = plan.optional("mask")
+    if mask is None:
+        return None
+    if not mask.dtype.is_float:
+        raise LowpTypeError(f"mask is added to the scores, so it must be floats, not {mask.dtype}")
+    check_values(plan, mask.dtype, "mask")
+    if broadcast(mask.shape, scores) != scores:
+        raise LowpValueError(f"mask has shape {mask.shape}, but the scores have {scores}")
+    mask = mask.broadcast_to((*mask.shape[:-1], scores[-1]))
+    return (mask if mask.has_dense_rows else staging.densified(plan, mask)).broadcast_to(scores)
+
+
+def _lengths(plan: Plan, batch: Shape) -> Operand | None:
+    """With three more axes, as the other operands have."""
+    given = plan.optional("length")
+    if given is None:
+        return None
+    if given.size != 1 and broadcast(given.shape, batch) != batch:
+        raise LowpValueError(
+            f"length has shape {given.shape}, but must be one number, or one for each sequence of "
+            f"{batch}"
+        )
+    lengths = indices.for_kernels(plan, "length")
+    lengths = (lengths.view(()) if given.size == 1 else lengths).broadcast_to(batch)
+    return lengths.view((*batch, 1, 1, 1), (*lengths.strides, 0, 0, 0))
+
+
+def _heads(x: Operand) -> tuple[Any, ...]:
+    return x, *x.strides[:3], x.dtype.word
+
+
+class _Cut(NamedTuple):
+    """How a launch is cut into tasks."""
+
+    rows: int
+    columns: int
+    sections: int
+    group: int
+    tasks: int
+
+
+def _cut(plan: Plan, stem: str, out: Shape, kv_heads: int, capacity: int) -> _Cut:
+    sequences, heads, queries, size = out
+    group, rows, columns = 1, CONSTANTS["CpuQueryRows"], size
+    wanted = 2 * plan.context.caps.compute_units
+    if not plan.is_cpu:
+        group, rows = min(plan.team_group(stem), _GROUP), CONSTANTS["GpuQueryRows"]
+        columns = GPU_LANES * min(1 << (ceil_div(size, GPU_LANES) - 1).bit_length(), group)
+        wanted = 2 * launch.FULL_CARD // group
+    tasks = sequences * kv_heads * ceil_div(heads // kv_heads * queries, rows)
+    tasks *= ceil_div(size, columns)
+    to_fill = min(ceil_div(wanted, tasks), capacity // _MIN_SECTION)
+    sections = max(to_fill, ceil_div(capacity, _MAX_SECTION), 1)
+    return _Cut(rows, columns, sections, group, tasks * sections)
+
+
+def plan_attention(
+    plan: Plan, k_layout: Layout | None, v_layout: Layout | None, causal: bool
+) -> Findings:
+    """The findings tell of a length that is out of range."""
+    q = plan.input("q")
+    check_values(plan, q.dtype, "q")
+    k_shape, v_shape = shape_of(plan, "k", k_layout), shape_of(plan, "v", v_layout)
+    batch = _checked_batch(q.shape, k_shape, v_shape)
+    (heads, queries, key_size), (kv_heads, capacity, size) = q.shape[-3:], v_shape[-3:]
+    result = plan.output("out", (*batch, heads, queries, size), q.dtype)
+    mask, lengths = _mask(plan, (*batch, heads, queries, capacity)), _lengths(plan, batch)
+    findings = Findings(LowpIndexError("a length was out of range"))
+    if not (result.size and capacity):
+        staging.fill(plan, result, 0)
+        return findings
+    # The kernel does not say which length it was.
+    report = findings.word(plan, range(1)) if lengths else q
+    k = _cache(plan, "k", k_layout, None, batch)
+    v = _cache(plan, "v", v_layout, k.family, batch)
+    native = "f16" if plan.context.half_path == "native" else "soft16"
+    stem = f"attention_{k.family or v.family or native}"
+    target = result if result.has_dense_rows else plan.temporary(result.shape, result.dtype)
+    q = q if q.has_dense_rows else staging.densified(plan, q)
+    inputs = [x.broadcast_to((*batch, *x.shape[-3:])) for x in (q, k.places, v.places)]
+    for out, q, keys, values, added, counts in each_batch(
+        [target, *inputs, mask or target, lengths or target], 3
+    ):
+        cut, rows = _cut(plan, stem, out.shape, kv_heads, capacity), out.size // size
+        if max(cut.tasks * cut.group, out.size) >= 1 << 31:
+            raise LowpValueError(
+                f"a result of shape {result.shape} is too large; compute it in parts"
+            )
+        partials = out
+        if cut.sections > 1:
+            partials = plan.temporary((rows, cut.sections, size + 2), FLOAT32, "partials")
+        where = *_heads(out), partials, heads, queries, cut.sections, size
+        plan.launch(
+            stem,
+            cut.tasks * cut.group,
+            *(*where, *_heads(q), *(_heads(added) if mask else (q, 0, 0, 0, 0))),
+            *(counts, counts.strides[0], counts.dtype.itemsize if lengths else 0, LENGTH, report),
+            *(kv_heads, capacity, key_size, cut.rows, cut.columns, causal, SCALE),
+            *(*k.arguments(keys), *v.arguments(values)),
+            group=cut.group,
+        )
+        if cut.sections > 1:
+            items = min(rows, plan.context.caps.compute_units) if plan.is_cpu else out.size
+            plan.launch("attention_combine", items, *where, rows)
+    if target is not result:
+        staging.copy(plan, result, target)
+    return findings

@@ -1,0 +1,147 @@
+// Attention in the GPU shape. A work-group takes four rows, and a tile has a key for each item.
+//
+// First each item multiplies its own key with the four queries, which lie in local memory, so no
+// product needs another item. The weights then go through local memory. For the values,
+// neighbouring items take neighbouring spans of one key, and the group takes several keys at once.
+#pragma once
+
+#include <lowp/attention/problem.hpp>
+#include <lowp/team.hpp>
+
+namespace lowp::attention {
+
+class GpuTask {
+  static constexpr u32 N = kGpuLanes, R = kGpuQueryRows;
+  /// A number for each row.
+  using ByRow = Lanes<float, R>;
+  using F = Lanes<float, N>;
+
+  struct alignas(16) Local {
+    /// The queries, a column at a time. At the end, each item's sums of values for one row.
+    float numbers[R * kMaxHeadSize];
+    float weights[R * kMaxTeamGroup];
+    TeamSlots slots;
+  };
+  static_assert(R * kMaxHeadSize >= N * kMaxTeamGroup && kMaxHeadSize % N == 0);
+
+public:
+  LOWP_INLINE explicit GpuTask(const Problem& problem)
+      : problem_(problem), task_(problem.own_task(group_items())), local_(*local_memory<Local>()),
+        spans_(problem.task_columns / N) {}
+
+  template <class Cache> LOWP_INLINE void run(const Cache& keys, const Cache& values) {
+    load_queries();
+#pragma nounroll
+    for (u32 first = task_.keys.first; first < task_.keys.end; first += group_items()) {
+      weigh(scores(keys, first + local_id()));
+      add_values(values, first);
+    }
+    unrolled<R>([&](u32 r) LOWP_LAMBDA { finish(r); });
+  }
+
+private:
+  LOWP_INLINE static auto span_of(u32 key, u32 column, u32 end) {
+    return Span<N, Access::checked>{key, column, static_cast<int>(lowp::min(end - column, N))};
+  }
+
+  LOWP_INLINE void load_queries() const {
+#pragma nounroll
+    for (u32 k = local_id(); k < ceil_div(problem_.key_size, N) * N * R; k += group_items()) {
+      const auto query = problem_.q.row(problem_.place(task_, k % R));
+      local_.numbers[k] = k / R < problem_.key_size ? query.load(linear::element(0, k / R)) : 0.0F;
+    }
+    barrier();
+  }
+
+  template <class Cache> LOWP_INLINE ByRow scores(const Cache& keys, u32 key) const {
+    ByRow found(-kInfinity);
+    if (key >= task_.keys.end) {
+      return found;
+    }
+    ByRow products(0);
+    keys.with_reader(task_, [&](auto read) LOWP_LAMBDA {
+#pragma nounroll
+      for (u32 column = 0; column < problem_.key_size; column += N) {
+        const F some = read(span_of(key, column, problem_.key_size));
+        ByRow part(0);
+        unrolled<N>([&](u32 k) LOWP_LAMBDA {
+          part = lowp::fma(load<R>(local_.numbers + (column + k) * R), some[k], part);
+        });
+        products += part;
+      }
+    });
+    unrolled<R>([&](u32 r) LOWP_LAMBDA {
+      if (const Place at = problem_.place(task_, r); key < problem_.seen(task_, at)) {
+        found[r] = problem_.scores(at, linear::element(0, key), float{products[r]});
+      }
+    });
+    return found;
+  }
+
+  LOWP_INLINE void weigh(ByRow scores) {
+    ByRow weights;
+    unrolled<R>([&](u32 r) LOWP_LAMBDA {
+      const float own = lowp::max(float{tops_[r]}, scores[r]);
+      const float top = fold_team(local_.slots, group_items(), own, Max());
+      const float shrink = weight(float{tops_[r]}, top);
+      weights[r] = weight(float{scores[r]}, top);
+      weight_sums_[r] = lowp::fma(float{weight_sums_[r]}, shrink, weights[r]);
+      sums_[r] *= shrink;
+      tops_[r] = top;
+    });
+    store(local_.weights + local_id() * R, weights);
+    barrier();
+  }
+
+  template <class Cache> LOWP_INLINE void add_values(const Cache& values, u32 first) {
+    const u32 column = task_.columns.first + (local_id() & (spans_ - 1)) * N;
+    const u32 count =
+        column < task_.columns.end ? lowp::min(task_.keys.end - first, group_items()) : 0;
+    values.with_reader(task_, [&](auto read) LOWP_LAMBDA {
+#pragma nounroll
+      for (u32 j = local_id() / spans_; j < count; j += group_items() / spans_) {
+        const F some = read(span_of(first + j, column, task_.columns.end));
+        const ByRow weights = load<R>(local_.weights + j * R);
+        unrolled<R>([&](u32 r) LOWP_LAMBDA {
+          // A hidden value may be NaN.
+          if (weights[r] != 0.0F) {
+            sums_[r] = lowp::fma(some, weights[r], sums_[r]);
+          }
+        });
+      }
+    });
+  }
+
+  LOWP_INLINE void finish(u32 r) const {
+    const float weights = fold_team(local_.slots, group_items(), float{weight_sums_[r]}, Plus());
+    store(local_.numbers + local_id() * N, sums_[r]);
+    barrier();
+    const u32 columns = r < task_.rows ? task_.columns.end - task_.columns.first : 0;
+#pragma nounroll
+    for (u32 column = local_id(); column < columns; column += group_items()) {
+      float sum = 0;
+#pragma nounroll
+      for (u32 k = column; k < group_items() * N; k += spans_ * N) {
+        sum += local_.numbers[k];
+      }
+      problem_.finish(task_, problem_.place(task_, r),
+                      linear::element(0, task_.columns.first + column), sum, tops_[r], weights);
+    }
+  }
+
+  const Problem& problem_;
+  Task task_;
+  Local& local_;
+  u32 spans_; ///< the items that share a key's values: a power of two
+  ByRow tops_ = -kInfinity;
+  ByRow weight_sums_ = 0; ///< of this item's own keys
+  F sums_[R] = {};
+};
+
+template <class Cache>
+LOWP_INLINE void attend(gpu /*shape*/, const Problem& problem, const Cache& keys,
+                        const Cache& values) {
+  GpuTask(problem).run(keys, values);
+}
+
+} // namespace lowp::attention

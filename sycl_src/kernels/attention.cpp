@@ -1,0 +1,55 @@
+// Attention. A module is named for the formats of keys and values that it reads, besides arrays of
+// float32, float16 and bfloat16.
+#include <lowp/attention/cache.hpp>
+#include <lowp/attention/cpu.hpp>
+#include <lowp/attention/gpu.hpp>
+
+using namespace lowp;
+using namespace lowp::attention;
+
+namespace {
+
+using WithHalf = Cache<OneOf<Half, BFloat16, Float32>>;
+using WithoutHalf = Cache<AnyValue>;
+using WithGgml = Cache<AnyValue, CacheKind::ggml>;
+using WithScaled = Cache<OneOf<Byte, Float32, SoftHalf, BFloat16>, CacheKind::scaled>;
+
+} // namespace
+
+#define RESULT_ARGUMENTS                                                                           \
+  LOWP_OUT(out), LOWP_HEADS_STEPS(out), LOWP_OUT(partials), u32 heads, u32 queries, u32 sections,  \
+      u32 value_size
+#define PARTIALS {LOWP_AT(float, partials), heads, queries, sections, value_size}
+
+#define ATTENTION(tag, Caches, shape)                                                              \
+  LOWP_KERNEL_##shape(attention_##tag)(                                                            \
+      RESULT_ARGUMENTS, LOWP_IN(q), LOWP_HEADS_STEPS(q), LOWP_IN(mask), LOWP_HEADS_STEPS(mask),    \
+      LOWP_IN(lengths), i64 lengths_step, u32 length_bytes, u32 length, LOWP_OUT(report),          \
+      u32 kv_heads, u32 capacity, u32 key_size, u32 task_rows, u32 task_columns, u32 causal,       \
+      float scale, LOWP_CACHE_ARGUMENTS(k), LOWP_CACHE_ARGUMENTS(v)) {                             \
+    const Lengths lengths{LOWP_AT(char, lengths), lengths_step, length_bytes, length,              \
+                          LOWP_AT(u32, report)};                                                   \
+    const Problem problem{LOWP_HEADS(out), LOWP_HEADS(q), LOWP_HEADS(mask), PARTIALS,              \
+                          lengths,         kv_heads,      capacity,         key_size,              \
+                          task_rows,       task_columns,  causal != 0,      scale};                \
+    attend(shape(), problem, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v));                          \
+  }
+
+LOWP_FOR_SHAPES(ATTENTION, f16, WithHalf)
+LOWP_FOR_SHAPES(ATTENTION, soft16, WithoutHalf)
+LOWP_FOR_SHAPES(ATTENTION, ggml, WithGgml)
+LOWP_FOR_SHAPES(ATTENTION, scaled, WithScaled)
+
+LOWP_KERNEL_cpu(attention_combine)(RESULT_ARGUMENTS, u32 rows) {
+  const Share share = item_share(rows, 1);
+  for (u32 row = share.first; row < share.end; ++row) {
+    for_each_span(0, value_size, false,
+                  [&](auto span) LOWP_LAMBDA { combine(LOWP_HEADS(out), PARTIALS, row, span); });
+  }
+}
+
+LOWP_KERNEL_gpu(attention_combine)(RESULT_ARGUMENTS, u32 rows) {
+  if (const u32 row = item_id() / value_size; row < rows) {
+    combine(LOWP_HEADS(out), PARTIALS, row, linear::element(0, item_id() % value_size));
+  }
+}
