@@ -1,4 +1,4 @@
-"""The runner's MUL_MAT and GET_ROWS cases pass, and fail on wrong kernels."""
+"""The runner's cases for products and caches pass, and fail on wrong kernels."""
 
 import json
 
@@ -23,6 +23,13 @@ def run(capsys):
 def test_they_pass(run, shape):
     cases = run("test", "-o", "MUL_MAT,GET_ROWS", "-p", SOME)
     assert len(cases) > 30 and {case["status"] for case in cases} == {"ok"}
+
+
+def test_those_for_experts_and_caches_pass(run, device):
+    chosen = "-p", r"type(_a|_K)?=(f16|q8_0),", *(("-b", device) if device else ())
+    cases = run("test", "-o", "MUL_MAT_ID,FLASH_ATTN_EXT,SET_ROWS", *chosen)
+    assert len({case["op"] for case in cases}) == 3
+    assert {case["status"] for case in cases} == {"ok"}
 
 
 def test_they_pass_against_ggml(run):
