@@ -21,7 +21,7 @@ from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import refuse_if_recording
-from lowp_sycl.runtime import loans, process
+from lowp_sycl.runtime import interop, loans, process
 from lowp_sycl.runtime.context import context_for
 from lowp_sycl.runtime.devices import if_present
 from lowp_sycl.runtime.interop import dpnp
@@ -317,7 +317,7 @@ class ArrayAdapter(Adapter):
         return x._storage()
 
     def usm_type(self, x: Array) -> str:
-        return str(x._bits.usm_type)
+        return interop.usm_type(x._bits.get_array())
 
     def make(self, storage: OnDevice) -> ArrayLike:
         return array_of(storage)

@@ -39,7 +39,7 @@ class Call:
 
     __slots__ = (
         *("_arguments", "_borrows", "_inputs", "_outputs", "_placed_by", "_queue", "_staged"),
-        *("_as_data", "_updated", "adapter", "context", "operands", "plan"),
+        *("_as_data", "_first_of_kind", "_updated", "adapter", "context", "operands", "plan"),
     )
 
     def __init__(
@@ -54,6 +54,7 @@ class Call:
         #: After `run`, also the outputs.
         self.operands: Operands = {}
         self._arguments: dict[str, ArrayLike] = {}
+        self._first_of_kind: dict[Adapter, ArrayLike] = {}
         self._inputs: dict[str, Storage] = {}
         self._outputs: dict[str, Storage] = {}
         self._staged: list[tuple[Operand, OnHost]] = []
@@ -85,9 +86,10 @@ class Call:
         adapter = adapter_of(x)
         to[name] = storage = (adapter.read if to is self._inputs else adapter.write)(x, name)
         self._arguments[name] = x
-        if not (self._as_data and to is self._inputs):
-            adapter.refuse_gradient(x, name)
+        self._first_of_kind.setdefault(adapter, x)
         if adapter.on_host or adapter.needs_wait:
+            if not (self._as_data and to is self._inputs):
+                adapter.refuse_gradient(x, name)
             refuse_foreign(x, name)
         if isinstance(storage, OnHost):
             return adapter
@@ -187,8 +189,8 @@ class Call:
         if self.adapter.on_host:
             refuse_if_recording("a result on the host", "pass device arrays")
             return self.adapter.new_on_host(output.shape, output.dtype)
-        first = next(x for x in self._arguments.values() if adapter_of(x) is self.adapter)
-        return self.adapter.new_beside(first, self._queue, output.shape, output.dtype)
+        first = self._first_of_kind[self.adapter]
+        return self.adapter.new_beside(first, self.context, output.shape, output.dtype)
 
 
 def result_of(

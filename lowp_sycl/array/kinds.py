@@ -15,7 +15,7 @@ from lowp_sycl.errors import LowpMemoryError, LowpTypeError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Shape, new_operand, refuse_if_recording
 from lowp_sycl.runtime import interop, recycling
-from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
 
 ArrayLike = Any
@@ -85,12 +85,11 @@ class Adapter(abc.ABC):
         return "device"
 
     def new_beside(
-        self, x: ArrayLike, queue: Any, shape: Shape, dtype: DType
+        self, x: ArrayLike, context: Context, shape: Shape, dtype: DType
     ) -> tuple[ArrayLike, Storage]:
         """An uninitialized array on the queue of `x`, and its storage. As in dpnp, it is in the
         same sort of USM memory."""
-        usm_type = self.usm_type(x)
-        storage = OnDevice(new_operand(context_of(queue), shape, dtype, usm_type), queue)
+        storage = OnDevice(new_operand(context, shape, dtype, self.usm_type(x)), context.queue)
         return self.make(storage), storage
 
     def bitcast(self, x: ArrayLike, storage: Storage, dtype: DType) -> ArrayLike:
@@ -158,7 +157,7 @@ class DpnpAdapter(Adapter):
         return OnDevice.of(array, BY_NUMPY.get(array.dtype) or resolve(array.dtype, name))
 
     def usm_type(self, x: ArrayLike) -> str:
-        return str(x.usm_type)
+        return interop.usm_type(x if isinstance(x, dpnp.usm_ndarray) else x.get_array())
 
     @classmethod
     def holds(cls, dtype: DType, queue: Any) -> bool:

@@ -226,10 +226,10 @@ class XpuTensorAdapter(TensorAdapter):
         return storage
 
     def new_beside(
-        self, x: ArrayLike, queue: Any, shape: Shape, dtype: DType
+        self, x: ArrayLike, context: Context, shape: Shape, dtype: DType
     ) -> tuple[ArrayLike, Storage]:
         if dtype not in _library().theirs:
-            return super().new_beside(x, queue, shape, dtype)
+            return super().new_beside(x, context, shape, dtype)
         result = _empty(shape, dtype, x.device)
         return result, self.read(result, "out")
 

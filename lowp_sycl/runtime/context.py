@@ -132,7 +132,7 @@ class Context:
         return "f32" if dtype is FLOAT32 else "bf16" if dtype is BFLOAT16 else "byte"
 
     def allocate(self, nbytes: int, usm_type: str = "device") -> Any:
-        """Uninitialized USM memory, aligned to 64 bytes."""
+        """Uninitialized USM memory. Drivers align it to 64 bytes at least."""
         limit = self.caps.max_allocation_bytes
         if nbytes > limit:
             raise LowpMemoryError(
@@ -141,7 +141,7 @@ class Context:
             )
         for is_last_try in False, True:
             try:
-                memory = _MEMORY[usm_type](max(nbytes, 1), alignment=64, queue=self.queue)
+                memory = _MEMORY[usm_type](max(nbytes, 1), queue=self.queue)
                 break
             except dpctl.memory.USMAllocationError:
                 if is_last_try:

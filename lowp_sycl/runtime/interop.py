@@ -67,6 +67,16 @@ _OrderKeeper: Any = importlib.import_module("dpctl.utils._seq_order_keeper")._Or
 order_manager: Callable[[dpctl.SyclQueue], Any] = dpctl.utils.SequentialOrderManager.__getitem__
 
 
+def usm_type(array: Any) -> str:
+    """Of a usm_ndarray. Its own attribute asks the driver."""
+    return type(array.usm_data).__name__.removeprefix("MemoryUSM").lower()
+
+
+def order_of(queue: dpctl.SyclQueue) -> Any:
+    """The compiled object inside that manager. It can be told of a kernel that has no host task."""
+    return order_manager(queue)._state
+
+
 @functools.cache
 def watch_dpnp(on_launch: Callable[[Any], None], on_read: Callable[[Any], None]) -> None:
     """From now on, dpnp calls these with its queue before it launches a kernel of its own, and

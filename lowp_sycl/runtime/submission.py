@@ -31,8 +31,9 @@ from lowp_sycl.runtime import interop, process
 MAX_LAUNCHES = 32
 MAX_BYTES = 1 << 29
 
-#: Its event, its queue, what it keeps alive, its serial number, and a running total of bytes.
-Launch = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int]
+#: Its event, its queue, what it keeps alive, its serial number, a running total of bytes, and the
+#: order of dpnp's that was told of it.
+Launch = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int, object]
 Events = list[dpctl.SyclEvent]
 
 #: The Recording that notes this thread's launches, if there is one.
@@ -99,25 +100,26 @@ def submit(
     """`start(earlier)` gives an iterator that runs no Python. Asked for its one item, it submits
     work that follows those events, and gives the work's event on `queue`. `keep` is held for that
     work, and counts as `nbytes`."""
-    # What has ended need not be waited for, and each event that a launch follows costs time.
     release()
     try:
         with _lock:
             process.enter()
-            manager = interop.order_manager(queue)
-            earlier = manager.submitted_events
+            order = interop.order_of(queue)
+            earlier = order.get_submitted_events()
             for launch in reversed(in_flight):
                 if launch[1] is queue or launch[1] == queue:
-                    earlier.append(launch[0])
+                    # Another thread may have an order of its own.
+                    if launch[5] is not order:
+                        earlier.append(launch[0])
                     break
             total_bytes = nbytes + (in_flight[-1][4] if in_flight else 0)
             # The kernel is submitted from inside `extend`, so no interrupt can come between its
             # start and the record that holds its memory.
-            event = start(earlier)
-            in_flight.extend(zip(event, (queue,), (keep,), _serial_numbers, (total_bytes,)))  # noqa: B905
+            fields = (queue,), (keep,), _serial_numbers, (total_bytes,), (order,)
+            in_flight.extend(zip(start(earlier), *fields))  # noqa: B905
             launch = in_flight[-1]
             is_crowded = len(in_flight) > MAX_LAUNCHES or total_bytes - in_flight[0][4] > MAX_BYTES
-            manager.add_event_pair(launch[0], launch[0])
+            order.add_to_submitted_events(launch[0])
     except Exception:
         # dpnp may not have been told of the kernel.
         if not process.forked:
@@ -145,7 +147,7 @@ def _retire(newest: Launch, max_launches: float, max_bytes: float) -> None:
             oldest = in_flight[0]
         except IndexError:
             return
-        event, _, _, serial_number, total_bytes = oldest
+        event, _, _, serial_number, total_bytes, _ = oldest
         if serial_number > newest[3]:
             return
         failed = None
