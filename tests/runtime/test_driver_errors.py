@@ -58,7 +58,10 @@ def test_a_copy_that_the_driver_refuses_is_a_device_error():
 @pytest.mark.parametrize("word", [0, 7, 16, 1 << 20, (1 << 32) - 2])
 @pytest.mark.parametrize("name", ["q8_0", "q4_k", "int8", "nvfp4"])
 def test_any_finding_that_a_device_returns_is_an_error_of_ours(monkeypatch, name, word):
-    monkeypatch.setattr(faults, "download", lambda *_: np.full(4, word, "u4"))
+    def download(context, x, real=faults.download):
+        return np.full(4, word, "u4") if x.dtype.name == "uint32" else real(context, x)
+
+    monkeypatch.setattr(faults, "download", download)
     with pytest.raises(lp.LowpError) as caught:
         lp.quantize(np.ones((8, 256), "f4"), name)
     assert str(caught.value)
