@@ -20,8 +20,11 @@ import lowp_sycl, dpctl, dpctl.memory, dpctl.program, numpy as np
 queue, found = dpctl.SyclQueue("opencl:gpu"), {{}}
 for path in pathlib.Path(sys.argv[1]).glob("*.spv"):
     name = path.stem.removesuffix("_gpu")
-    program = dpctl.program.create_program_from_spirv(queue, path.read_bytes())
-    kernel = program.get_sycl_kernel("__sycl_kernel_" + path.stem)
+    try:
+        program = dpctl.program.create_program_from_spirv(queue, path.read_bytes())
+        kernel = program.get_sycl_kernel("__sycl_kernel_" + path.stem)
+    except dpctl.program.SyclProgramCompilationError:
+        kernel = None
     for argument in ({OTHER},) if name == "packed_products" else (1, 0):
         memory = dpctl.memory.MemoryUSMDevice({WORDS.nbytes}, queue=queue)
         memory.copy_from_host(np.uint32({WORDS.tolist()}).view("u1"))
