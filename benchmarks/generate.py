@@ -1,7 +1,8 @@
 """Tokens a second of examples/generate.py beside llama-bench, on a synthetic Q4_K model.
 
 The model has the shape of TinyLlama, 1.1 billion weights, and its blocks are random. It is written
-to a temporary folder. For a fair peer, compile llama.cpp for this processor.
+to a temporary folder. For a fair peer, compile llama.cpp for this processor. Under
+`tools/emulate.py --idle` no kernel executes, so a token's time is the host's alone.
 """
 
 from __future__ import annotations
@@ -72,19 +73,24 @@ def write_model(path: Path, size: str) -> None:
     writer.close()
 
 
-def our_rate(path: Path, tokens: int) -> float:
-    """From an empty cache, as in llama-bench. The first two tokens build the kernels."""
-    steps = runpy.run_path(str(EXAMPLE))["Llama"](lp.load_gguf(path), tokens + 2).generate([1])
+def our_rate(path: Path, tokens: int, is_prompt: bool) -> float:
+    """From an empty cache, as in llama-bench, after two tokens or a prompt to build the kernels."""
+    llama, tensors = runpy.run_path(str(EXAMPLE))["Llama"], lp.load_gguf(path)
+    prompt = [1] * (tokens if is_prompt else 1)
+    steps = llama(tensors, tokens + 2).generate(prompt)
     next(steps)
     next(steps)
+    if is_prompt:
+        steps = llama(tensors, tokens).generate(prompt)
     start = time.perf_counter()
-    for _ in range(tokens):
+    for _ in range(1 if is_prompt else tokens):
         next(steps)
     return tokens / (time.perf_counter() - start)
 
 
-def their_rate(folder: Path, path: Path, tokens: int) -> float:
-    flags = "-m", path, "-p", 0, "-n", tokens, "-r", 1, "-t", CORES, "-o", "json"
+def their_rate(folder: Path, path: Path, tokens: int, is_prompt: bool) -> float:
+    read, made = (tokens, 0) if is_prompt else (0, tokens)
+    flags = "-m", path, "-p", read, "-n", made, "-r", 1, "-t", CORES, "-o", "json"
     output = subprocess.check_output([folder / "llama-bench", *map(str, flags)])
     return float(json.loads(output)[0]["avg_ts"])
 
@@ -94,6 +100,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="where llama-bench is")
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--prompt", action="store_true", help="read the tokens as a prompt")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.llama_cpp and not (arguments.llama_cpp / "llama-bench").is_file():
@@ -102,14 +109,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(path := Path(folder, "synthetic-q4_k.gguf"), arguments.size)
         for _ in range(arguments.rounds):
-            ours.append(our_rate(path, arguments.tokens))
+            work = path, arguments.tokens, arguments.prompt
+            ours.append(our_rate(*work))
             if arguments.llama_cpp:
-                theirs.append(their_rate(arguments.llama_cpp, path, arguments.tokens))
+                theirs.append(their_rate(arguments.llama_cpp, *work))
     rate = statistics.median(ours)
     print(f"{lp.capabilities().name}, {CORES} cores: {rate:.1f} tokens a second")
     if theirs:
-        peer = statistics.median(theirs)
-        print(f"llama.cpp: {peer:.1f} tokens a second {verdict(rate / peer, 'llama.cpp', 0.6)}")
+        peer, target = statistics.median(theirs), None if arguments.prompt else 0.6
+        print(f"llama.cpp: {peer:.1f} tokens a second {verdict(rate / peer, 'llama.cpp', target)}")
     else:
         print("For a comparison, name the folder of llama-bench with --llama-cpp")
 
