@@ -91,7 +91,8 @@ def save(writer: gguf.GGUFWriter) -> None:
 def seconds(program: list[str | Path], source: Path, output: Path, *rest: str) -> float:
     output.unlink(missing_ok=True)
     start = time.perf_counter()
-    subprocess.run([*program, source, output, *rest], cwd=ROOT, check=True, capture_output=True)
+    command = [*program, source, output, *rest]
+    subprocess.run(command, cwd=source.parent, check=True, capture_output=True)
     return time.perf_counter() - start
 
 
@@ -110,7 +111,8 @@ def main() -> None:
         write_imatrix(matrix, source)
         for row in filter(options.wants, ROWS):
             name, weighted, target = ROWS[row]
-            flags = ["--imatrix", matrix] if weighted else ["--pure"]
+            # llama-quantize writes the matrix's path into its file, and we write only its name.
+            flags = ["--imatrix", matrix.name] if weighted else ["--pure"]
             command = [sys.executable, "-m", "lowp_sycl", "quantize", *flags]
             peer = [prefix / "bin" / "llama-quantize", *flags]
             # The first of these brings the libraries into the page cache.

@@ -149,10 +149,10 @@ class Context:
                         f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
                     ) from None
                 release_memory()
-        if nbytes >= 2 * _HUGE_PAGE_BYTES and self.caps.device_type == "cpu":
+        if nbytes >= _HUGE_PAGE_BYTES and self.caps.device_type == "cpu":
             # Faulting fresh memory in by 4 KiB pages costs several times the kernel.
-            start = -(-interop.address_of(memory) // mmap.PAGESIZE) * mmap.PAGESIZE
-            _madvise(start, nbytes - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+            into_page = interop.address_of(memory) % mmap.PAGESIZE
+            _madvise(interop.address_of(memory) - into_page, into_page + nbytes, mmap.MADV_HUGEPAGE)
         return memory
 
     def kernel(self, name: str) -> modules.Kernel:

@@ -3,6 +3,9 @@
 The operating system clears it page by page, which takes longer than a kernel that fills it, and
 allocating even a tiny block of USM memory takes as long as a launch. Nothing here has a lock: each
 change is one operation on a list or a deque, which neither a thread nor an interrupt can split.
+
+Results on a device are not recycled. dpnp's kernels take the GIL to let go of memory that an owner
+object holds, and that can deadlock with oneMKL.
 """
 
 from __future__ import annotations
