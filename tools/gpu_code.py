@@ -106,9 +106,10 @@ def ocloc_for(device: str) -> list[str]:
 
 def assembly(module: Module, device: str) -> tuple[str, int]:
     """The text of the module's listing, and its SIMD width."""
-    exact_division, wide_addresses = BUILD_OPTIONS["opencl"]
+    exact_division, wide_addresses, more_registers = BUILD_OPTIONS["opencl"]
     options = [exact_division] * module.exact_division
     options += [wide_addresses] * (device in LARGE_ALLOCATIONS)
+    options += [more_registers] * (device == "pvc")
     command = [*ocloc_for(device), "compile", "-spirv_input", "-file", str(module.path)]
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(

@@ -64,7 +64,7 @@ def _cache(
     kinds = ENUMS["CacheKind"]
     if layout is None:
         x = plan.input(name)
-        family = None if x.dtype in VALUE_TYPES else "scaled"
+        family = None if x.dtype in VALUE_TYPES else "byte"
         if family and beside not in (None, family):
             given, x, family = x, plan.temporary(x.shape, FLOAT32), None
             cast(plan, x, given)

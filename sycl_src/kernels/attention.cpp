@@ -12,7 +12,8 @@ namespace {
 using WithHalf = Cache<OneOf<Half, BFloat16, Float32>>;
 using WithoutHalf = Cache<AnyValue>;
 using WithGgml = Cache<AnyValue, CacheKind::ggml>;
-using WithScaled = Cache<OneOf<Byte, Float32, SoftHalf, BFloat16>, CacheKind::scaled>;
+using WithBytes = Cache<OneOf<Byte, Float32, SoftHalf, BFloat16>>;
+using WithScaled = Cache<AnyValue, CacheKind::scaled>;
 
 } // namespace
 
@@ -38,6 +39,7 @@ using WithScaled = Cache<OneOf<Byte, Float32, SoftHalf, BFloat16>, CacheKind::sc
 LOWP_FOR_SHAPES(ATTENTION, f16, WithHalf)
 LOWP_FOR_SHAPES(ATTENTION, soft16, WithoutHalf)
 LOWP_FOR_SHAPES(ATTENTION, ggml, WithGgml)
+LOWP_FOR_SHAPES(ATTENTION, byte, WithBytes)
 LOWP_FOR_SHAPES(ATTENTION, scaled, WithScaled)
 
 LOWP_KERNEL_cpu(attention_combine)(RESULT_ARGUMENTS, u32 rows) {

@@ -154,6 +154,18 @@ def test_max_has_no_such_limit_and_its_compiler_is_told(dumping):
     run_as("max", script, **dumping)
 
 
+@pytest.mark.parametrize(("gpu", "registers"), [("max", 256), ("arc", 128)])
+def test_only_max_gives_a_product_twice_the_registers(dumping, gpu, registers):
+    script = """
+        context_for().kernel("linear_q5_0_gpu")
+        listings = pathlib.Path(os.environ["IGC_DumpToCustomDir"]).glob("*_entry_*.asm")
+        texts = [path.read_text() for path in sorted(listings, key=os.path.getmtime)]
+        last = [text for text in texts if "linear_q5_0_gpu" in text[:200]][-1]
+        print(re.search("numGRF=([0-9]+)", last)[1], "spill size" in last)
+    """
+    assert run_as(gpu, script, **dumping).split() == [str(registers), "False"]
+
+
 def test_two_opencl_gpus_never_share_a_context(dumping):
     script = """
         shared = dpnp.empty(4, dtype="f4", device="opencl:gpu:1")

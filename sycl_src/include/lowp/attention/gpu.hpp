@@ -16,11 +16,22 @@ class GpuTask {
   using ByRow = Lanes<float, R>;
   using F = Lanes<float, N>;
 
+  struct Coding {
+    u32 element;
+    u32 options;
+  };
+
   struct alignas(16) Local {
     /// The queries, a column at a time. At the end, each item's sums of values for one row.
     float numbers[R * kMaxHeadSize];
     float weights[R * kMaxTeamGroup];
     TeamSlots slots;
+    // These two are read again for each tile. Intel's compiler would otherwise work out every
+    // format's addresses and constants ahead of the loop over tiles, and spill them.
+    /// Each item's first column of the values.
+    u32 columns[kMaxTeamGroup];
+    /// Of the keys, and of the values.
+    Coding codings[2];
   };
   static_assert(R * kMaxHeadSize >= N * kMaxTeamGroup && kMaxHeadSize % N == 0);
 
@@ -30,16 +41,27 @@ public:
         spans_(problem.task_columns / N) {}
 
   template <class Cache> LOWP_INLINE void run(const Cache& keys, const Cache& values) {
+    local_.columns[local_id()] = task_.columns.first + (local_id() & (spans_ - 1)) * N;
+    if (local_id() == 0) {
+      local_.codings[0] = {keys.element, keys.options};
+      local_.codings[1] = {values.element, values.options};
+    }
     load_queries();
 #pragma nounroll
     for (u32 first = task_.keys.first; first < task_.keys.end; first += group_items()) {
-      weigh(scores(keys, first + local_id()));
-      add_values(values, first);
+      weigh(scores(with(keys, local_.codings[0]), first + local_id()));
+      add_values(with(values, local_.codings[1]), first);
     }
     unrolled<R>([&](u32 r) LOWP_LAMBDA { finish(r); });
   }
 
 private:
+  template <class Cache> LOWP_INLINE static Cache with(Cache cache, Coding coding) {
+    cache.element = coding.element;
+    cache.options = coding.options;
+    return cache;
+  }
+
   LOWP_INLINE static auto span_of(u32 key, u32 column, u32 end) {
     return Span<N, Access::checked>{key, column, static_cast<int>(lowp::min(end - column, N))};
   }
@@ -55,14 +77,13 @@ private:
 
   template <class Cache> LOWP_INLINE ByRow scores(const Cache& keys, u32 key) const {
     ByRow found(-kInfinity);
-    if (key >= task_.keys.end) {
-      return found;
-    }
+    // An item past the last key reads that one, so that all items go the same way.
+    const u32 read_key = lowp::min(key, task_.keys.end - 1);
     ByRow products(0);
     keys.with_reader(task_, [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
       for (u32 column = 0; column < problem_.key_size; column += N) {
-        const F some = read(span_of(key, column, problem_.key_size));
+        const F some = read(span_of(read_key, column, problem_.key_size));
         ByRow part(0);
         unrolled<N>([&](u32 k) LOWP_LAMBDA {
           part = lowp::fma(load<R>(local_.numbers + (column + k) * R), some[k], part);
@@ -71,7 +92,8 @@ private:
       }
     });
     unrolled<R>([&](u32 r) LOWP_LAMBDA {
-      if (const Place at = problem_.place(task_, r); key < problem_.seen(task_, at)) {
+      const Place at = problem_.place(task_, r);
+      if (key < lowp::min(task_.keys.end, problem_.seen(task_, at))) {
         found[r] = problem_.scores(at, linear::element(0, key), float{products[r]});
       }
     });
@@ -94,7 +116,7 @@ private:
   }
 
   template <class Cache> LOWP_INLINE void add_values(const Cache& values, u32 first) {
-    const u32 column = task_.columns.first + (local_id() & (spans_ - 1)) * N;
+    const u32 column = local_.columns[local_id()];
     const u32 count =
         column < task_.columns.end ? lowp::min(task_.keys.end - first, group_items()) : 0;
     values.with_reader(task_, [&](auto read) LOWP_LAMBDA {
@@ -135,7 +157,8 @@ private:
   u32 spans_; ///< the items that share a key's values: a power of two
   ByRow tops_ = -kInfinity;
   ByRow weight_sums_ = 0; ///< of this item's own keys
-  F sums_[R] = {};
+  /// Named one by one, since a loop over them would keep this whole object in memory.
+  F sums_[R] = {F(0), F(0), F(0), F(0)};
 };
 
 template <class Cache>

@@ -90,6 +90,7 @@ template <class Codec, class U> LOWP_INLINE U last_nibbles(const u8* block, U su
 
 /// A step is d * (2 * scale + 1) / Codec::kDivisor, where the codec has scale(block, sub). Every
 /// product is exact, so their order is free.
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): a codec has only static members.
 template <class Codec> struct Gridded : HalfScales<0> {
   template <class U>
   LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* block, Scales<float> s,

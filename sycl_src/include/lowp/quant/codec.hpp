@@ -50,7 +50,7 @@ private:
 /// For formats of 8 bits or fewer.
 class FloatCodec {
 public:
-  constexpr explicit FloatCodec(Format f)
+  LOWP_INLINE constexpr explicit FloatCodec(Format f)
       : converter_(f), rounder_(f, true), word_rounder_(f, true), nan_code_(f.nan_code()),
         largest_(converter_.widen(f.max_code())) {}
 
