@@ -29,6 +29,7 @@ from gpu_budget import JUDGED_DEVICES, bound_for, instructions_per_byte
 from gpu_listing import Listing, parse
 from unavailable import Unavailable, announce, exit_status
 
+from lowp_sycl.runtime import max_gpu
 from lowp_sycl.runtime.modules import BUILD_OPTIONS, Module, manifest
 
 #: ocloc's names for Iris Xe, Arc A and Max, which the installed ocloc compiles for.
@@ -106,12 +107,16 @@ def ocloc_for(device: str) -> list[str]:
 
 def assembly(module: Module, device: str) -> tuple[str, int]:
     """The text of the module's listing, and its SIMD width."""
-    exact_division, wide_addresses, more_registers = BUILD_OPTIONS["opencl"]
+    exact_division, wide_addresses = BUILD_OPTIONS["opencl"]
     options = [exact_division] * module.exact_division
     options += [wide_addresses] * (device in LARGE_ALLOCATIONS)
-    options += [more_registers] * (device == "pvc")
-    command = [*ocloc_for(device), "compile", "-spirv_input", "-file", str(module.path)]
+    spirv = module.path.read_bytes()
+    if device == "pvc":
+        spirv, option = max_gpu.fitted(module.name, spirv, "opencl")
+        options.append(option)
+    command = [*ocloc_for(device), "compile", "-spirv_input", "-file", module.path.name]
     with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, module.path.name).write_bytes(spirv)
         done = subprocess.run(
             [*command, "-device", device, "-options", " ".join(options)],
             cwd=scratch,

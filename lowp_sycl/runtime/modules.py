@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import dpctl.program
 
 from lowp_sycl._files import built_dir
 from lowp_sycl.errors import DeviceError, UnsupportedError
-from lowp_sycl.runtime import process
+from lowp_sycl.runtime import max_gpu, process
 from lowp_sycl.runtime.probe import Capabilities, probe
 
 #: The ctypes type for each letter of a manifest's `arguments`; None for a buffer. A kernel gets
@@ -25,18 +24,15 @@ SCALARS = {"b": None, "i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_fl
 #: What was built or computed for a SYCL context is kept for this many of them. Most processes have
 #: one for each platform.
 MAX_SYCL_CONTEXTS = 16
-#: For each backend, how to ask for exact division, for addressing past 4 GiB, and for twice the
-#: registers wherever the compiler finds that a kernel needs them.
+#: For each backend, how to ask for exact division, and for addressing past 4 GiB.
 BUILD_OPTIONS = {
     "opencl": (
         "-cl-fp32-correctly-rounded-divide-sqrt",
         "-cl-intel-greater-than-4GB-buffer-required",
-        "-cl-intel-enable-auto-large-GRF-mode",
     ),
     "level_zero": (
         "-ze-fp32-correctly-rounded-divide-sqrt",
         "-ze-opt-greater-than-4GB-buffer-required",
-        "-ze-intel-enable-auto-large-GRF-mode",
     ),
 }
 
@@ -75,14 +71,10 @@ def reach_bytes(caps: Capabilities) -> int | None:
 
 
 def build_options(module: Module, caps: Capabilities) -> str:
-    exact_division, wide_addresses, more_registers = BUILD_OPTIONS[caps.backend]
+    exact_division, wide_addresses = BUILD_OPTIONS[caps.backend]
     options = [exact_division] if module.exact_division else []
     if _is_intel_gpu(caps) and reach_bytes(caps) is None:
         options.append(wide_addresses)
-    # For Max the compiler puts 32 items in a thread even where they spill. Older drivers name it
-    # by its device id.
-    if _is_intel_gpu(caps) and re.search(r"GPU Max|\[0x0bd", caps.name):
-        options.append(more_registers)
     return " ".join(options)
 
 
@@ -116,6 +108,9 @@ class Kernel:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
         self.name = module.name
         spirv, options = module.path.read_bytes(), build_options(module, caps)
+        if max_gpu.is_max(caps):
+            spirv, option = max_gpu.fitted(module.name, spirv, caps.backend)
+            options += f" {option}"
         try:
             program = dpctl.program.create_program_from_spirv(queue, spirv, options)
         except dpctl.program.SyclProgramCompilationError:

@@ -154,16 +154,18 @@ def test_max_has_no_such_limit_and_its_compiler_is_told(dumping):
     run_as("max", script, **dumping)
 
 
-@pytest.mark.parametrize(("gpu", "registers"), [("max", 256), ("arc", 128)])
-def test_only_max_gives_a_product_twice_the_registers(dumping, gpu, registers):
-    script = """
-        context_for().kernel("linear_q5_0_gpu")
+@pytest.mark.parametrize(
+    ("module", "items", "registers"), [("linear_q5_k_gpu", 16, 256), ("attention_f16_gpu", 32, 256)]
+)
+def test_max_is_given_what_keeps_a_kernel_from_spilling(dumping, module, items, registers):
+    script = f"""
+        context_for().kernel("{module}")
         listings = pathlib.Path(os.environ["IGC_DumpToCustomDir"]).glob("*_entry_*.asm")
-        texts = [path.read_text() for path in sorted(listings, key=os.path.getmtime)]
-        last = [text for text in texts if "linear_q5_0_gpu" in text[:200]][-1]
-        print(re.search("numGRF=([0-9]+)", last)[1], "spill size" in last)
+        last = max((p for p in listings if "{module}" in p.read_text()[:200]), key=os.path.getmtime)
+        assert "_simd{items}_" in last.name
+        assert "numGRF={registers}" in last.read_text() and "spill size" not in last.read_text()
     """
-    assert run_as(gpu, script, **dumping).split() == [str(registers), "False"]
+    run_as("max", script, **dumping)
 
 
 def test_two_opencl_gpus_never_share_a_context(dumping):

@@ -19,29 +19,28 @@ public:
   using Stat = float;
   struct Shared {
     TeamSlots slots;
-    /// The number of the last call of `any` whose condition held.
-    u32 vote;
+    /// The number of the last call of `any` whose condition held. The calls take these in turn, so
+    /// the next one's barrier lies between a read and the next write.
+    u32 votes[2];
   };
 
   LOWP_INLINE TeamRow(Target<Element> out, u32 columns, u32 team, bool writes, Shared* shared)
       : out_(out), columns_(columns), team_(team), writes_(writes), shared_(shared) {
     // A fold, with its barriers, comes before the first vote.
     if (local_id() == 0) {
-      shared->vote = 0;
+      store(shared->votes, Lanes<u32, 2>(0));
     }
   }
 
   LOWP_INLINE float length() const { return static_cast<float>(columns_); }
 
   LOWP_INLINE bool any(bool condition) {
-    ++votes_;
+    u32& vote = shared_->votes[++votes_ % 2];
     if (condition) {
-      shared_->vote = votes_;
+      vote = votes_;
     }
     barrier();
-    const bool result = shared_->vote == votes_;
-    barrier();
-    return result;
+    return vote == votes_;
   }
 
   /// Folds a number of each member.

@@ -1,0 +1,40 @@
+"""What keeps kernels in their registers on Intel's Data Center GPU Max.
+
+Its compiler puts 32 items in a thread even where they spill. So any kernel may take twice the
+registers, where the compiler finds that it needs them. The products always do, and also ask for 16
+items in a thread. That is added as they are loaded, since other devices may lack that width.
+"""
+
+from __future__ import annotations
+
+import re
+from array import array
+
+from lowp_sycl.runtime.probe import Capabilities
+
+_PRODUCTS = "linear_", "self_check_packed"
+#: SPIR-V's numbers for three opcodes, an execution mode, and the capability that this needs.
+_ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY, _SUBGROUP_SIZE, _SUBGROUP_DISPATCH = 15, 16, 17, 35, 58
+_HEADER_WORDS = 5
+
+
+def is_max(caps: Capabilities) -> bool:
+    """Older drivers name it by its device id."""
+    return "Intel" in caps.vendor and bool(re.search(r"GPU Max|\[0x0bd", caps.name))
+
+
+def fitted(name: str, spirv: bytes, backend: str) -> tuple[bytes, str]:
+    """The code to load for the module `name`, and one more option to build it with."""
+    prefix = "-cl" if backend == "opencl" else "-ze"
+    if not name.startswith(_PRODUCTS):
+        return spirv, f"{prefix}-intel-enable-auto-large-GRF-mode"
+    words, place = array("I", spirv), _HEADER_WORDS
+    modes = array("I")
+    # An instruction's first word holds its length and its opcode. Modes follow the entry points.
+    while (opcode := words[place] & 0xFFFF) == _ENTRY_POINT or not modes:
+        if opcode == _ENTRY_POINT:
+            modes.extend([4 << 16 | _EXECUTION_MODE, words[place + 2], _SUBGROUP_SIZE, 16])
+        place += words[place] >> 16
+    words[place:place] = modes
+    words[_HEADER_WORDS:_HEADER_WORDS] = array("I", [2 << 16 | _CAPABILITY, _SUBGROUP_DISPATCH])
+    return words.tobytes(), f"{prefix}-intel-256-GRF-per-thread"
