@@ -29,12 +29,11 @@ def fitted(name: str, spirv: bytes, backend: str) -> tuple[bytes, str]:
     if not name.startswith(_PRODUCTS):
         return spirv, f"{prefix}-intel-enable-auto-large-GRF-mode"
     words, place = array("I", spirv), _HEADER_WORDS
-    modes = array("I")
-    # An instruction's first word holds its length and its opcode. Modes follow the entry points.
-    while (opcode := words[place] & 0xFFFF) == _ENTRY_POINT or not modes:
-        if opcode == _ENTRY_POINT:
-            modes.extend([4 << 16 | _EXECUTION_MODE, words[place + 2], _SUBGROUP_SIZE, 16])
+    # An instruction's first word holds its length and its opcode. A module has one entry point,
+    # and its modes follow that.
+    while words[place] & 0xFFFF != _ENTRY_POINT:
         place += words[place] >> 16
-    words[place:place] = modes
+    entry, after = words[place + 2], place + (words[place] >> 16)
+    words[after:after] = array("I", [4 << 16 | _EXECUTION_MODE, entry, _SUBGROUP_SIZE, 16])
     words[_HEADER_WORDS:_HEADER_WORDS] = array("I", [2 << 16 | _CAPABILITY, _SUBGROUP_DISPATCH])
     return words.tobytes(), f"{prefix}-intel-256-GRF-per-thread"

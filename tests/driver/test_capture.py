@@ -154,16 +154,14 @@ def test_max_has_no_such_limit_and_its_compiler_is_told(dumping):
     run_as("max", script, **dumping)
 
 
-@pytest.mark.parametrize(
-    ("module", "items", "registers"), [("linear_q5_k_gpu", 16, 256), ("attention_f16_gpu", 32, 256)]
-)
-def test_max_is_given_what_keeps_a_kernel_from_spilling(dumping, module, items, registers):
+@pytest.mark.parametrize(("module", "items"), [("linear_q5_k_gpu", 16), ("attention_f16_gpu", 32)])
+def test_max_is_given_what_keeps_a_kernel_from_spilling(dumping, module, items):
     script = f"""
         context_for().kernel("{module}")
         listings = pathlib.Path(os.environ["IGC_DumpToCustomDir"]).glob("*_entry_*.asm")
         last = max((p for p in listings if "{module}" in p.read_text()[:200]), key=os.path.getmtime)
         assert "_simd{items}_" in last.name
-        assert "numGRF={registers}" in last.read_text() and "spill size" not in last.read_text()
+        assert "numGRF=256" in last.read_text() and "spill size" not in last.read_text()
     """
     run_as("max", script, **dumping)
 

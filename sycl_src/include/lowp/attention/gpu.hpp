@@ -77,13 +77,14 @@ private:
 
   template <class Cache> LOWP_INLINE ByRow scores(const Cache& keys, u32 key) const {
     ByRow found(-kInfinity);
-    // An item past the last key reads that one, so that all items go the same way.
-    const u32 read_key = lowp::min(key, task_.keys.end - 1);
+    if (key >= task_.keys.end) {
+      return found;
+    }
     ByRow products(0);
     keys.with_reader(task_, [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
       for (u32 column = 0; column < problem_.key_size; column += N) {
-        const F some = read(span_of(read_key, column, problem_.key_size));
+        const F some = read(span_of(key, column, problem_.key_size));
         ByRow part(0);
         unrolled<N>([&](u32 k) LOWP_LAMBDA {
           part = lowp::fma(load<R>(local_.numbers + (column + k) * R), some[k], part);
@@ -92,8 +93,7 @@ private:
       }
     });
     unrolled<R>([&](u32 r) LOWP_LAMBDA {
-      const Place at = problem_.place(task_, r);
-      if (key < lowp::min(task_.keys.end, problem_.seen(task_, at))) {
+      if (const Place at = problem_.place(task_, r); key < problem_.seen(task_, at)) {
         found[r] = problem_.scores(at, linear::element(0, key), float{products[r]});
       }
     });
