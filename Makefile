@@ -8,7 +8,7 @@ RIG_SOURCES := $(shell find tools/rig -name '*.cpp' -o -name '*.hpp')
 # An editable install that keeps its build folder, so that only changed kernels are compiled.
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/kernels --editable
 
-.PHONY: run test test-slow test-driver test-emulator test-packages nvidia-pack lint tidy gpu-code \
+.PHONY: run test test-slow test-sweep test-driver test-emulator test-packages nvidia-pack lint tidy gpu-code \
   ggml-hashes bench clean
 
 # With the gguf package, which holds the codebooks of iq1 to iq3.
@@ -21,6 +21,10 @@ test: $(VENV)/installed-test
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow
+
+# Every architecture of transformers that can be made small.
+test-sweep: $(VENV)/installed-test
+	$(BIN)/python -m pytest -m sweep tests/nn
 
 # Through Intel's GPU driver, with no GPU. It needs Debian's intel-opencl-icd.
 test-driver: $(VENV)/installed-test

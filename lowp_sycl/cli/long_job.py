@@ -14,10 +14,10 @@ from pathlib import Path
 from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf.imatrix import Imatrix, read_imatrix
-from lowp_sycl.models.gguf.mixtures import kind_of
 from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress
-from lowp_sycl.models.plan import Step, TypePlanner, fallbacks
 from lowp_sycl.models.read_ahead import reading_ahead
+from lowp_sycl.models.recipe import FileStep, Override, fallbacks
+from lowp_sycl.models.rules.mixtures import kind_of
 
 _REDRAW_SECONDS = 0.1
 _CLEAR_LINE = "\r\x1b[K"
@@ -40,15 +40,14 @@ def imatrix_of(arguments: argparse.Namespace, model: Model) -> Imatrix:
     return imatrix.selected(include, exclude)
 
 
-def inputs_of(planner: TypePlanner) -> list[Path]:
+def inputs_of(model: Model, imatrix: Imatrix) -> list[Path]:
     """The files that an output must not replace."""
-    imatrix = planner.imatrix.path
-    return [*planner.model.files, *([Path(imatrix)] if imatrix else [])]
+    return [*model.files, *([Path(imatrix.path)] if imatrix.path else [])]
 
 
-def importance_notices(planner: TypePlanner) -> list[str]:
+def importance_notices(imatrix: Imatrix, matrices: list[FileTensor]) -> list[str]:
     """This checks every entry, so it comes before anything is written."""
-    imatrix, matrices, notices = planner.imatrix, planner.roles.matrices, []
+    notices = []
     if zeros := imatrix.check(matrices):
         notices.append(
             f"importance that is all zero is taken as ones, as for an unused expert, in "
@@ -58,6 +57,11 @@ def importance_notices(planner: TypePlanner) -> list[str]:
     if imatrix.path and (without := [t for t in measurable if not imatrix.has(t)]):
         notices.append(f"no importance is used for {some_names(without)}")
     return notices
+
+
+def unused_overrides(overrides: Iterable[Override], steps: Iterable[FileStep]) -> list[str]:
+    used = {step.override for step in steps}
+    return [f"{o.option} applies to no tensor" for o in overrides if o not in used]
 
 
 def notice(text: str) -> None:
@@ -77,7 +81,7 @@ def some_names(tensors: list[FileTensor]) -> str:
     return for_terminal(tensors[0].name) + more
 
 
-def fallback_lines(steps: Iterable[Step]) -> Iterator[str]:
+def fallback_lines(steps: Iterable[FileStep]) -> Iterator[str]:
     for (wanted, got), tensors in fallbacks(steps).items():
         rows = ", ".join(map(str, sorted({tensor.row_size for tensor in tensors})))
         yield (

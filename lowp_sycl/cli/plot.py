@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from lowp_sycl._extras import require
 from lowp_sycl.cli.text import for_terminal
-from lowp_sycl.models.compare import Cost
+from lowp_sycl.models.sinks.measure import Cost
 
 #: Where a label is tried, nearest first: its distance from its point, in points, and a direction.
 _PLACES = list(itertools.product(range(7, 400, 11), (0, 180, 45, 135, -45, -135, 90, -90, 20, 160)))
@@ -19,7 +19,7 @@ _LONGEST_NAME = 40
 
 
 def _label(cost: Cost) -> str:
-    name = for_terminal(cost.candidate)[:_LONGEST_NAME]
+    name = for_terminal(cost.name)[:_LONGEST_NAME]
     return f"{name} ({cost.fallback_share:.0%} fallback)" if cost.fallback_share > 0.5 else name
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.file import SPLIT_KEYS
 from lowp_sycl.models.gguf.header import ALIGNMENT, Field
-from lowp_sycl.models.gguf.mixtures import OUTPUT, TOKEN_EMBEDDINGS
-from lowp_sycl.models.plan import Override
+from lowp_sycl.models.recipe import Override
+from lowp_sycl.models.rules.mixtures import OUTPUT, TOKEN_EMBEDDINGS
+from lowp_sycl.quant.spec import Spec
 
 MAX_RULE_FILE_BYTES = 1 << 20
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]{0,18})?)"
@@ -43,16 +45,24 @@ def size(text: str) -> int:
     return int(Fraction(found[1]) * _UNITS[found[2]])
 
 
-def _rule(text: str, where: str) -> Override:
+#: Reads a FORMAT, given the name of its argument. None stands for leaving a tensor as it is.
+SpecParser = Callable[[str, str], Spec | None]
+
+
+def gguf_type(text: str, argument: str) -> Spec:
+    return Spec(types.parse(text, argument))
+
+
+def _rule(text: str, where: str, parse: SpecParser) -> Override:
     option = f"{where} {text}"
     regex, _, name = text.rpartition("=")
     if not (regex and name):
         raise LowpValueError(f"{option} is not REGEX=FORMAT without spaces, such as attn_v=q8_0")
     # llama-quantize puts the pattern in lower case.
-    return Override(as_pattern(regex, option, re.IGNORECASE), types.parse(name, where), option)
+    return Override(as_pattern(regex, option, re.IGNORECASE), parse(name, where), option)
 
 
-def _rules_in(path: Path) -> list[Override]:
+def _rules_in(path: Path, parse: SpecParser) -> list[Override]:
     """White space parts the rules. A word that starts with # begins a comment."""
     with open(path, "rb") as file:
         content = file.read(MAX_RULE_FILE_BYTES + 1)
@@ -66,7 +76,7 @@ def _rules_in(path: Path) -> list[Override]:
     except UnicodeDecodeError as error:
         raise LowpValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
     rules = [
-        _rule(word, f"{path}, line {number}:")
+        _rule(word, f"{path}, line {number}:", parse)
         for number, line in enumerate(text.splitlines(), 1)
         for word in re.sub(r"(^|\s)#.*", "", line).split()
     ]
@@ -75,10 +85,14 @@ def _rules_in(path: Path) -> list[Override]:
     return rules
 
 
-def rules_of(arguments: argparse.Namespace) -> list[Override]:
+def rules_of(arguments: argparse.Namespace, parse: SpecParser) -> list[Override]:
     rules = []
     for given in arguments.rules:
-        rules += _rules_in(given) if isinstance(given, Path) else [_rule(given, "--tensor-type")]
+        rules += (
+            _rules_in(given, parse)
+            if isinstance(given, Path)
+            else [_rule(given, "--tensor-type", parse)]
+        )
     return rules
 
 
@@ -86,9 +100,7 @@ def overrides(arguments: argparse.Namespace, rules: list[Override], tied: bool) 
     """In llama-quantize's order of precedence."""
 
     def of_flag(flag: str, text: str | None, pattern: re.Pattern[str]) -> list[Override]:
-        return (
-            [] if text is None else [Override(pattern, types.parse(text, flag), f"{flag} {text}")]
-        )
+        return [] if text is None else [Override(pattern, gguf_type(text, flag), f"{flag} {text}")]
 
     embedding = of_flag("--token-embedding-type", arguments.token_embedding_type, TOKEN_EMBEDDINGS)
     head = TOKEN_EMBEDDINGS if tied else OUTPUT

@@ -26,6 +26,8 @@ _WEIGHTS = re.compile(
 class Companions:
     def __init__(self, model: Model) -> None:
         self._folder, self._model = model.path, model
+        #: The names of the matrices in its further files of weights.
+        self.matrices: list[str] = []
         found = [path for path in self._folder.iterdir() if self._is_companion(path)]
         for part in self._parts():
             found += (self._folder / part).rglob("*")
@@ -41,9 +43,12 @@ class Companions:
             return True
         # Further weights, such as a head that predicts several tokens, but no second copy.
         try:
-            return open_safetensors(path).tensors.keys().isdisjoint(self._model.tensors)
+            tensors = open_safetensors(path).tensors
         except LowpValueError:
             return True
+        if is_further := tensors.keys().isdisjoint(self._model.tensors):
+            self.matrices += [name for name, tensor in tensors.items() if tensor.is_matrix]
+        return is_further
 
     def _parts(self) -> list[str]:
         """The subfolders that belong to the model. sentence-transformers lists its own."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.rules import MAX_AXES
 
@@ -25,28 +26,27 @@ INCOMPLETE = "it is truncated or damaged, so fetch or convert it again"
 
 
 @dataclass(frozen=True, eq=False)
-class FileTensor:
-    """A tensor's description, and its bytes in the file."""
+class TensorInfo:
+    """What a recipe knows of a tensor, in a file or in a live model."""
 
     name: str
     #: The name of a dtype or of a ggml format; for a type that is neither, the file's own name.
     type: str
     #: In NumPy's order, the reverse of ggml's.
     shape: tuple[int, ...]
-    data: Bytes
-    path: Path
-
-    def __post_init__(self) -> None:
-        if len(self.shape) > MAX_AXES:
-            raise self.error(f"has {len(self.shape)} axes; the limit is {MAX_AXES}")
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
-        return self.data.size
+    def holds_reals(self) -> bool:
+        return self.type not in DTYPES or DTYPES[self.type].is_float
+
+    @property
+    def is_matrix(self) -> bool:
+        """Or a stack of them."""
+        return len(self.squeezed_shape) >= 2 and self.holds_reals
 
     @property
     def row_size(self) -> int:
@@ -65,19 +65,37 @@ class FileTensor:
             shape = shape[1:]
         return shape
 
+
+@dataclass(frozen=True, eq=False)
+class FileTensor(TensorInfo):
+    """A tensor's description, and its bytes in the file."""
+
+    data: Bytes
+    path: Path
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_AXES:
+            raise self.error(f"has {len(self.shape)} axes; the limit is {MAX_AXES}")
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.size
+
     def error(self, cause: str) -> LowpValueError:
         return LowpValueError(f"{self.path}: tensor '{self.name}' {cause}")
 
-    def chunks(self, limit: int, importance: Floats | None = None) -> Iterator[Chunk]:
+    def chunks(
+        self, limit: int, importance: Floats | None = None, by_matrix: bool = False
+    ) -> Iterator[Chunk]:
         """Runs of at most `limit` elements: whole rows, or whole blocks of a longer row.
 
         `importance` has a row for each expert. With it, a chunk stays within one expert, and no
-        row is cut, since some quantizers then sum over the row.
+        row is cut, since some quantizers then sum over the row. `by_matrix` asks for the same.
         """
         assert limit % LARGEST_BLOCK == 0
         size, row_size, first = self.size, self.row_size, 0
         matrix_size = size
-        if importance is not None:
+        if importance is not None or by_matrix:
             limit, matrix_size = max(limit, row_size), math.prod(self.shape[-2:])
         while first < size:
             matrix, done = divmod(first, matrix_size)
@@ -90,6 +108,21 @@ class FileTensor:
     def chunk(self, first: int, shape: tuple[int, int], importance: Floats | None = None) -> Chunk:
         start, stop = (k * self.data.size // self.size for k in (first, first + math.prod(shape)))
         return Chunk(self, first, shape, self.data[start:stop], importance)
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixView(FileTensor):
+    """A matrix that lies within a file's tensor, such as one expert's, or a transposed one.
+    `data` is a stretch of the file of its size, which serves to read ahead."""
+
+    #: Of any strides.
+    elements: npt.NDArray[Any]
+
+    def chunk(self, first: int, shape: tuple[int, int], importance: Floats | None = None) -> Chunk:
+        row, column = divmod(first, self.row_size)
+        part = self.elements[row : row + shape[0], column : column + shape[1]]
+        data = np.ascontiguousarray(part).reshape(-1).view(np.uint8)
+        return Chunk(self, first, shape, data, importance)
 
 
 @dataclass(frozen=True, eq=False)

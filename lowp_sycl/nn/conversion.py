@@ -4,113 +4,188 @@ from __future__ import annotations
 
 import collections
 import fnmatch
-import itertools
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.models.plan import fitting_type
-from lowp_sycl.nn import swapping
-from lowp_sycl.nn.packed import PackedWeight
-from lowp_sycl.nn.swapping import Place
-from lowp_sycl.quant.api import quantize
-from lowp_sycl.quant.formats import parse
+from lowp_sycl.models.mapped import TensorInfo
+from lowp_sycl.models.recipe import Override, Role, Step
+from lowp_sycl.models.rules import modules
+from lowp_sycl.models.rules.huggingface import ModuleRecipe, joined
+from lowp_sycl.models.rules.modules import Place
+from lowp_sycl.models.statistics import Statistics
+from lowp_sycl.nn import layers
+from lowp_sycl.nn.notes import Notes, check_model, report
+from lowp_sycl.nn.stacking import stacked
+from lowp_sycl.nn.weight import QuantizedWeight, computed_in
+from lowp_sycl.quant.api import largest_magnitude, quantize
+from lowp_sycl.quant.format import checked_block_size
+from lowp_sycl.quant.formats import with_blocks
+from lowp_sycl.quant.mx import nvfp4_tensor_scale
+from lowp_sycl.quant.spec import Spec
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def _matches(path: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern matches this module's name, or that of one around it."""
-    names = list(itertools.accumulate(path.split("."), "{}.{}".format))
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
+def _spec(format: Any, options: dict[str, Any]) -> Spec:
+    options = dict(options)
+    fmt, axis, block = with_blocks(
+        format, options.pop("axis", None), options.pop("block_size", None)
+    )
+    block = checked_block_size(block)
+    # Scales for each row, or along the rows, are the recipe's own. Any others go on as they came.
+    if fmt.block_size or axis not in ((1, -1) if isinstance(block, int) else (None, 0)):
+        options, block = {**options, "axis": axis, "block_size": block}, None
+    # ggml's scales alone span too little. These are the same numbers under a tensor scale.
+    return Spec("nvfp4" if fmt.name == "ggml_nvfp4" else fmt.name, block, tuple(options.items()))
 
 
-def _checked_patterns(skip: Any) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(pattern, str) for pattern in patterns):
+def _override(pattern: Any, spec: Spec | None, argument: str) -> Override:
+    """It matches a module's name, or that of one around it."""
+    if not isinstance(pattern, str):
         raise LowpTypeError(
-            'skip must hold patterns of module names, such as ["lm_head", "*.gate"]'
+            f'{argument} must hold patterns of module names, such as "lm_head" or "*.mlp"'
         )
-    return patterns
+    regex = re.sub(r"\\[zZ]$", "", fnmatch.translate(pattern)) + r"\."
+    return Override(re.compile(rf"\A{regex}"), spec, f"{argument}: {pattern!r}")
 
 
-def _fitting(format: str, row_size: int) -> str | None:
-    """The format that rows of this size get. Only ggml's formats need whole blocks."""
-    fmt = parse(format)[0]
-    return format if fmt.ggml_type is None else fitting_type(fmt.name, row_size)
+class _Recipe(ModuleRecipe[TensorInfo]):
+    def __init__(self, model: torch.nn.Module, overrides: list[Override]) -> None:
+        super().__init__({})
+        self.overrides = overrides
+        self.places: dict[TensorInfo, list[Place]] = {}
+        for places, role in modules.roles(model):
+            held, is_lazy = places[0].held, torch.nn.parameter.is_lazy(places[0].held)
+            shape = () if is_lazy else tuple(_matrices(places[0]).shape)
+            tensor = TensorInfo(places[0].name, str(held.dtype).removeprefix("torch."), shape)
+            self.roles[tensor], self.places[tensor] = role, places
+            self.aliases[tensor] = [place.name for place in places]
+            if is_lazy:
+                self.obstacles[tensor] = "a lazy module has not run yet"
+            elif isinstance(held, QuantizedWeight):
+                self.obstacles[tensor] = "quantized already"
+            elif role is not Role.OTHER:
+                self.obstacles[tensor] = layers.obstacle(places)
+            elif tensor.is_matrix and not isinstance(places[0].module, torch.nn.Embedding):
+                kind = type(places[0].module).__name__
+                self.obstacles[tensor] = f"no quantized weight serves a {kind}"
+
+    def notes(self, steps: list[Step[TensorInfo]]) -> Notes:
+        notes: Notes = collections.defaultdict(list)
+        every_name = [name for names in self.aliases.values() for name in names]
+        for override in self.overrides:
+            if not any(map(override.pattern.search, every_name)):
+                argument, _, pattern = override.option.partition(": ")
+                notes[f"no weight has a name that matches {argument}"].append(pattern)
+        for step in steps:
+            names = list(self.aliases[step.tensor])
+            override = self.override_of(*names)
+            skipped = [
+                n for n in names if override and not override.spec and override.pattern.search(n)
+            ]
+            if skipped:
+                tied = [name for name in names if not self.override_of(name)]
+                notes[f"left as it is (tied to {skipped[0]}, which is skipped)"] += tied
+            elif step.reason:
+                notes[f"left as it is ({step.reason})"] += names
+            elif step.falls_back:
+                misfit = f"{step.wanted} does not fit rows of {step.tensor.row_size}"
+                if step.wanted and step.wanted.fits(step.tensor.row_size):
+                    misfit = f"{step.wanted} does not fit other layers"
+                notes[f"{'in' if step.target else 'left in'} {step.type} ({misfit})"] += names
+        return notes
 
 
-def _obstacle(places: list[Place], skipped: list[Place]) -> str | None:
-    if skipped:
-        return f"tied to {skipped[0].path}, which is skipped"
-    if len({swapping.is_transposed(place.module) for place in places}) > 1:
-        return "tied to its own transpose"
-    return next(filter(None, map(swapping.obstacle, places)), None)
+def _matrices(place: Place) -> torch.Tensor:
+    """The values as (..., outputs, inputs)."""
+    values = place.held.detach()
+    return values.mT if place.is_transposed and values.ndim > 1 else values
 
 
-def _packed(place: Place, values: torch.Tensor, format: str, options: Any) -> PackedWeight:
-    if values.is_meta:
-        raise LowpValueError(
-            f"{place.name} is on the meta device; fill the model first, as nn.load_weights does"
-        )
+def _quantized(
+    places: list[Place], spec: Spec, arguments: dict[str, Any], calibration: Statistics | None
+) -> QuantizedWeight:
+    held, name = places[0].held, places[0].name
+    values, dtype = (
+        _matrices(places[0]).to(computed_in(held.dtype)),
+        str(held.dtype).removeprefix("torch."),
+    )
+
+    def of(x: torch.Tensor, expert: int = 0) -> Any:
+        own = spec.arguments(tuple(x.shape), dtype) | arguments
+        if calibration and (hessian := calibration.hessian(name, expert, x.shape[-1])) is not None:
+            own["hessian"] = hessian
+        elif spec.format.needs_importance:
+            own.setdefault("importance", torch.ones(x.shape[-1]) if calibration else None)
+        return quantize(x, spec.name, **own)
+
     try:
-        q = quantize(values.float() if values.dtype == torch.float64 else values, format, **options)
-    except LowpValueError as error:
-        raise LowpValueError(f"{place.name}: {error}") from error
-    except LowpTypeError as error:
-        raise LowpTypeError(f"{place.name}: {error}") from error
-    packed: PackedWeight = PackedWeight(q).to(values.device)
-    return packed
+        q = None
+        if calibration and values.ndim == 3:
+            q = stacked([[of(matrix, expert)] for expert, matrix in enumerate(values)])
+        weight: QuantizedWeight = QuantizedWeight.of(q or of(values), held.dtype).to(held.device)
+    except (LowpValueError, LowpTypeError) as error:
+        kind = LowpTypeError if isinstance(error, LowpTypeError) else LowpValueError
+        raise kind(f"{name}: {error}") from error
+    return weight
 
 
 def quantize_model(
-    model: Model, format: str, *, skip: Iterable[str] | str = (), **options: Any
+    model: Model,
+    format: str,
+    *,
+    skip: Iterable[str] | str = (),
+    formats: Mapping[str, str] | None = None,
+    calibration: Statistics | None = None,
+    **options: Any,
 ) -> Model:
-    """Swap the model's Linear and Embedding layers for quantized ones, in place, and return it.
+    """Quantize the model's linear layers and experts in place, and return it.
 
-    `options` are those of lp.quantize. `skip` has glob patterns of module names, and spares all
-    that is inside those modules. Tied weights stay tied. Rows that fit no block of a ggml format
-    get the format that `lowp-sycl quantize` falls back to. One warning names those, and every
-    matrix that is left as it was. After an error the model is unchanged.
+    The choices are those of `lowp-sycl quantize`: routers, and vision and audio towers, stay in
+    floats. So do embeddings and the head, except in one of ggml's formats.
+
+    `skip` has glob patterns of module names, and spares all that is inside those modules. `formats`
+    gives such patterns other formats; the first match wins. `calibration` comes from nn.calibrate.
+    `options` are those of lp.quantize, for `format`. Tied weights stay tied. One warning names each
+    matrix that got another format, or could not be quantized. After an error nothing has changed.
     """
-    wanted, patterns, groups = (
-        parse(format)[0],
-        _checked_patterns(skip),
-        swapping.tied_places(model),
-    )
+    check_model(model)
     if "out" in options:
         raise LowpTypeError("out is for one tensor, not for a model; leave it out")
-    notes, swaps = collections.defaultdict(list), []
-    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
-    for pattern in patterns:
-        if not any(fnmatch.fnmatchcase(path, pattern) for path in paths):
-            notes["no module has a name that matches skip"].append(repr(pattern))
-    for places in groups:
-        first, skipped = places[0], [place for place in places if _matches(place.path, patterns)]
-        weight, names = first.held, [place.name for place in places if place not in skipped]
-        if names and isinstance(weight, PackedWeight):
-            notes["left, quantized already"] += names
-        if not (names and isinstance(weight, torch.nn.Parameter)):
-            continue
-        if torch.nn.parameter.is_lazy(weight):
-            notes["left, since a lazy module has not run yet"] += names
-        elif weight.ndim < 2:
-            continue
-        elif cause := _obstacle(places, skipped):
-            notes[f"left in {weight.dtype} ({cause})"] += names
-        else:
-            values = weight.detach().T if swapping.is_transposed(first.module) else weight.detach()
-            chosen, misfit = _fitting(format, values.shape[1]), f"rows of {values.shape[1]}"
-            if chosen is None:
-                notes[f"left in {weight.dtype} ({misfit} fit no block of {wanted})"] += names
-                continue
-            if parse(chosen)[0] is not wanted:
-                notes[f"in {chosen} ({misfit} fit no block of {wanted})"] += names
-            swaps.append((places, _packed(first, values, chosen, options)))
-    for places, packed in swaps:
-        swapping.swap(model, places, packed)
-    swapping.leave_fused_paths(model)
-    swapping.report("quantize_model", notes)
+    if not isinstance(calibration, Statistics | None):
+        raise LowpTypeError("calibration must come from nn.calibrate or nn.Statistics.load")
+    if not isinstance(formats, Mapping | None):
+        raise LowpTypeError('formats must be a dict, such as {"*.down_proj": "int8"}')
+    patterns = skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    overrides = [_override(pattern, None, "skip") for pattern in patterns]
+    overrides += [_override(k, _spec(name, {}), "formats") for k, name in (formats or {}).items()]
+    recipe, spec = _Recipe(model, overrides), _spec(format, options)
+    steps = recipe.uniform(spec, with_ends=spec.is_ggml or str(format).lower() == "ggml_nvfp4")
+    notes, chosen = recipe.notes(steps), {s.tensor: s.target for s in steps if s.target}
+    if empty := next((t for t in chosen if recipe.places[t][0].held.is_meta), None):
+        raise LowpValueError(
+            f"{empty.name} is on the meta device; fill the model first, as nn.load_weights does"
+        )
+    if calibration:
+        layer_sizes = {t.name: t.experts for t in chosen if recipe.roles[t] is not Role.EMBEDDING}
+        notes["rounded plainly (no token reached it)"] = calibration.unseen(layer_sizes)
+    arguments: dict[TensorInfo, dict[str, Any]] = collections.defaultdict(dict)
+    for tensors in joined(steps) if "tensor_scale" not in options else ():
+        each = (recipe.places[t][0].held.detach() for t in tensors)
+        peak = max(
+            largest_magnitude(x.to(computed_in(x.dtype)), options.get("device")) for x in each
+        )
+        # lp.quantize names a value that is not finite.
+        scale = {"tensor_scale": nvfp4_tensor_scale(peak)} if peak < float("inf") else {}
+        arguments |= dict.fromkeys(tensors, scale)
+    weights = {
+        t: _quantized(recipe.places[t], own, arguments[t], calibration) for t, own in chosen.items()
+    }
+    for tensor, weight in weights.items():
+        layers.install(recipe.places[tensor], weight)
+    report("quantize_model", notes)
     return model

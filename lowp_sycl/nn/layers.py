@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,17 +11,12 @@ from lowp_sycl import _torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.nn import operators
-from lowp_sycl.nn.packed import PackedWeight
+from lowp_sycl.models.rules.modules import Place
+from lowp_sycl.nn import operators, state
+from lowp_sycl.nn.packed import parsed
+from lowp_sycl.nn.weight import FLOATS, QuantizedWeight, computed_in, frozen
 from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def _computed_in(dtype: torch.dtype) -> torch.dtype:
-    """No kernel works in float64, so a model in that type gets float32's precision here."""
-    return torch.float32 if dtype == torch.float64 else dtype
 
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -30,62 +24,91 @@ def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def _parameter(weight: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(weight, Quantized | QuantizedWeight):
+        raise LowpTypeError(
+            f"weight must be an lp.Quantized, not {type(weight).__name__}; make one with "
+            "lp.quantize"
+        )
+    if weight.ndim != 2:
+        raise LowpValueError(f"weight must be a matrix, but its shape is {tuple(weight.shape)}")
+    if isinstance(weight, Quantized):
+        weight = QuantizedWeight.of(weight, dtype)
+    return weight if isinstance(weight, torch.nn.Parameter) else frozen(weight)
+
+
 class Layer(torch.nn.Module):
-    """A module around one quantized matrix, which is not trained."""
+    """A module around one quantized matrix, which is not trained. A Quantized of the same shape may
+    be assigned to its `weight`."""
 
-    def __init__(self, weight: Quantized | PackedWeight) -> None:
-        super().__init__()
-        self.packed = weight if isinstance(weight, PackedWeight) else PackedWeight(weight)
+    def _hold(self, weight: Any, dtype: torch.dtype) -> None:
+        self._parameters["weight"] = _parameter(weight, dtype)
+        state.add_hooks(self)
 
-    @property
-    def weight(self) -> Quantized:
-        """A view of the layer's buffers. Another of the same shape may be assigned."""
-        return self.packed.quantized()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, Quantized):
+            if value.shape != (shape := tuple(self.weight.shape)):
+                raise LowpValueError(f"weight has shape {value.shape}, not {shape}")
+            value = _parameter(value, self.weight.dtype)
+        super().__setattr__(name, value)
 
-    @weight.setter
-    def weight(self, weight: Quantized) -> None:
-        if self.packed.data.is_meta or weight is not self.weight:
-            packed = PackedWeight(weight)
-            if packed.shape != self.packed.shape:
-                raise LowpValueError(f"weight has shape {packed.shape}, not {self.packed.shape}")
-            self.packed = packed
+    def __setstate__(self, content: dict[str, Any]) -> None:
+        """In the pickles of earlier releases, the weight is in a PackedWeight."""
+        dtype = content.pop("dtype", None)
+        super().__setstate__(content)
+        if (old := self._modules.pop("packed", None)) is not None:
+            # Tied layers share it.
+            if "weight" not in vars(old):
+                weight = QuantizedWeight(old.description, list(old.buffers()), torch.float32)
+                vars(old)["weight"] = frozen(weight)
+            if dtype := dtype or getattr(self._parameters.get("bias"), "dtype", None):
+                torch.utils.swap_tensors(old.weight, frozen(old.weight.to(dtype)))
+            self._hold(old.weight, old.weight.dtype)
+
+    def _layout_text(self) -> str:
+        is_quantized = isinstance(self.weight, QuantizedWeight)
+        return f", {parsed(self.weight.description)[0]}" if is_quantized else ""
 
 
-class Linear(Layer):
+class Linear(Layer, torch.nn.Linear):
     """x @ weight.T + bias, for a Quantized `weight` of shape (out_features, in_features).
 
     The result has the type of `x`. Gradients go to `x` and to the bias.
     """
 
-    def __init__(self, weight: Quantized | PackedWeight, bias: Any = None) -> None:
-        super().__init__(weight)
-        self.out_features, self.in_features = self.packed.shape
+    def __init__(self, weight: Quantized | QuantizedWeight, bias: Any = None) -> None:
+        torch.nn.Module.__init__(self)
+        bias = None if bias is None else to_torch(bias)
+        self._hold(
+            weight, bias.dtype if bias is not None and bias.dtype in FLOATS else torch.float32
+        )
+        self.out_features, self.in_features = self.weight.shape
         if bias is not None:
-            tensor = to_torch(bias)
-            if tensor.dtype not in _FLOATS:
-                raise LowpTypeError(f"bias must hold floats of 16 bits or more, not {tensor.dtype}")
-            if tensor.shape != (self.out_features,):
+            if bias.dtype not in FLOATS:
+                raise LowpTypeError(f"bias must hold floats of 16 bits or more, not {bias.dtype}")
+            if bias.shape != (self.out_features,):
                 raise LowpValueError(
-                    f"bias has shape {tuple(tensor.shape)}, but weight has {self.out_features} rows"
+                    f"bias has shape {tuple(bias.shape)}, but weight has {self.out_features} rows"
                 )
-            bias = tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor)
+            bias = bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.linear takes {type(input).__name__}")
-        dtype, bias, packed, device = input.dtype, self.bias, self.packed, input.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and dtype in _FLOATS[:3]:
+        dtype, bias, weight, device = input.dtype, self.bias, self.weight, input.device.type
+        if not isinstance(weight, QuantizedWeight) or weight.is_transposed:
+            return super().forward(input)
+        if device != "meta" and torch.is_autocast_enabled(device) and dtype in FLOATS[:3]:
             dtype = torch.get_autocast_dtype(device)
-        x = _converted(input, _computed_in(dtype))
-        bias = None if bias is None else _converted(bias, _computed_in(bias.dtype))
+        x = _converted(input, computed_in(dtype))
+        bias = None if bias is None else _converted(bias, computed_in(bias.dtype))
         if _is_watched(x, bias):
-            return _converted(operators.product(x, packed.description, packed.bits(), bias), dtype)
-        return _converted(linear(x, packed.quantized(), bias), dtype)
+            return _converted(operators.product(x, weight.description, weight.bits(), bias), dtype)
+        return _converted(linear(x, weight.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}"
+        return str(super().extra_repr()) + self._layout_text()
 
 
 def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
@@ -96,30 +119,62 @@ def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
     return bool(type(x) is not Tensor or x.is_meta or (needs_gradient and torch.is_grad_enabled()))
 
 
-class Embedding(Layer):
+class Embedding(Layer, torch.nn.Embedding):
     """The rows of a Quantized `weight` that the input names, in `dtype`.
 
     `dtype` follows the module's `.to`, `.half` and their kin, as a float weight's type would.
     """
 
-    def __init__(self, weight: Quantized | PackedWeight, *, dtype: DTypeLike = "float32") -> None:
-        super().__init__(weight)
-        self.num_embeddings, self.embedding_dim = self.packed.shape
-        #: As in torch's Embedding. It only ever concerns the weight's gradient.
-        self.padding_idx: int | None = None
-        self.dtype = getattr(torch, resolve(dtype).name, None)
-        if self.dtype not in _FLOATS:
-            raise LowpTypeError(f"dtype must be a float of 16 bits or more, not {dtype}")
+    # The options of torch's Embedding.
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.packed.data.device)).dtype
-        return super()._apply(fn, recurse)
+    def __init__(
+        self, weight: Quantized | QuantizedWeight, *, dtype: DTypeLike = "float32"
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        if (wanted := getattr(torch, resolve(dtype).name, None)) not in FLOATS:
+            raise LowpTypeError(f"dtype must be a float of 16 bits or more, not {dtype}")
+        self._hold(weight, wanted)
+        self.num_embeddings, self.embedding_dim = self.weight.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.get_rows takes {type(input).__name__}")
-        packed, dtype = self.packed, _computed_in(self.dtype)
-        return operators.get_rows(input, packed.description, packed.bits(), dtype).to(self.dtype)
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight) or weight.is_transposed:
+            return super().forward(input)
+        rows = operators.get_rows(input, weight.description, weight.bits(), computed_in(self.dtype))
+        return rows.to(self.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, dtype={self.dtype}"
+        return str(super().extra_repr()) + self._layout_text()
+
+
+def obstacle(places: list[Place]) -> str:
+    """Why these tied places cannot hold a quantized weight, if they cannot."""
+    if len({place.is_transposed for place in places}) > 1:
+        return "tied to its own transpose"
+    if any(getattr(place.module, "max_norm", None) is not None for place in places):
+        return "max_norm changes the weight"
+    return ""
+
+
+def install(places: list[Place], weight: QuantizedWeight) -> None:
+    """`weight` is (..., outputs, inputs). Each module stays the same object, with its hooks and its
+    bias. One of torch's own classes becomes ours, whose forward is quicker."""
+    is_transposed = places[0].is_transposed and not places[0].is_conv1d
+    parameter = frozen(weight.mapped(lambda x: x, transposes=is_transposed))
+    for place in places:
+        module = place.module
+        if place.is_conv1d:
+            module.out_features, module.in_features = weight.shape
+        if place.is_conv1d or type(module) is torch.nn.Linear:
+            module.__class__ = Linear
+        elif type(module) is torch.nn.Embedding:
+            module.__class__ = Embedding
+        module._parameters[place.attribute] = parameter
+        state.add_hooks(module)

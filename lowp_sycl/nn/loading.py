@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,24 +12,27 @@ from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import VALUE_TYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.load import Tensors
-from lowp_sycl.nn import swapping
+from lowp_sycl.models.rules.modules import Place, tied_places
+from lowp_sycl.nn import layers
 from lowp_sycl.nn.conversion import Model
-from lowp_sycl.nn.packed import DESCRIPTION_KEY, PackedWeight, stored, unpacked
-from lowp_sycl.nn.swapping import Place, listed
+from lowp_sycl.nn.notes import Notes, check_model, report
+from lowp_sycl.nn.sources import Sources
+from lowp_sycl.nn.weight import QuantizedWeight
 from lowp_sycl.quant.api import dequantize
 from lowp_sycl.quant.quantized import Quantized
 
-#: After a weight's name, these name the scales of codes that nothing has decoded.
-_SCALES = ("_scale", "_scale_inv", "_scale_2", ".absmax")
-_DESCRIPTION = f"packed.{DESCRIPTION_KEY}"
 
-_Notes = dict[str, list[str]]
+def _wanted_shape(place: Place, source: Any) -> tuple[int, ...]:
+    """A Quantized is (..., outputs, inputs), however the module holds its floats."""
+    *rest, rows, columns = (1, 1, *place.held.shape)
+    is_turned = place.is_transposed and place.held.ndim > 1 and isinstance(source, Quantized)
+    return (*rest, columns, rows)[2:] if is_turned else tuple(place.held.shape)
 
 
-def _check_shape(place: Place, source: Any) -> None:
+def check_shape(place: Place, source: Any) -> None:
     if not hasattr(source, "shape"):
         raise LowpTypeError(f"{place.name} is a {type(source).__name__} in tensors, not an array")
-    wanted, given = tuple(place.held.shape), tuple(source.shape)
+    wanted, given = _wanted_shape(place, source), tuple(source.shape)
     # llama.cpp's tools drop the leading axes of length 1.
     rank = max(len(given), len(wanted))
     if len({(1,) * (rank - len(shape)) + shape for shape in (given, wanted)}) > 1:
@@ -39,7 +41,7 @@ def _check_shape(place: Place, source: Any) -> None:
         )
 
 
-def _as_matrix(q: Quantized, shape: tuple[int, ...]) -> Quantized | None:
+def _in_shape(q: Quantized, shape: tuple[int, ...]) -> Quantized | None:
     """The same codes in `shape`. ggml's blocks follow each other, so any whole rows will do."""
     if q.shape == shape and not q._layout.crosses_rows:
         return q
@@ -49,43 +51,44 @@ def _as_matrix(q: Quantized, shape: tuple[int, ...]) -> Quantized | None:
     return Quantized.from_bytes(q.data.reshape(-1), q.format, shape, device=q.device)
 
 
-def _values(place: Place, source: Any) -> torch.Tensor:
+def float_values(place: Place, source: Any) -> torch.Tensor:
     """`source` in the shape and type of the tensor that it is for."""
     old = place.held
     if isinstance(source, Quantized):
-        source = dequantize(source, old.dtype if resolve(old.dtype) in VALUE_TYPES else "float32")
+        wide = dequantize(source, old.dtype if resolve(old.dtype) in VALUE_TYPES else "float32")
+        source = to_torch(wide).mT if place.is_transposed and old.ndim > 1 else wide
     values = to_torch(source).detach()
     if old.is_floating_point() and not values.is_floating_point() and old.requires_grad:
         raise LowpTypeError(
             f"{place.name} is {values.dtype} in tensors, but {old.dtype} in the model; read a "
             "quantized checkpoint with lp.load_checkpoint"
         )
-    return values.reshape(old.shape).to(old.dtype)
+    return values.reshape(old.shape).to(old.dtype).contiguous()
 
 
-def _prepared(places: list[Place], source: Any, notes: _Notes) -> PackedWeight | torch.Tensor:
+def _prepared(places: list[Place], source: Any, notes: Notes) -> torch.Tensor:
     """What these places will hold. It may be a view of `source`."""
     old, names = places[0].held, [place.name for place in places]
     if isinstance(source, Quantized):
-        cause = next(filter(None, map(swapping.obstacle, places)), None)
-        if any(swapping.is_transposed(place.module) for place in places):
-            cause = "a Conv1D's weight is transposed"
-        if cause is None and (matrix := _as_matrix(source, tuple(old.shape))) is not None:
-            packed: PackedWeight = PackedWeight(matrix)
-            return packed if old.data.is_meta else packed.to(old.data.device)
+        cause = layers.obstacle(places)
+        if not (isinstance(old, torch.nn.Parameter) and places[0].is_for_products):
+            cause = f"no quantized weight serves a {type(places[0].module).__name__}"
+        if not cause and (q := _in_shape(source, _wanted_shape(places[0], source))) is not None:
+            weight = QuantizedWeight.of(q, old.dtype)
+            return weight if old.is_meta else weight.to(old.device)
         notes[f"dequantized ({cause or 'its rows fit no block'})"] += names
-    if isinstance(old, PackedWeight):
+    if isinstance(old, QuantizedWeight):
         raise LowpTypeError(
             f"{names[0]} is quantized in the model, but cannot stay so with the values in tensors; "
             "load them into a model that has not been quantized"
         )
-    return _values(places[0], source)
+    return float_values(places[0], source)
 
 
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, PackedWeight) and isinstance(b, PackedWeight):
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
         return a.description == b.description and all(map(torch.equal, a.bits(), b.bits()))
-    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and torch.equal(a, b)
+    return not any(isinstance(x, QuantizedWeight) for x in (a, b)) and torch.equal(a, b)
 
 
 def _assign(places: list[Place], values: torch.Tensor, in_place: bool, copies: bool) -> None:
@@ -130,99 +133,66 @@ def _compute_buffers(model: torch.nn.Module, places: list[Place]) -> None:
                 setattr(module, place.attribute, blank.to("meta"))
 
 
-def _with_quantized(tensors: Any) -> Mapping[str, Any]:
-    """`tensors`, but with a Quantized for the entries of each quantized layer in a state dict."""
-    if not isinstance(tensors, Mapping):
-        raise LowpTypeError(
-            f"tensors must be a mapping by name, not {type(tensors).__name__}; open a model with "
-            "lp.load_checkpoint or lp.load_gguf"
-        )
-    layers = [name.removesuffix(_DESCRIPTION) for name in tensors if name.endswith(_DESCRIPTION)]
-    if not layers:
-        return tensors
-    prefixes = tuple(f"{layer}packed." for layer in layers)
-    found = {name: tensors[name] for name in tensors if not name.startswith(prefixes)}
-    for layer, prefix in zip(layers, prefixes, strict=True):
-        description, bits = stored(tensors, prefix)
-        found[f"{layer}weight"] = unpacked(description, list(bits.values()))
-    return found
+def _tie(model: Any) -> None:
+    """accelerate's init_empty_weights unties the weights of a model of transformers."""
+    if hasattr(model, "tie_weights") and all(x.is_meta for x in model.parameters()):
+        model.tie_weights()
 
 
-def _absent(groups: list[list[Place]], tensors: Mapping[str, Any]) -> list[str]:
-    needed = [places for places in groups if any(map(_is_stored, places))]
-    return [places[0].name for places in needed if not any(p.name in tensors for p in places)]
+def _changes(groups: list[list[Place]], sources: Sources, notes: Notes) -> list[Any]:
+    """The places, their new tensor, and whether it may go into the old one's memory."""
+    changes = []
+    for places in groups:
+        given = {p: sources.found[p.name]() for p in places if p.name in sources.found}
+        for place, source in given.items():
+            check_shape(place, source)
+        news = [_prepared(places, source, notes) for source in given.values()]
+        if all(_same(news[0], new) for new in news[1:]):
+            changes += [(places, new, True) for new in news[:1]]
+            continue
+        notes["untied, since their values differ"] += [place.name for place in given]
+        first = next(iter(given))
+        for place, new in zip(given, news, strict=True):
+            same = [p for p in places if p == place or (place == first and p not in given)]
+            changes.append((same, new, False))
+    return changes
 
 
-def _matched(
-    model: Any, tensors: Mapping[str, Any], strict: bool, notes: _Notes
-) -> list[list[Place]]:
-    """The model's tied places, once their names have been checked against those of `tensors`."""
-    groups = swapping.tied_places(model)
-    if _absent(groups, tensors) and hasattr(model, "tie_weights"):
-        # accelerate's init_empty_weights unties the weights of a model of transformers.
-        if all(x.is_meta for x in model.parameters()):
-            model.tie_weights()
-        groups = swapping.tied_places(model)
-    names = {place.name for places in groups for place in places}
-    absent, unused = _absent(groups, tensors), [name for name in tensors if name not in names]
-    if scales := [n for n in unused for end in _SCALES if n.removesuffix(end) in names]:
-        raise LowpValueError(
-            f"tensors has {listed(scales)}, so its weights are codes and not values; read the "
-            "folder with lp.load_checkpoint"
-        )
-    if absent and strict:
-        has = f", and has {listed(unused)}, which the model lacks" if unused else ""
-        raise LowpValueError(
-            f"tensors lacks {listed(absent)}{has}; the names must be those of the float "
-            "model's state_dict, and strict=False loads those that are"
-        )
-    for note, found in ("not in tensors", absent), ("not in the model", unused):
-        if found:
-            notes[note] = found
-    return groups
+def fill(model: torch.nn.Module, sources: Sources, copies: bool, notes: Notes) -> None:
+    """Without `copies`, the model may keep the memory that the sources give."""
+    groups = tied_places(model)
+    changes = _changes(groups, sources, notes)
+    unstored = [p for places in groups for p in places if not _is_stored(p) and p.held.is_meta]
+    _compute_buffers(model, [place for place in unstored if place.name not in sources.found])
+    for places, new, in_place in changes:
+        if isinstance(new, QuantizedWeight):
+            layers.install(places, new.clone() if copies else new)
+        else:
+            _assign(places, new, in_place, copies)
+    advice = "build the model under accelerate.init_empty_weights(), which keeps buffers"
+    empty = [place.name for place in unstored if place.held.is_meta]
+    notes[f"still on the meta device, since no checkpoint holds them ({advice})"] = empty
+    notes["dequantized (transformers rearranges them)"] = sources.decoded
 
 
 def load_weights(model: Model, tensors: Mapping[str, Any], *, strict: bool = True) -> Model:
     """Fill the model, which may be on the meta device, from `tensors`, and return it.
 
     `tensors` comes from lp.load_checkpoint or lp.load_gguf, or is any model's state dict.
-    A Quantized makes its Linear or Embedding a quantized layer, and is dequantized for any other
-    module. Arrays are converted to the model's types. With `strict`, a weight that `tensors` lacks
-    is an error. One warning names what was dequantized, unused or unfilled. After an error no value
-    in the model has changed.
+    A model of transformers also takes the names that its checkpoints have. A Quantized stays one in
+    a layer or a stack of experts, and is dequantized for any other module. Arrays are converted to
+    the model's types. With `strict`, a weight that `tensors` lacks is an error. One warning names
+    what was dequantized, unused or unfilled. After an error no value in the model has changed.
     """
-    notes: _Notes = collections.defaultdict(list)
+    check_model(model)
+    _tie(model)
+    sources = Sources(model, tensors)
+    needed = [places for places in tied_places(model) if any(map(_is_stored, places))]
+    if strict:
+        sources.check_complete(needed)
+    notes: Notes = collections.defaultdict(list)
+    notes["not in tensors"], notes["not in the model"] = sources.absent(needed), [*sources.unused]
     # Only a file's look-ups give memory that nothing else holds.
-    copies = not isinstance(tensors, Tensors)
-    tensors = _with_quantized(tensors)
-    groups = _matched(model, tensors, strict, notes)
-    changes = []
-    for places in groups:
-        sources = {place: tensors[place.name] for place in places if place.name in tensors}
-        for place, source in sources.items():
-            _check_shape(place, source)
-        news = [_prepared(places, source, notes) for source in sources.values()]
-        if all(_same(news[0], new) for new in news[1:]):
-            changes += [(places, new, True) for new in news[:1]]
-            continue
-        notes["untied, since their values differ"] += [place.name for place in sources]
-        first = next(iter(sources))
-        for place, new in zip(sources, news, strict=True):
-            same = [p for p in places if p == place or (place == first and p not in sources)]
-            changes.append((same, new, False))
-
-    unstored = [p for places in groups for p in places if not _is_stored(p) and p.held.is_meta]
-    _compute_buffers(model, [place for place in unstored if place.name not in tensors])
-    # Tensors first: a quantized layer takes over the bias of the one that it replaces.
-    for places, new, in_place in changes:
-        if isinstance(new, torch.Tensor):
-            _assign(places, new, in_place, copies)
-    for places, new, _ in changes:
-        if isinstance(new, PackedWeight):
-            swapping.swap(model, places, copy.deepcopy(new) if copies else new)
-    swapping.leave_fused_paths(model)
-    if empty := [place.name for place in unstored if place.held.is_meta]:
-        advice = "build the model under accelerate.init_empty_weights(), which keeps buffers"
-        notes[f"still on the meta device, since no checkpoint holds them ({advice})"] = empty
-    swapping.report("load_weights", notes)
+    fill(model, sources, not isinstance(tensors, Tensors), notes)
+    report("load_weights", notes)
     return model

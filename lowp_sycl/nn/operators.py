@@ -1,4 +1,4 @@
-"""lp.linear and lp.get_rows as torch operators, which its tracers and transforms understand.
+"""Our products and decoding as torch operators, which its tracers and transforms understand.
 
 A weight comes as the `description` and `bits` of packed.py.
 """
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from lowp_sycl.nn.packed import parsed, unpacked
 from lowp_sycl.products import api as products
+from lowp_sycl.quant.api import dequantize
 
 #: The most weights that the backward pass holds as floats at a time, unless one row has more.
 DECODED_WEIGHTS = 1 << 21
@@ -125,6 +126,28 @@ def get_rows(indices: Tensor, description: str, bits: list[Tensor], dtype: torch
 @get_rows.register_fake
 def _(indices: Tensor, description: str, bits: list[Tensor], dtype: torch.dtype) -> Tensor:
     return indices.new_empty((*indices.shape, parsed(description)[0].shape[1]), dtype=dtype)
+
+
+@torch.library.custom_op("lowp_sycl::experts_linear", mutates_args=())
+def experts_linear(x: Tensor, description: str, bits: list[Tensor], experts: Tensor) -> Tensor:
+    """Each row of the matrix `x` times the matrix that its entry of `experts` names."""
+    return products.linear(x, unpacked(description, bits), experts=experts[:, None]).squeeze(1)
+
+
+@experts_linear.register_fake
+def _(x: Tensor, description: str, bits: list[Tensor], experts: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], parsed(description)[0].shape[1]))
+
+
+@torch.library.custom_op("lowp_sycl::dequantize", mutates_args=())
+def decoded(description: str, bits: list[Tensor], dtype: torch.dtype) -> Tensor:
+    out = bits[0].new_empty(parsed(description)[0].shape, dtype=dtype)
+    return dequantize(unpacked(description, bits), dtype, out=out)
+
+
+@decoded.register_fake
+def _(description: str, bits: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return bits[0].new_empty(parsed(description)[0].shape, dtype=dtype)
 
 
 def _batched(operator: Any, info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:

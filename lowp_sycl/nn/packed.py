@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,23 +17,24 @@ import torch
 from lowp_sycl.array.kinds import storage_of, viewed_as
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTYPES, UINT8, DType
-from lowp_sycl.errors import LowpError, LowpTypeError, LowpValueError
+from lowp_sycl.errors import LowpError, LowpValueError
 from lowp_sycl.ops.operand import Shape
+from lowp_sycl.quant import spec
 from lowp_sycl.quant.format import Layout
-from lowp_sycl.quant.formats import lookup
 from lowp_sycl.quant.quantized import Quantized, assemble
-from lowp_sycl.runtime.devices import devices, queue_for
+from lowp_sycl.runtime.devices import host_queue
 
 VERSION = 1
-#: torch's name for what `get_extra_state` returns.
+#: In a state dict, the description has this name beside those of the arrays.
 DESCRIPTION_KEY = "_extra_state"
+#: The arrays that all the matrices of a stack share.
+SHARED = ("tensor_scale", "order")
 
 
-def _describe(q: Quantized) -> str:
-    scale_dtype = q._layout.scale_dtype
-    content = {"version": VERSION, "format": q.format, "shape": q.shape, "axis": q.axis}
-    content |= {"block_size": q.block_size, "scale_dtype": scale_dtype and scale_dtype.name}
-    return json.dumps({**content, "zero_point": q.zero_point is not None})
+def describe(layout: Layout, has_zero_point: bool) -> str:
+    scale_dtype = layout.scale_dtype and layout.scale_dtype.name
+    content = {"version": VERSION, **spec.to_dict(layout), "scale_dtype": scale_dtype}
+    return json.dumps({**content, "zero_point": has_zero_point})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,20 +43,27 @@ def parsed(description: str) -> tuple[Layout, dict[str, tuple[Shape, DType]]]:
     content = json.loads(description)
     if content["version"] != VERSION:
         raise LowpValueError(f"it is in version {content['version']!r}; upgrade lowp_sycl")
-    fmt = lookup(content["format"])
-    layout = fmt.layout(tuple(content["shape"]), content["axis"], content["block_size"])
-    layout = layout.with_scale_dtype(content["scale_dtype"])
-    return layout, fmt.arrays(layout, content["zero_point"])
+    layout = spec.from_dict(content).with_scale_dtype(content["scale_dtype"])
+    return layout, layout.format.arrays(layout, content["zero_point"])
+
+
+def with_shape(description: str, shape: Shape) -> str:
+    """Of some matrices of a stack in which each has scales of its own."""
+    layout, fields = parsed(description)
+    axis = None if layout.axis is None else len(shape) - 1
+    return describe(layout._replace(shape=shape, axis=axis), "zero_point" in fields)
 
 
 def _integer(dtype: DType) -> DType:
     return UINT8 if dtype.itemsize == 1 else DTYPES[f"int{8 * dtype.itemsize}"]
 
 
-@functools.cache
-def _host_queue() -> Any:
-    """Where weights in host memory are worked on. Any other device would copy them in each call."""
-    return queue_for(next((caps for caps in devices() if caps.shares_host_memory), None))
+def packed(q: Quantized) -> tuple[str, list[torch.Tensor]]:
+    """The description and the bits, which are views where torch can view `q`."""
+    q._layout.require_whole_rows()
+    description = describe(q._layout, "zero_point" in q._arrays)
+    fields = parsed(description)[1].items()
+    return description, [to_torch(viewed_as(q._arrays[k], _integer(own))) for k, (_, own) in fields]
 
 
 def unpacked(description: str, bits: Sequence[torch.Tensor]) -> Quantized:
@@ -66,7 +74,7 @@ def unpacked(description: str, bits: Sequence[torch.Tensor]) -> Quantized:
         field: x.contiguous() if dtype.width == 4 else viewed_as(x.contiguous(), dtype)
         for (field, (_, dtype)), x in pairs
     }
-    queue = _host_queue() if bits[0].is_cpu else storage_of(bits[0], "weight").queue
+    queue = host_queue() if bits[0].is_cpu else storage_of(bits[0], "weight").queue
     return assemble(layout, arrays, queue)
 
 
@@ -86,78 +94,5 @@ def stored(state: Mapping[str, Any], prefix: str) -> tuple[str, dict[str, torch.
 
 
 class PackedWeight(torch.nn.Module):
-    """Holds a Quantized matrix as buffers. Layers whose weights are tied share one."""
-
-    def __init__(self, weight: Quantized) -> None:
-        super().__init__()
-        if not isinstance(weight, Quantized):
-            raise LowpTypeError(
-                f"weight must be an lp.Quantized, not {type(weight).__name__}; make one with "
-                "lp.quantize"
-            )
-        if weight.ndim != 2:
-            raise LowpValueError(f"weight must be a matrix, but its shape is {weight.shape}")
-        weight._layout.require_whole_rows()
-        self.description, self.shape = _describe(weight), weight.shape
-        self._hold(
-            {
-                field: to_torch(viewed_as(weight._arrays[field], _integer(dtype)))
-                for field, (_, dtype) in parsed(self.description)[1].items()
-            }
-        )
-
-    def _hold(self, bits: dict[str, torch.Tensor]) -> None:
-        self._buffers.clear()
-        for field, tensor in bits.items():
-            self.register_buffer(field, tensor)
-        self._fields = tuple(bits)
-        self._view: tuple[list[int], Quantized] | None = None
-
-    def bits(self) -> list[torch.Tensor]:
-        return [getattr(self, field) for field in self._fields]
-
-    def quantized(self) -> Quantized:
-        """A view of the buffers: the same object, for as long as they stay where they are."""
-        addresses = [x.data_ptr() for x in self.bits()]
-        if self._view is None or self._view[0] != addresses:
-            self._view = addresses, unpacked(self.description, self.bits())
-        return self._view[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_view": None}
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        # Module.type converts integers too.
-        def keeping_type(x: torch.Tensor) -> torch.Tensor:
-            changed = fn(x)
-            return changed if changed.dtype == x.dtype else x.to(changed.device)
-
-        self._view = None
-        return super()._apply(keeping_type, recurse)
-
-    def get_extra_state(self) -> torch.Tensor:
-        """A tensor, because safetensors stores nothing else."""
-        return torch.tensor(list(self.description.encode()), dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: torch.Tensor) -> None:
-        """`_load_from_state_dict` has read it, since the buffers' shapes follow from it."""
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The weight takes the stored format. Some formats differ in nothing but its name."""
-        errors = rest[-1]
-        if any(key.startswith(prefix) for key in state):
-            try:
-                description, bits = stored(state, prefix)
-            except LowpError as error:
-                errors.append(str(error))
-                return
-            if (shape := parsed(description)[0].shape) != self.shape:
-                errors.append(f"the shape of {prefix}* is {shape}, but the layer's is {self.shape}")
-                return
-            if description != self.description:
-                device, self.description = self.data.device, description
-                self._hold({field: torch.empty_like(x, device=device) for field, x in bits.items()})
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def extra_repr(self) -> str:
-        return str(parsed(self.description)[0])
+    """Pickled models of earlier releases name this class. Their layers held their weights in its
+    buffers, and take them out as they are unpickled."""

@@ -6,7 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 from lowp_sycl._constants import ENUMS
-from lowp_sycl.dtypes.formats import BOOL, FLOAT16, DType
+from lowp_sycl.dtypes.formats import BOOL, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.ops.plan import Number, Plan, run
@@ -82,6 +82,15 @@ def cast(
         run_rows(plan, stem, out, [x], source.word, target.word, options.saturate)
     else:
         _convert(plan, out, x, options, seed)
+
+
+def as_dense_float32(plan: Plan, x: Operand, name: str) -> Operand:
+    """`x` itself if it is that, else a copy in the temporary `name`."""
+    if x.dtype is FLOAT32 and x.is_dense:
+        return x
+    copy = plan.temporary(x.shape, FLOAT32, name)
+    cast(plan, copy, x)
+    return copy
 
 
 def plan_cast(plan: Plan, target: DType, saturate: bool, rounding: str) -> None:

@@ -14,6 +14,7 @@ from ctypes import c_float, c_int32, c_int64
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import UINT32, DType
@@ -137,6 +138,10 @@ class Plan:
         self._temporary_bytes[name] = max(had, math.prod(shape) * dtype.itemsize)
         self._nbytes += self._temporary_bytes[name] - had
         return Operand(Slot(name), 0, shape, dense_strides(shape), dtype)
+
+    def table(self, host: npt.NDArray[Any]) -> Operand:
+        """A constant array, which stays on the device for as long as the plan does."""
+        return upload(self.context, host)
 
     def report_word(self, error: LowpError) -> Operand:
         """A word of REPORTS, which a kernel lowers if it finds a fault. After a plain call, the

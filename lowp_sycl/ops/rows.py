@@ -98,3 +98,8 @@ def launch_rows(
         *[value for pair in zip(operands, strides, strict=True) for value in pair],
         *[mask | a.other_bits if isinstance(a, SplatMask) else a for a in filled],
     )
+
+
+def task_items(plan: Plan, tasks: int, elements: int) -> int:
+    """The items for a kernel that uses lowp::for_each_own, if a task has about so many elements."""
+    return min(tasks, ceil_div(tasks * elements, CPU_SHARE)) if plan.is_cpu else tasks

@@ -18,7 +18,7 @@ from lowp_sycl.products.indices import Indices, as_array
 from lowp_sycl.products.set_rows import plan_set_rows
 from lowp_sycl.quant import faults
 from lowp_sycl.quant.format import Layout
-from lowp_sycl.quant.quantized import Quantized, bundled
+from lowp_sycl.quant.quantized import Quantized, bundled, unwrapped
 from lowp_sycl.runtime.devices import DeviceLike
 
 
@@ -59,6 +59,7 @@ def linear(
     multiplied with the matrices that its row names. `x` is (n, k) or (n, used, k), and the result
     is (n, used, m). They are checked as the indices of get_rows are.
     """
+    w = unwrapped(w)
     call = Call(device, {"x": x, "w": bundled(w), **_given(bias=bias, experts=experts)}, out)
     call.copy_if_output("x")
     chosen = None
@@ -87,7 +88,7 @@ def matmul(
     `a` is float32, float16 or bfloat16, and `b` of any signed float type. The result has the wider
     of the two types unless `dtype` is given.
     """
-    if isinstance(a, Quantized) or isinstance(b, Quantized):
+    if any(isinstance(unwrapped(x), Quantized) for x in (a, b)):
         raise LowpTypeError("matmul takes arrays; with a Quantized w, lp.linear(x, w) is x @ w.T")
     inputs, options = {"a": a, "b": b}, (None if dtype is None else resolve(dtype),)
     return result_of(device, inputs, out, planners.plan_matmul, options, never_in_place=("a", "b"))
@@ -107,6 +108,7 @@ def get_rows(
     An index that is negative or too large is an error. Indices on the host are checked there. To
     check those on a device, the call waits for it.
     """
+    w = unwrapped(w)
     call = Call(device, {"w": bundled(w), "indices": as_array(indices)}, out)
     rows = _rows_of(call, _shape(call, "w", w))
     result = call.run(planners.plan_get_rows, _layout(w), resolve(dtype), rows.on_device)["out"]
@@ -132,8 +134,11 @@ def set_rows(
     if w is None:
         raise LowpTypeError("w must be an array or an lp.Quantized, not None")
     inputs = {"indices": as_array(indices), "values": values}
-    call, layout = Call(device, inputs, bundled(w), updated="w"), _layout(w)
-    rows = _rows_of(call, _shape(call, "w", w))
+    target = unwrapped(w)
+    call, layout = Call(device, inputs, bundled(target), updated="w"), _layout(target)
+    if layout:
+        layout.require_plain_order()
+    rows = _rows_of(call, _shape(call, "w", target))
     call.run(plan_set_rows, layout)
     outside, unfit = call.plan.value
     rows.raise_found(outside)
@@ -167,6 +172,7 @@ def attention(
     one for each. With `causal`, the last query sees all of them, and each earlier one a key less.
     A query that sees nothing gives zeros.
     """
+    k, v = unwrapped(k), unwrapped(v)
     number = length if rules.is_scalar(length) else None
     inputs = {"q": q, "k": bundled(k), "v": bundled(v)}
     call = Call(device, inputs | _given(mask=mask, length=length if number is None else None), out)

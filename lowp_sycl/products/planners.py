@@ -11,7 +11,7 @@ from lowp_sycl.ops.operand import Operand, Shape, merge_axes
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.products import experts, indices, launch, steps
 from lowp_sycl.products.weights import FloatWeights, shape_of, weights_of
-from lowp_sycl.quant import faults
+from lowp_sycl.quant import faults, order
 from lowp_sycl.quant.format import Layout
 
 
@@ -55,6 +55,8 @@ def plan_linear(
             f"x has shape {x.shape} and w has shape {w_shape}, but their last axes must be "
             "equal, since the result is x @ w.T"
         )
+    if stored_order := plan.optional("w.order"):
+        x = order.as_stored(plan, x, stored_order)
     x = _by_expert(x, chosen.shape) if chosen else x
     shape = *(chosen.shape if chosen else x.shape[:-1]), weights.shape[0]
     if bias and broadcast(bias.shape, shape) != shape:
@@ -121,7 +123,11 @@ def plan_get_rows(
         raise LowpValueError(f"w has shape {weights.shape}, past the limit of 2**31 on each axis")
     out = plan.output("out", (*rows.shape, k), dtype)
     findings = indices.find_outside(plan, rows, m, "indices") if check else None
-    if out.size and m:
+    if out.size and m and (stored_order := plan.optional("w.order")):
+        stored = plan.temporary((rows.size, k), dtype)
+        steps.copy_rows(plan, stored, rows, m, weights.for_rows(plan))
+        order.restore(plan, out, stored, stored_order)
+    elif out.size and m:
         with launch.written_as_matrix(plan, out) as target:
             steps.copy_rows(plan, target, rows, m, weights.for_rows(plan))
     return findings

@@ -125,7 +125,8 @@ def shape_of(plan: Plan, name: str, layout: Layout | None) -> Shape:
 
 
 def weights_of(plan: Plan, layout: Layout | None, is_stack: bool = False) -> Weights:
-    """The call's argument `w`. For a stack, that is its first matrix, with the others after it."""
+    """The call's argument `w`. For a stack, that is its first matrix, with the others after it.
+    Its columns are in the order in which they are stored."""
     shape = shape_of(plan, "w", layout)
     if is_stack and len(shape) != 3:
         raise LowpValueError(f"with experts=, w must be a stack of matrices, but has shape {shape}")
@@ -133,6 +134,6 @@ def weights_of(plan: Plan, layout: Layout | None, is_stack: bool = False) -> Wei
         hint = "; w[i] is one matrix of a stack" if len(shape) > 2 else ""
         raise LowpValueError(f"w must be a matrix, but has shape {shape}{hint}")
     if layout:
-        return QuantizedWeights(layout, plan.fields("w"))
+        return QuantizedWeights(layout._replace(is_reordered=False), plan.fields("w"))
     w = plan.input("w")
     return FloatWeights(w.view(shape[-2:], w.strides[-2:]))

@@ -12,21 +12,31 @@ from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.creation import asnumpy
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import ArrayLike, storage_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import checked_seed
 from lowp_sycl.ops.operand import Shape, upload
 from lowp_sycl.ops.plan import Plan
+from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
-from lowp_sycl.quant.format import Format, Layout, Options
-from lowp_sycl.quant.formats import FORMATS, lookup, with_blocks
+from lowp_sycl.quant.format import SIGNED, Format, Layout, Options
+from lowp_sycl.quant.formats import FORMATS, with_blocks
 from lowp_sycl.quant.grid import BlockSize, grid_of
+from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.quant.importance import check_wanted, checked_importance
-from lowp_sycl.quant.quantized import Quantized, assembled, bundled, plan_arrays
+from lowp_sycl.quant.quantized import Quantized, assembled, bundled, plan_arrays, unwrapped
 from lowp_sycl.quant.scaled import given, launch
 from lowp_sycl.runtime.devices import DeviceLike
+
+#: The kernels that search for scales and feed errors back count values in 32 bits.
+MAX_CALIBRATED_VALUES = 1 << 31
+
+
+def _can_be_signed(fmt: Format, symmetric: bool, scale: Any) -> bool:
+    is_symmetric = not fmt.computes_zero_point(Options(symmetric))
+    return "symmetric" in fmt.takes and is_symmetric and scale is None
 
 
 def _checked_options(
@@ -35,9 +45,15 @@ def _checked_options(
     modes = ENUMS["ScaleMode"]
     if not isinstance(symmetric, int | np.bool_):
         raise LowpTypeError(f"symmetric must be True or False, not {symmetric!r}")
-    if scale_mode is not None and "scale_mode" not in fmt.takes:
+    if scale_mode == SIGNED:
+        if not _can_be_signed(fmt, bool(symmetric), scale):
+            raise LowpValueError(
+                f'scale_mode="{SIGNED}" is for the symmetric scales that a signed integer format '
+                "computes; leave it out"
+            )
+    elif scale_mode is not None and "scale_mode" not in fmt.takes:
         raise LowpValueError(f"scale_mode is for the MX formats, not {fmt.name}; leave it out")
-    if scale_mode is not None and str(scale_mode) not in modes:
+    elif scale_mode is not None and str(scale_mode) not in modes:
         raise LowpValueError(f"scale_mode: {scale_mode!r} is not one of {', '.join(modes)}")
     for name, value in ("scale", scale), ("zero_point", zero_point):
         if value is not None and "scale" not in fmt.takes:
@@ -68,8 +84,40 @@ def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) ->
     else:
         zero_point = fmt.computes_zero_point(options)
     findings = Findings(unquantizable(fmt)) if check else None
-    fmt.quantize(plan, layout, options, x, plan_arrays(plan, layout, zero_point), findings)
+    arrays, importance = plan_arrays(plan, layout, zero_point), plan.optional("importance")
+    has_hessian = plan.optional("factor") is not None
+    if (has_hessian or (importance and fmt.element)) and layout.size > MAX_CALIBRATED_VALUES:
+        raise LowpValueError(
+            "x is past the limit of 2**31 values for calibration; pass its rows in parts"
+        )
+    if has_hessian and not fmt.has_levels:
+        feedback.quantize_by_blocks(plan, layout, x, arrays["data"], findings)
+        return findings
+    fmt.quantize(plan, layout, options, x, arrays, findings, importance)
+    if has_hessian:
+        feedback.choose_codes(plan, layout, x, arrays)
     return findings
+
+
+def _calibrate(call: Call, layout: Layout, importance: ArrayLike, hessian: Any) -> None:
+    """Gives the call the operands of these two arguments, of which one is None."""
+    if hessian is None:
+        rows = checked_importance(storage_of(importance, "importance"), layout.shape)
+        if layout.format.element is not None and rows.size:
+            rows /= rows.max(axis=1, keepdims=True)
+    else:
+        hessian = hessian if isinstance(hessian, Hessian) else Hessian(hessian, call.context.queue)
+        if layout.shape[-1:] != (hessian.size,):
+            raise LowpValueError(
+                f"hessian has shape {(hessian.size,) * 2}, but x has shape {layout.shape}; it "
+                "needs a row and a column for each column of x"
+            )
+        rows = hessian.importance[np.newaxis]
+        for name, operand in (
+            hessian.factored(layout.format.has_levels).items() if layout.size else ()
+        ):
+            call.replace(name, operand)
+    call.replace("importance", upload(call.context, rows))
 
 
 @uncompiled
@@ -82,11 +130,13 @@ def quantize(
     symmetric: bool = True,
     scale: Any = None,
     zero_point: Any = None,
+    tensor_scale: Any = None,
     scale_mode: str | None = None,
     scale_dtype: DTypeLike = "float32",
     rounding: str = "nearest_even",
     seed: int | None = None,
     importance: ArrayLike = None,
+    hessian: ArrayLike = None,
     check: bool = True,
     out: Quantized | None = None,
     device: DeviceLike = None,
@@ -100,23 +150,40 @@ def quantize(
     `scale_dtype`, which may also be float16 or bfloat16, before the codes are computed.
 
     `scale_mode` is how an MX format rounds its scales: "floor" (the default), "ceil", "even" or
-    "rceil". rounding="stochastic", with a `seed`, is for the codes of all but the ggml formats.
+    "rceil". For signed integers, "signed" gives each scale the sign that puts the largest magnitude
+    on the lowest code. rounding="stochastic", with a `seed`, is for all but the ggml formats.
+    `tensor_scale` gives nvfp4 its second scale, so that several tensors can share one.
 
-    `importance` tells a ggml format how much the error in each column matters. Its shape is (k,),
-    or (experts, k) for `x` of shape (experts, m, k). iq2_xxs, iq2_xs and iq1_s need it.
+    `importance` says how much the error in each column matters, and each scale is then the best of
+    several. Its shape is (k,), or (experts, k) for `x` of shape (experts, m, k). iq2_xxs, iq2_xs
+    and iq1_s need it.
+
+    `hessian`, of shape (k, k), is the mean of outer(a, a) over the activations `a` that will meet
+    the rows of `x`. Its diagonal is the importance, and each column's error is made up for in the
+    columns that are rounded after it.
 
     `check` waits for the device, and raises for NaN and for whatever leaves no usable scale.
     """
     fmt, axis, block_size = with_blocks(format, axis, block_size)
+    is_calibrated = importance is not None or hessian is not None
     options = _checked_options(fmt, symmetric, scale, zero_point, scale_mode, rounding)
-    check_wanted(fmt, importance is not None)
+    if is_calibrated and _can_be_signed(fmt, options.symmetric, scale):
+        options = options._replace(scale_mode=SIGNED)
+    check_wanted(fmt, is_calibrated)
+    if importance is not None and (hessian is not None or scale is not None):
+        other = "the diagonal of hessian serves as it" if scale is None else "scale is given"
+        raise LowpValueError(f"importance chooses the scales, but {other}; leave it out")
+    if hessian is not None and options.stochastic:
+        raise LowpValueError("rounding: hessian decides how each value rounds; leave it out")
+    if tensor_scale is not None and "tensor_scale" not in fmt.takes:
+        raise LowpValueError(f"tensor_scale is for nvfp4, not {fmt.name}; leave it out")
     seed = checked_seed(rounding, seed)
-    if not isinstance(out, Quantized | None):
+    if not isinstance(out := unwrapped(out), Quantized | None):
         raise LowpTypeError(f"out must be an lp.Quantized, not {type(out).__name__}")
-    if isinstance(x, Quantized):
+    if isinstance(x := unwrapped(x), Quantized):
         raise LowpTypeError(f"x is already {x.format}; pass lp.dequantize(x)")
     zero_point = given.usable_zero_point(fmt, zero_point)
-    optional = {"scale": scale, "zero_point": zero_point, "importance": importance}
+    optional = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
     supplied = {name: value for name, value in optional.items() if value is not None}
     call = Call(device, {"x": x, **supplied}, bundled(out), as_data=True)
     source = call.storage("x")
@@ -131,13 +198,19 @@ def quantize(
         given.scale(call, "scale", layout, check, divides=True)
     if zero_point is not None:
         given.zero_point(call, layout, check)
-    if importance is not None:
-        rows = checked_importance(call.storage("importance"), layout.shape)
-        call.replace("importance", upload(call.context, rows))
+    if tensor_scale is not None:
+        given.scale(call, "tensor_scale", layout, check, divides=True)
+        options = options._replace(has_tensor_scale=True)
+    if is_calibrated:
+        _calibrate(call, layout, importance, hessian)
     arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
     if check and (found := call.plan.value.first(call.context, call.operands)) is not None:
         if scale is not None:
             raise given.nan_fault(call.context, call.operand("x"))
+        if hessian is not None and not fmt.has_levels:
+            # A bad value has spread to other blocks. Without feedback, the error names its place.
+            quantize(x, format, importance=np.ones(layout.shape[-1]), device=device)
+            raise unquantizable(fmt)
         raise fmt.fault(call.context, layout, call.operand("x"), found)
     return assembled(layout, arrays, call) if out is None else out
 
@@ -161,13 +234,6 @@ def largest_magnitude(x: ArrayLike, device: DeviceLike) -> float:
     return float(asnumpy(Call(device, {"x": x}).run(_plan_largest_magnitude)["out"])[0])
 
 
-def nvfp4_part(x: ArrayLike, peak: float, device: DeviceLike) -> Quantized:
-    """The finite `x` in nvfp4, as part of a tensor whose largest magnitude is `peak`."""
-    call = Call(device, {"x": x, "peak": np.array([peak], np.float32)})
-    layout = lookup("nvfp4").layout(call.storage("x").shape)
-    return assembled(layout, call.run(_plan_quantize, layout, Options(), False), call)
-
-
 def _plan_dequantize(plan: Plan, layout: Layout, dtype: DType) -> None:
     plan.context.element(dtype)
     layout.format.decode(plan, layout, plan.fields("q"), plan.output("out", layout.shape, dtype))
@@ -189,7 +255,11 @@ def dequantize(
     q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike = None, device: DeviceLike = None
 ) -> ArrayLike:
     """The values of `q` in float32, float16 or bfloat16, rounded once."""
-    if not isinstance(q, Quantized):
+    if getattr(q, "is_transposed", False) is True:
+        # A weight of lowp_sycl.nn, such as a stack of experts that is (experts, inputs, outputs).
+        values = dequantize(q.mT, dtype, out=None if out is None else out.mT, device=device)  # type: ignore[attr-defined]
+        return values.mT if out is None else out
+    if not isinstance(q := unwrapped(q), Quantized):
         raise LowpTypeError(
             f"q must be an lp.Quantized, not {type(q).__name__}; make one with lp.quantize, "
             "Quantized.from_codes or Quantized.from_bytes"

@@ -6,6 +6,9 @@ import abc
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
@@ -15,11 +18,23 @@ from lowp_sycl.quant.faults import Findings
 from lowp_sycl.quant.grid import BlockSize
 from lowp_sycl.runtime.context import Context
 
+#: The scale_mode in which a scale's sign gives the largest magnitude the lowest code.
+SIGNED = "signed"
+Levels = tuple[npt.NDArray[np.float64], npt.NDArray[np.intp]]
+
+
+def rising(values: npt.NDArray[Any]) -> Levels:
+    """From the value of each code: the finite ones, each once, with their first codes."""
+    with np.errstate(invalid="ignore"):
+        levels, codes = np.unique(values.astype(np.float64), return_index=True)
+    return levels[np.isfinite(levels)], codes[np.isfinite(levels)]
+
 
 class Options(NamedTuple):
     """The arguments of lp.quantize that are no arrays, and do not change the layout."""
 
     symmetric: bool = True
+    #: One of lowp::ScaleMode for an MX format, or SIGNED for integers.
     scale_mode: str = "floor"
     #: Whether codes are rounded stochastically. The seed is the call's number.
     stochastic: bool = False
@@ -37,6 +52,8 @@ class Layout(NamedTuple):
     block_size: BlockSize | None
     #: A scaled format's type of scale, if that is not float32.
     scale_dtype: DType | None = None
+    #: Whether a matrix's columns are stored in the order of a further array; see order.py.
+    is_reordered: bool = False
 
     @property
     def size(self) -> int:
@@ -52,6 +69,13 @@ class Layout(NamedTuple):
             raise LowpValueError(
                 f"the blocks of this {self.format.name} run across its rows of {self.shape[-1]}, "
                 "so it can only be decoded whole; use lp.dequantize"
+            )
+
+    def require_plain_order(self) -> None:
+        if self.is_reordered:
+            raise LowpValueError(
+                "this Quantized has its columns in GPTQ's order, which only lp.linear, lp.get_rows "
+                "and lp.dequantize follow; quantize its values again"
             )
 
     @property
@@ -97,6 +121,7 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         text = f"format={self.format.name!r}, shape={self.shape}"
         text = f"{text}, axis={self.axis}, block_size={self.block_size}"
+        text += ", reordered" * self.is_reordered
         return f"{text}, scale_dtype={self.scale_dtype.name!r}" if self.scale_dtype else text
 
 
@@ -123,6 +148,8 @@ class Format(abc.ABC):
     ggml_type: int | None = None
     #: Whether `importance` changes what lp.quantize writes, and whether it must be given.
     uses_importance = needs_importance = False
+    #: Whether each value has a code of its own, so that `levels` and `set_codes` apply.
+    has_levels = True
     #: The optional arguments of lp.quantize and from_codes that it takes.
     takes: frozenset[str] = frozenset()
 
@@ -183,9 +210,18 @@ class Format(abc.ABC):
         x: Operand,
         arrays: Operands,
         findings: Findings | None,
+        importance: Operand | None = None,
     ) -> None:
         """Fill `arrays` from `x`. With `findings`, report there if `x` has values that the format
-        cannot hold."""
+        cannot hold. `importance` has one row, or one for each matrix."""
+
+    @abc.abstractmethod
+    def levels(self, context: Context) -> Levels:
+        """What a value can become under some scale, rising, and the code of each."""
+
+    @abc.abstractmethod
+    def set_codes(self, plan: Plan, data: Operand, codes: Operand) -> None:
+        """Replace every code in `data` with one of the dense `codes`. The scales stay."""
 
     @abc.abstractmethod
     def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:

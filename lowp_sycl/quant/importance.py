@@ -22,8 +22,6 @@ def check_wanted(fmt: Format, is_given: bool) -> None:
             f"{fmt.name} needs importance=, a weight for each column; measure it with "
             "llama-imatrix, or choose a format that needs none, such as iq2_s or iq1_m"
         )
-    if is_given and "importance" not in fmt.takes:
-        raise LowpValueError(f"importance is for ggml's formats, not {fmt.name}; leave it out")
 
 
 def _check_shape(given: Shape, shape: Shape) -> None:

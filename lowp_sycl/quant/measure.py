@@ -23,7 +23,7 @@ from lowp_sycl.quant import narrow
 from lowp_sycl.quant.format import Layout, checked_axis
 from lowp_sycl.quant.grid import Grid, Tile, around, grid_of
 from lowp_sycl.quant.importance import checked_importance
-from lowp_sycl.quant.quantized import Quantized, bundled
+from lowp_sycl.quant.quantized import Quantized, bundled, unwrapped
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
 
@@ -206,7 +206,7 @@ def error(
 
     `importance`, as in lp.quantize, multiplies each column's terms of `signal` and `noise`.
     """
-    given = {"reference": reference, "x": x}
+    given = {"reference": unwrapped(reference), "x": unwrapped(x)}
     arguments = {name: bundled(value) for name, value in given.items()}
     call = Call(
         device,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, DType
 from lowp_sycl.ops.operand import Operand, Shape
 from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.quant.faults import Findings, find_outside
+from lowp_sycl.quant.faults import Findings, find_outside, finite
 from lowp_sycl.quant.format import Layout, Options
 from lowp_sycl.quant.grid import grid_of
 from lowp_sycl.quant.scaled import launch
@@ -26,10 +28,16 @@ class MxFormat(CodedFormat):
         x: Operand,
         arrays: Operands,
         findings: Findings | None,
+        importance: Operand | None = None,
     ) -> None:
-        super().quantize(plan, layout, options, x, arrays, findings)
+        super().quantize(plan, layout, options, x, arrays, findings, importance)
         if findings:
             find_outside(plan, findings, arrays["scale"], (255, 0, 254))
+
+
+def nvfp4_tensor_scale(peak: float) -> float:
+    """The one that lp.quantize gives a tensor with this largest magnitude."""
+    return float(np.float32(peak) / np.float32(6 * 448)) or 1.0
 
 
 class Nvfp4Format(CodedFormat):
@@ -49,13 +57,14 @@ class Nvfp4Format(CodedFormat):
         x: Operand,
         arrays: Operands,
         findings: Findings | None,
+        importance: Operand | None = None,
     ) -> None:
-        # Where `x` is only part of a tensor, "peak" is that tensor's largest magnitude.
-        whole = plan.optional("peak") or x
         scheme = launch.Scheme("nvfp4_tensor", self.element, arrays["tensor_scale"])
         if not options.has_tensor_scale:
-            launch.choose_scales(plan, grid_of(whole.shape, None), scheme, whole)
-        super().quantize(plan, layout, options, x, arrays, findings)
+            launch.choose_scales(plan, grid_of(x.shape, None), scheme, x)
+        elif findings:
+            find_outside(plan, findings, x, finite(x.dtype))
+        super().quantize(plan, layout, options, x, arrays, findings, importance)
 
 
 FORMATS = [

@@ -102,6 +102,12 @@ class Quantized:
         return self._arrays.get("tensor_scale")
 
     @property
+    def order(self) -> ArrayLike:
+        """None, unless this came from a checkpoint that stores its columns in another order. Then
+        column j of the codes, and of the scales' blocks, is column order[j] of the values."""
+        return self._arrays.get("order")
+
+    @property
     def device(self) -> Any:
         """dpnp's object for the device and queue that work on it; every `device=` takes it."""
         return dpnp.empty(0, dtype="u1", sycl_queue=self._queue).device
@@ -270,6 +276,12 @@ def assembled(layout: Layout, results: dict[str, ArrayLike], call: Call) -> Quan
     return assemble(layout, arrays, call.context.queue)
 
 
+def unwrapped(x: Any) -> Any:
+    """The Quantized that a weight of lowp_sycl.nn holds, and anything else as it is."""
+    unwrap = getattr(type(x), "_as_quantized", None)
+    return x if unwrap is None else unwrap(x)
+
+
 def bundled(x: Any) -> Any:
     """`x` as an argument of a Call."""
     return Bundle(x._arrays, x._queue) if isinstance(x, Quantized) else x
@@ -329,7 +341,7 @@ def _unpickle(
     """Stored pickles name this function. A tensor goes to the default device if its own is gone."""
     if process.forked:
         return _Stranded()
-    layout = Layout(lookup(format), shape, axis, block_size)
+    layout = Layout(lookup(format), shape, axis, block_size, is_reordered="order" in bits)
     if "scale" in bits:
         layout = layout.keeping(resolve(bits["scale"][1]))
     arrays = {name: codes.view(resolve(dtype).numpy) for name, (codes, dtype) in bits.items()}

@@ -89,7 +89,7 @@ def part_of(
                 del views[name]
             else:
                 views[name] = flat_part(arrays[name], first // 8, shape)
-        elif height and name != "tensor_scale":
+        elif height and name not in ("tensor_scale", "order"):
             scales_in_row = math.prod(layout.scale_shape[1:])
             views[name] = flat_part(arrays[name], start // height * scales_in_row, shape)
     return part, views

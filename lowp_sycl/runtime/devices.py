@@ -148,3 +148,9 @@ def if_present(filter_string: str) -> str | None:
 def capabilities(device: DeviceLike = None) -> Capabilities:
     """What `device`, or the default device, can do."""
     return probe(queue_for(device).sycl_device)
+
+
+@functools.cache
+def host_queue() -> Any:
+    """Where weights in host memory are worked on. Any other device would copy them in each call."""
+    return queue_for(next((caps for caps in devices() if caps.shares_host_memory), None))

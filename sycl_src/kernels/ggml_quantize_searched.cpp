@@ -10,6 +10,6 @@
 #define PLAIN_used(name, method) LOWP_GGML_##method(name)
 #define PLAIN_needed(name, method)
 #undef LOWP_GGML
-#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance)                        \
+#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance, codes)                 \
   PLAIN_##importance(name, method)
 #include <lowp/ggml/formats.def>

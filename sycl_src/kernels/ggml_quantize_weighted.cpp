@@ -7,7 +7,7 @@
 #define WEIGHTED_used(name) LOWP_GGML_SEARCH(name, weighted, true)
 #define WEIGHTED_needed(name) WEIGHTED_used(name)
 #undef LOWP_GGML
-#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance)                        \
+#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance, codes)                 \
   WEIGHTED_##importance(name)
 #include <lowp/ggml/formats.def>
 

@@ -20,7 +20,7 @@ from model_files import (
     write_imatrix,
 )
 
-from lowp_sycl.models.gguf import budget
+from lowp_sycl.models.rules import budget
 
 TENSORS = {
     **layered(2, experts=2),

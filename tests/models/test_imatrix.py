@@ -91,7 +91,7 @@ def test_missing_importance(source, tmp_path, capsys):
     matrix = write_imatrix(tmp_path / "matrix", statistics(TENSORS))
     command = "quantize", source, tmp_path / "out.gguf"
     some = "--imatrix", matrix, "--exclude-weights", "attn_q"
-    assert "pass --imatrix FILE" in refusal(capsys, *command, "IQ1_M")
+    assert "or --imatrix FILE" in refusal(capsys, *command, "IQ1_M")
     assert f"'{PLAIN}' needs importance" in refusal(capsys, *command, "Q2_K_S", *some)
     assert lowp(*command, "IQ2_M", "--dry-run") == 0
     assert "needs importance" in capsys.readouterr().err

@@ -19,10 +19,11 @@ from model_files import (
 
 import lowp_sycl as lp
 from lowp_sycl.models import values
-from lowp_sycl.models.gguf import mixtures, types
+from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.gguf.imatrix import Imatrix, read_imatrix
-from lowp_sycl.models.plan import TypePlanner
+from lowp_sycl.models.rules import mixtures
+from lowp_sycl.models.rules.llama_cpp import GgufRecipe, lacks_importance
 
 NAMES = """
     Q1_0 Q4_0 Q4_1 MXFP4_MOE Q5_0 Q5_1 IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ1_S IQ1_M TQ1_0 TQ2_0 Q2_K
@@ -86,15 +87,15 @@ def test_the_names_are_llama_quantizes():
 def test_every_name_gives_llama_quantizes_types(tmp_path, case):
     source, matrix = model(tmp_path, **MODELS[case])
     for option in [], ["--imatrix", matrix]:
-        planner = TypePlanner(open_gguf(source), read_imatrix(str(matrix)) if option else Imatrix())
+        recipe = GgufRecipe(open_gguf(source), read_imatrix(str(matrix)) if option else Imatrix())
         for name in NAMES:
             log = llama("llama-quantize", "--dry-run", *option, source, name, log=True)
             rows = re.findall(r"\] (\S+) +- \[.*type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
             mixture = mixtures.parse(name, "FORMAT", pure=False)
-            steps = planner.steps(mixture)
+            steps = recipe.mixed(mixture)
             expected = {tensor: types.our_name(new or old) for tensor, old, new in rows}
             assert {step.tensor.name: step.type for step in steps} == expected, (name, option)
-            lacks = any(planner.lacks_importance(step, mixture) for step in steps)
+            lacks = any(lacks_importance(step, mixture, recipe.imatrix) for step in steps)
             assert lacks == (not option and "will require an imatrix" in log), name
 
 

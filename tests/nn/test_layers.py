@@ -33,7 +33,7 @@ def weight(name="q4_0"):
 
 def tied(q):
     model = torch.nn.Sequential(nn.Embedding(q), nn.Linear(q, normal(10)))
-    model[1].packed = model[0].packed
+    model[1].weight = model[0].weight
     return model
 
 
@@ -110,7 +110,7 @@ def test_a_weight_of_any_kind(pocl):
         values = lp.to_torch(lp.dequantize(source))
         assert_equal(lp.dequantize(layer.weight), values)
         assert_close(layer(x), values @ x, **CLOSE)
-    assert nn.Linear(q).weight.data.data_ptr() == q.data.data_ptr()
+    assert nn.Linear(q).weight.quantized().data.data_ptr() == q.data.data_ptr()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -125,7 +125,7 @@ def test_state_dict_and_copies(name):
     copies[3].to("meta").load_state_dict(safetensors.torch.load(stored), assign=True)
     torch.save(model, whole := io.BytesIO())
     copies.append(torch.load(io.BytesIO(whole.getvalue()), weights_only=False))
-    model[0].weight.data.zero_()
+    model[0].weight.quantized().data.zero_()
     for other in copies:
         assert other[0].weight is other[1].weight
         assert_equal(other(IDS).detach(), expected)
@@ -198,7 +198,10 @@ def test_compile_in_one_graph(backend):
     for ids in IDS, IDS[:, :2]:
         y, expected = compiled(ids), model(ids)
         assert_close(y, expected, **CLOSE)
-        gradients = [torch.autograd.grad(z.sum(), list(model.parameters())) for z in (y, expected)]
+        gradients = [
+            torch.autograd.grad(z.sum(), [p for p in model.parameters() if p.requires_grad])
+            for z in (y, expected)
+        ]
         assert_close(*gradients, **CLOSE)
     model[2].weight = weight("q4_0")
     with torch.no_grad():

@@ -16,8 +16,8 @@ def test_views_follow_a_tensor_that_moves(format):
     views, expected = [q[2:4], parent.weight[2:4]], part(x)
     values = lp.dequantize(views[0])
     parent.share_memory()
-    assert part.weight.data.data_ptr() == views[0].data.data_ptr() - q[:2].data.numel()
-    assert part.weight.data.data_ptr() == q.data.data_ptr()
+    assert part.weight.quantized().data.data_ptr() == views[0].data.data_ptr() - q[:2].data.numel()
+    assert part.weight.quantized().data.data_ptr() == q.data.data_ptr()
     assert_equal(part(x), expected)
     for view in views:
         assert_equal(lp.dequantize(view), values)

@@ -41,7 +41,8 @@ def named(**modules):
 
 def formats(model):
     layers = model.named_modules()
-    return {k: m.weight.format for k, m in layers if isinstance(m, nn.Linear | nn.Embedding)}
+    weights = {name: getattr(module, "weight", None) for name, module in layers}
+    return {name: w.format for name, w in weights.items() if isinstance(w, nn.QuantizedWeight)}
 
 
 def decoded_twin(original, model):
@@ -58,7 +59,9 @@ def test_a_language_model_keeps_its_ties_and_generates():
     model = copy.deepcopy(original)
     assert nn.quantize_model(model, "q8_0") is model
     assert len(formats(model)) == 9 and not model.lm_head.training
-    assert_equal(model.lm_head.weight.data, lp.quantize(original.lm_head.weight, "q8_0").data)
+    assert_equal(
+        model.lm_head.weight.quantized().data, lp.quantize(original.lm_head.weight, "q8_0").data
+    )
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.get_memory_footprint() < original.get_memory_footprint() / 3
     twin = decoded_twin(original, model)
@@ -78,7 +81,9 @@ def test_skip():
     model = nn.quantize_model(llama(), "q8_0", skip=["*.mlp", "*.[qk]_proj"])
     kept = {name.rpartition(".")[2] for name in formats(model)}
     assert kept == {"embed_tokens", "v_proj", "o_proj", "lm_head"}
-    with pytest.warns(UserWarning, match="tied to lm_head, which is skipped.*embed_") as caught:
+    with pytest.warns(
+        UserWarning, match="tied to lm_head.weight, which is skipped.*embed_"
+    ) as caught:
         model = nn.quantize_model(llama(), "q8_0", skip="lm_head")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert (len(formats(model)), caught[0].filename) == (7, __file__)
@@ -93,11 +98,15 @@ def test_rows_that_fit_no_block():
     with pytest.warns(UserWarning) as caught:
         assert formats(nn.quantize_model(model(), "Q4_K")) == {"k256": "q4_k", "k96": "q5_0"}
     assert str(caught[0].message).splitlines()[1:] == [
-        "  in q5_0 (rows of 96 fit no block of q4_k): k96.weight",
-        "  left in torch.float32 (rows of 20 fit no block of q4_k): k20.weight",
+        "  in q5_0 (q4_k does not fit rows of 96): k96.weight",
+        "  left in float32 (q4_k does not fit rows of 20): k20.weight",
     ]
-    quantized = nn.quantize_model(model(), "uint4:32", symmetric=False)
-    assert (quantized.k20.weight.block_size, quantized.k96.weight.zero_point.shape) == (32, (2, 3))
+    with pytest.warns(UserWarning, match="does not fit rows of 20"):
+        quantized = nn.quantize_model(model(), "uint4:32")
+    assert (formats(quantized).keys(), quantized.k96.weight.zero_point.shape) == (
+        {"k256", "k96"},
+        (2, 3),
+    )
 
 
 class Scaled(torch.nn.Embedding):
@@ -108,10 +117,9 @@ class Scaled(torch.nn.Embedding):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: Scaled(4, 32), "a Scaled with a forward"),
         (lambda: torch.nn.Embedding(4, 32, max_norm=1), "max_norm"),
-        (lambda: torch.nn.Conv2d(32, 4, 1), "stands for a Conv2d"),
-        (lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 4)), "stands for"),
+        (lambda: torch.nn.Conv2d(32, 4, 1), "serves a Conv2d"),
+        (lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 4)), "serves a"),
         (lambda: torch.nn.LazyLinear(4), "lazy"),
         (lambda: nn.Linear(lp.quantize(normal(4, 32), "q4_0")), "quantized already"),
     ],
@@ -123,10 +131,15 @@ def test_what_is_left_is_named(make, cause):
     assert model.odd is module
 
 
+def test_a_module_with_its_own_forward_keeps_it():
+    model = nn.quantize_model(Scaled(10, 32), "q8_0")
+    assert_equal(model(IDS), 2 * lp.dequantize(model.weight)[IDS])
+
+
 def test_torchs_own_encoder():
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     original, x = torch.nn.TransformerEncoder(layer, 1).eval(), normal(1, 3, 32)
-    with pytest.warns(UserWarning, match="MultiheadAttention reads its weight directly"):
+    with pytest.warns(UserWarning, match="serves a MultiheadAttention"):
         model = nn.quantize_model(copy.deepcopy(original), "q8_0")
     mask, twin = torch.tensor([[False, False, True]]), decoded_twin(original, model)
     with torch.no_grad():
@@ -152,7 +165,6 @@ def test_after_an_error_the_model_is_unchanged():
         (lambda: nn.quantize_model(model, "q9"), "'q9' is unknown"),
         (lambda: nn.quantize_model(model, "q8_0", skip=[model.bad]), "skip must hold patterns"),
         (lambda: nn.quantize_model(model.state_dict(), "q8_0"), "model must be"),
-        (lambda: nn.quantize_model(model.good, "q8_0"), "torch.nn.Sequential"),
         (lambda: nn.quantize_model(copy.deepcopy(model).to("meta"), "q8_0"), "nn.load_weights"),
     ]:
         with pytest.raises(lp.LowpError, match=message):
@@ -163,11 +175,11 @@ def test_after_an_error_the_model_is_unchanged():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A quantized model, and a file of its weights that has the tied ones once."""
-    model = nn.quantize_model(llama(), "int4:32")
+    model = nn.quantize_model(llama(), "int4:32", formats={"lm_head": "int4:32"})
     tensors = {f"{name}.weight": model.get_submodule(name).weight for name in formats(model)}
     del tensors["lm_head.weight"]
     path = tmp_path_factory.mktemp("saved") / "model.safetensors"
-    lp.save_safetensors(path, tensors | dict(model.named_parameters()))
+    lp.save_safetensors(path, dict(model.named_parameters()) | tensors)
     return model, lp.load_safetensors(path)
 
 

@@ -34,6 +34,11 @@ class GgufModel(Model):
         return tuple(shape)
 
 
+def is_gguf(path: Path) -> bool:
+    """Whether it is one, or is meant to be."""
+    return not path.is_dir() and (leading_bytes(path).startswith(MAGIC) or path.suffix == ".gguf")
+
+
 def _read(path: Path) -> Header:
     if path.is_dir() or not leading_bytes(path).startswith(MAGIC):
         raise LowpValueError(

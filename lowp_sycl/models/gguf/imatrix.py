@@ -19,8 +19,9 @@ import numpy as np
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf.header import MAGIC, MAX_ENTRIES, Field, read_header
-from lowp_sycl.models.gguf.mixtures import TOKEN_EMBEDDINGS
 from lowp_sycl.models.mapped import Bytes, FileTensor, Floats, by_name, leading_bytes
+from lowp_sycl.models.rules.mixtures import TOKEN_EMBEDDINGS
+from lowp_sycl.quant.hessian import Hessian
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _REMAKE = "make one with llama-imatrix"
@@ -93,6 +94,10 @@ class Imatrix:
     def of(self, tensor: FileTensor) -> Floats | None:
         """The importance of `tensor`, of shape (experts, columns)."""
         return self.means(tensor.name, tensor.experts)[0] if self.has(tensor) else None
+
+    def hessian(self, tensor: FileTensor, expert: int) -> Hessian | None:
+        """A file of llama-imatrix has only the diagonal."""
+        return None
 
     def check(self, matrices: Iterable[FileTensor]) -> list[FileTensor]:
         """Raises what `of` would raise later. Returns those in which zeros are replaced."""

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.quant.ggml import format as ggml
-
-FLOATS = ("float32", "float16", "bfloat16")
+from lowp_sycl.quant.spec import FLOATS
 
 #: From ggml's names, in lower case, to ours. The other types have one name.
 _RENAMED = {

@@ -12,17 +12,21 @@ from typing import Any
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpError, LowpValueError
 from lowp_sycl.models.mapped import FileTensor, Model, by_name
-from lowp_sycl.models.safetensors import compressed
+from lowp_sycl.models.safetensors import compressed, gptq
 from lowp_sycl.models.safetensors.coded import CodedTensor
 from lowp_sycl.models.safetensors.file import open_safetensors, read_json
-from lowp_sycl.models.safetensors.parts import Parts, Unreadable
+from lowp_sycl.models.safetensors.parts import EXPONENTS, FLOAT8, Parts, Unreadable, unpacked_shape
 from lowp_sycl.quant.format import checked_block_size
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.grid import BlockSize
 
 CONFIG = "config.json"
-#: Where older releases of ModelOpt keep the scheme.
-_MODELOPT_CONFIG = "hf_quant_config.json"
+#: Where older releases of three quantizers keep the scheme.
+_OWN_CONFIGS = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 #: Tensors that mean nothing without a scheme, and without which a weight is wrong.
 _SCHEME_PART = re.compile(
@@ -36,8 +40,17 @@ _SCHEME_PART = re.compile(
 )
 #: For quantizing activations and the attention cache, which leaves the weights as they are.
 _ACTIVATION_PART = re.compile(
-    r"\.((input|output|activation)_(global_scale|scale|zero_point)|(k|v|kv|q)_(scale|zero_point))\Z"
+    r"""
+    ( \.(input|output|activation)_(global_scale|scale|zero_point) | \.(k|v|kv|q)_(scale|zero_point)
+    | \.(scale_input|comfy_quant) | (\A|\.)scaled_fp8                   # ComfyUI's
+    )\Z
+    """,
+    re.VERBOSE,
 )
+
+#: After a module's name, these name the scale of its weight in fp8.
+FP8_SCALES = (".weight_scale", ".scale_weight", ".scale")
+_MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4")
 
 Reader = Callable[[Parts], Iterator[CodedTensor]]
 
@@ -46,14 +59,27 @@ def _read_fp8(block_size: BlockSize | None, parts: Parts) -> Iterator[CodedTenso
     """Whatever its name, `weight_scale_inv` multiplies the codes."""
     for name in parts.stems("_scale_inv"):
         yield parts.float8(name, f"{name}_scale_inv", block_size)
-    for module in parts.stems(".weight_scale"):
-        yield parts.float8(f"{module}.weight", f"{module}.weight_scale", block_size)
-
-
-def _read_modelopt_nvfp4(parts: Parts) -> Iterator[CodedTensor]:
-    for module in parts.stems(".weight_scale"):
+    for module in parts.stems(".weight"):
         name = f"{module}.weight"
-        yield parts.nvfp4(name, name, f"{name}_scale_2", divides=False)
+        scale = next((module + end for end in FP8_SCALES if module + end in parts.tensors), None)
+        if scale and parts.tensors[name].type in FLOAT8:
+            yield parts.float8(name, scale, block_size)
+        elif scale and block_size and parts.tensors[name].type == "int8":
+            # DeepSeek-V4's experts.
+            codes = parts.take(name, ["int8"])
+            yield parts.plain(name, codes, FORMATS["mxfp4"].layout(unpacked_shape(codes)), scale)
+
+
+def _read_modelopt(parts: Parts) -> Iterator[CodedTensor]:
+    """Its layers may have different formats, which their tensors tell apart."""
+    for module in parts.stems(".weight_scale"):
+        name, scale = f"{module}.weight", f"{module}.weight_scale"
+        if parts.take(name, ["uint8", *FLOAT8]).type == "uint8":
+            yield parts.nvfp4(name, name, f"{name}_scale_2", divides=False)
+        else:
+            yield parts.float8(
+                name, scale, (1, 32) if parts.tensors[scale].type in EXPONENTS else None
+            )
 
 
 def _read_gpt_oss(parts: Parts) -> Iterator[CodedTensor]:
@@ -71,12 +97,16 @@ def _reader(config: Mapping[str, Any], parts: Parts) -> Reader:
     method = str(config.get("quant_method") or "").lower()
     if method.startswith("modelopt") or (not method and "quant_algo" in config):
         config = config.get("quantization") or config
-        algorithm, group = str(config.get("quant_algo")).upper(), config.get("group_size")
-        if algorithm == "NVFP4" and group in (None, 16):
-            return _read_modelopt_nvfp4
-        if algorithm == "FP8":
-            return functools.partial(_read_fp8, None)
-        raise Unreadable(f"ModelOpt's {algorithm}" + (f" in groups of {group}" if group else ""))
+        is_mixed = str(config.get("quant_algo")).upper() == "MIXED_PRECISION"
+        for layer in (config.get("quantized_layers") or {}).values() if is_mixed else [config]:
+            algorithm, group = str(layer.get("quant_algo")).upper(), layer.get("group_size")
+            if algorithm not in _MODELOPT or ("NVFP4" in algorithm and group not in (None, 16)):
+                raise Unreadable(f"ModelOpt's {algorithm}" + f" in groups of {group}" * bool(group))
+        return _read_modelopt
+    if method in ("gptq", "awq"):
+        return gptq.Reader(method, config)
+    if method == "mxfp8":
+        return functools.partial(_read_fp8, (1, 32))
     if method in (compressed.METHOD, "compressed_tensors", "sparseml"):
         return functools.partial(
             compressed.read, compressed.Config(config, [*parts.stems(".weight_scale")])
@@ -100,14 +130,15 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def find_scheme(folder: Path) -> tuple[Path, Any]:
     """The file that says how the model is quantized, and what it says; None if it is not."""
-    path, other = folder / CONFIG, folder / _MODELOPT_CONFIG
+    path = folder / CONFIG
     config = read_config(path) if path.exists() else {}
     for holder in config, config.get("text_config"):
         for key in "quantization_config", "compression_config", "quantization":
             if isinstance(holder, dict) and holder.get(key):
                 return path, holder[key]
-    if other.exists():
-        return other, {"quant_method": "modelopt", **read_config(other)}
+    for name, method in _OWN_CONFIGS.items():
+        if (folder / name).exists():
+            return folder / name, {"quant_method": method, **read_config(folder / name)}
     return path, None
 
 
@@ -120,6 +151,12 @@ def _is_codes(tensor: FileTensor) -> bool:
     dtype = DTYPES.get(tensor.type)
     is_narrow = dtype is not None and (dtype.itemsize == 1 or not dtype.is_float)
     return is_narrow and len(tensor.shape) >= 2 and tensor.name.endswith(("weight", "_proj"))
+
+
+def _has_scaled_fp8(model: Model) -> bool:
+    codes = (name for name, tensor in model.tensors.items() if tensor.type in FLOAT8)
+    modules = (name.removesuffix(".weight") for name in codes)
+    return any(module + end in model.tensors for module in modules for end in FP8_SCALES)
 
 
 def _decoded(model: Model, path: Path, config: Any) -> Model:
@@ -146,15 +183,18 @@ def _decoded(model: Model, path: Path, config: Any) -> Model:
 
 def open_checkpoint(path: Path, strict: bool = True) -> Model:
     """As open_safetensors, with each quantized weight as one CodedTensor. If no config says what
-    the parts of such weights are, that is an error only if `strict`."""
+    their parts are, that is an error if `strict`, or if codes could pass for values."""
     model = open_safetensors(path)
     part = next(filter(is_scheme_part, model.tensors.values()), None)
     # One file of floats may lie in the folder of a quantized model, as an adapter does.
     if not (path.is_dir() or part or any(map(_is_codes, model.tensors.values()))):
         return model
     config_path, config = find_scheme(path if path.is_dir() else path.parent)
+    if config is None and _has_scaled_fp8(model):
+        # ComfyUI's files come alone, and need no config.
+        config_path, config = path, {"quant_method": "fp8"}
     if config is None:
-        if strict and part:
+        if part and (strict or any(t.type in FLOAT8 for t in model.tensors.values())):
             raise part.error(
                 f"is part of a quantized weight, but there is no quantization_config in "
                 f"{config_path}; lp.load_safetensors gives the tensors as they are stored"

@@ -17,6 +17,8 @@ from lowp_sycl.models.safetensors import stored
 from lowp_sycl.models.safetensors.header import MAX_HEADER_BYTES, METADATA, TYPE_NAMES
 
 MAX_INDEX_BYTES = 64 << 20
+#: What nn.save_pretrained writes. Under the usual name, transformers would take it for its own.
+OWN_MODEL = "lowp_sycl.safetensors"
 
 
 def _header_and_data(path: Path) -> tuple[dict[str, Any], Bytes]:
@@ -123,8 +125,8 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 
 def _shards_in(folder: Path) -> list[Path]:
     """The files of a folder that has no index."""
-    usual = folder / "model.safetensors"
-    shards = [usual] if usual.exists() else _visible(folder, "*.safetensors")
+    usual = [folder / name for name in ("model.safetensors", OWN_MODEL) if (folder / name).exists()]
+    shards = usual[:1] or _visible(folder, "*.safetensors")
     if not shards:
         raise LowpValueError(f"{folder} holds no .safetensors file; give the model's own file")
     for shard in shards:

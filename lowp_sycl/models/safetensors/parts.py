@@ -20,6 +20,8 @@ from lowp_sycl.quant.grid import BlockSize
 
 WIDE_FLOATS = ("float32", "float16", "bfloat16", "float64")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+#: The types in which files hold the scales of the MX formats.
+EXPONENTS = ("uint8", "float8_e8m0fnu")
 
 
 class Unreadable(Exception):
@@ -64,10 +66,33 @@ class Parts:
         return tensor, layout.keeping(DTYPES[tensor.type])
 
     def float8(self, name: str, scale_name: str, block_size: BlockSize | None) -> CodedTensor:
-        """A weight of fp8 under one scale, or under blocks."""
-        codes = self.take(name, FLOAT8)
-        layout = FORMATS[codes.type].layout(codes.shape, None, block_size)
+        """A weight of fp8 under blocks, or else under one scale or one for each row."""
+        codes, scale = self.take(name, FLOAT8), self.tensors.get(scale_name)
+        if block_size == (1, 32) and scale and scale.type in EXPONENTS:
+            return self.mxfp8(name, scale_name)
+        by_rows = block_size is None and scale and scale.size == codes.shape[0] > 1
+        layout = FORMATS[codes.type].layout(codes.shape, 0 if by_rows else None, block_size)
         return self.plain(name, codes, layout, scale_name)
+
+    def mxfp8(self, name: str, scale_name: str) -> CodedTensor:
+        codes = self.take(name, ["float8_e4m3fn"])
+        return self.plain(name, codes, FORMATS["mxfp8_e4m3"].layout(codes.shape), scale_name)
+
+    def order(self, name: str, layout: Layout) -> Host | None:
+        """From the group of each column, if there is such a tensor: the order in which the groups
+        follow each other, unless that is the columns' own."""
+        if name not in self.tensors:
+            return None
+        tensor = self.take(name, ["int32", "int64"], layout.shape[-1:])
+        groups = elements(tensor).reshape(-1)
+        size = layout.block_size if isinstance(layout.block_size, int) else max(groups.size, 1)
+        plain = np.arange(groups.size) // size
+        if (groups == -1).all() or (groups == plain).all():
+            return None
+        order = np.argsort(groups, kind="stable").astype(np.int32)
+        if (groups[order] != plain).any():
+            raise tensor.error(f"does not give each group {size} columns, as {self._config} says")
+        return order
 
     def plain(self, name: str, codes: FileTensor, layout: Layout, scale_name: str) -> CodedTensor:
         """A weight without zero points, whose codes are packed as ours are."""

@@ -20,9 +20,8 @@ from lowp_sycl.models.mapped import FileTensor, by_name
 from lowp_sycl.models.output import whole_file
 from lowp_sycl.models.safetensors.coded import CodedTensor
 from lowp_sycl.models.safetensors.header import FILE_TYPES, METADATA, Header
-from lowp_sycl.ops.rules import checked_shape
-from lowp_sycl.quant.formats import lookup
-from lowp_sycl.quant.quantized import Quantized
+from lowp_sycl.quant import spec
+from lowp_sycl.quant.quantized import Quantized, unwrapped
 
 KEY, VERSION = "lowp_sycl", 1
 
@@ -39,15 +38,9 @@ def _part_type(dtype: DType) -> DType:
 
 def _flattened(name: str, x: Any) -> tuple[dict[str, Storage], dict[str, Any] | None]:
     """The file's tensors for `x`, and its note if it needs one."""
-    if isinstance(x, Quantized):
+    if isinstance(x := unwrapped(x), Quantized):
         parts = {_part_name(name, k): storage_of(array, k) for k, array in x._arrays.items()}
-        note = {
-            "format": x.format,
-            "shape": x.shape,
-            "axis": x.axis,
-            "block_size": x.block_size,
-            "arrays": list(x._arrays),
-        }
+        note = {**spec.to_dict(x._layout), "arrays": list(x._arrays)}
         return {k: part.viewed_as(_part_type(part.dtype)) for k, part in parts.items()}, note
     storage = storage_of(x, f"tensors[{name!r}]")
     if storage.dtype.name in FILE_TYPES:
@@ -101,8 +94,8 @@ def _restored(name: str, note: Any, tensors: Mapping[str, FileTensor]) -> list[F
         if bits.type != "uint8" or dtype.itemsize != 1:
             raise ValueError(f"{bits.type} cannot hold {dtype}")
         return [FileTensor(name, dtype.name, bits.shape, bits.data, bits.path), bits]
-    fmt = lookup(note["format"])
-    layout = fmt.stored_layout(checked_shape(note["shape"]), note["axis"], note["block_size"])
+    layout = spec.from_dict(note)
+    fmt = layout.format
     parts = {field: tensors[_part_name(name, field)] for field in note["arrays"]}
     if "scale" in parts:
         layout = layout.keeping(DTYPES[parts["scale"].type])

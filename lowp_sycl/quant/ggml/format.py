@@ -13,11 +13,11 @@ from lowp_sycl._files import read_table
 from lowp_sycl.dtypes.formats import UINT8, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Operand, Shape, ceil_div
-from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES, GPU_STEPS
+from lowp_sycl.ops.operand import Operand, Shape, ceil_div, download, upload
+from lowp_sycl.ops.plan import Operands, Plan, run
+from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES, GPU_STEPS, task_items
 from lowp_sycl.quant import faults
-from lowp_sycl.quant.format import Format, Layout, Options, Reader
+from lowp_sycl.quant.format import Format, Layout, Levels, Options, Reader, rising
 from lowp_sycl.quant.ggml import grids, searches
 from lowp_sycl.quant.ggml.faults import BadBlockError
 from lowp_sycl.runtime.context import Context
@@ -31,7 +31,6 @@ class GgmlFormat(Format):
 
     block_size: int
     ggml_type: int
-    takes = frozenset({"importance"})
 
     def __init__(
         self,
@@ -42,6 +41,7 @@ class GgmlFormat(Format):
         nbytes: str,
         method: str,
         importance: str,
+        codes: str,
     ) -> None:
         self.name, self.ggml_type, self.method = name, int(ggml_type), method
         self.block_size, self.sub_block_size = int(size), int(sub_size)
@@ -51,6 +51,7 @@ class GgmlFormat(Format):
             importance == "needed",
         )
         self.has_codebook = method == "gridded"
+        self._codes, self.has_levels = int(codes), int(codes) > 0
 
     def layout(self, shape: Shape, axis: Any = None, block_size: Any = None) -> Layout:
         layout = super().layout(shape, axis, block_size)
@@ -91,9 +92,10 @@ class GgmlFormat(Format):
         x: Operand,
         arrays: Operands,
         findings: faults.Findings | None,
+        importance: Operand | None = None,
     ) -> None:
         element, data = plan.context.element(x.dtype), arrays["data"]
-        importance = plan.optional("importance") if self.uses_importance else None
+        importance = importance if self.uses_importance else None
         is_search = importance is not None or self.method != "direct"
         limit = None
         if is_search:
@@ -128,6 +130,23 @@ class GgmlFormat(Format):
                 *((neighbours, *weighing) if is_search else ()),
                 group=plan.team_group(stem),
             )
+
+    def levels(self, context: Context) -> Levels:
+        """They are read from blocks with equal scales, each of which is filled with one code."""
+        ramp = np.tile(np.linspace(-1, 1, self.block_size, dtype=np.float32), (self._codes, 1))
+        codes = np.arange(self._codes, dtype=np.uint8).repeat(self.block_size)
+        inputs = {"x": upload(context, ramp), "codes": upload(context, codes)}
+        values, codes = rising(
+            download(context, run(context, _plan_levels, self, **inputs)[1]["out"])[:, 0]
+        )
+        # ggml never writes a code of -128, and not all of its products can negate one.
+        kept = np.abs(values) < np.abs(values).max() if self._codes == 256 else slice(None)
+        return values[kept], codes[kept]
+
+    def set_codes(self, plan: Plan, data: Operand, codes: Operand) -> None:
+        blocks = codes.size // self.block_size
+        items = task_items(plan, blocks, self.block_size)
+        plan.launch("ggml_set_codes", items, blocks, data, codes, self.ggml_type)
 
     def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
         """`found` starts a block. If all its values are finite, its scale has overflowed."""
@@ -168,6 +187,15 @@ class GgmlFormat(Format):
         arguments = data, layout.data_shape[-1], codebook or data
         order = f"pairs_{self.sub_block_size // 2}" if self.name in _WITH_LEVELS else "natural"
         return Reader(self.name, self.name, arguments, order)
+
+
+def _plan_levels(plan: Plan, fmt: GgmlFormat) -> None:
+    x = plan.input("x")
+    layout = fmt.layout(x.shape)
+    arrays = {"data": plan.temporary(layout.data_shape, UINT8)}
+    fmt.quantize(plan, layout, Options(), x, arrays, None)
+    fmt.set_codes(plan, arrays["data"], plan.input("codes"))
+    fmt.decode(plan, layout, arrays, plan.output("out", x.shape, x.dtype))
 
 
 def _fits(plan: Plan, values: Operand) -> bool:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT16, FLOAT32, UINT8, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, Shape
 from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.quant import faults
-from lowp_sycl.quant.format import Format, Layout, Options, Reader
-from lowp_sycl.quant.scaled import launch
+from lowp_sycl.quant import faults, order
+from lowp_sycl.quant.format import Format, Layout, Levels, Options, Reader, rising
+from lowp_sycl.quant.scaled import launch, packing, search
 from lowp_sycl.runtime.context import Context
 
 
@@ -19,6 +22,7 @@ class CodedFormat(Format):
     scale_type: DType
     #: Its member of lowp::Scaling.
     scaling: str
+    uses_importance = True
 
     def __init__(self, name: str, element: str) -> None:
         self.name, self.element = name, DTYPES[element]
@@ -31,9 +35,11 @@ class CodedFormat(Format):
             "data": (layout.data_shape, UINT8),
             "scale": (layout.scale_shape, layout.scale_dtype or self.scale_type),
         }
-        return (
-            {**arrays, "zero_point": (layout.scale_shape, self.element)} if zero_point else arrays
-        )
+        if zero_point:
+            arrays["zero_point"] = layout.scale_shape, self.element
+        if layout.is_reordered:
+            arrays["order"] = layout.shape[-1:], DTYPES["int32"]
+        return arrays
 
     def scheme(self, arrays: Operands, options: Options = Options()) -> launch.Scheme:  # noqa: B008
         scales = arrays["scale"], arrays.get("zero_point"), arrays.get("tensor_scale")
@@ -47,12 +53,25 @@ class CodedFormat(Format):
         x: Operand,
         arrays: Operands,
         findings: faults.Findings | None,
+        importance: Operand | None = None,
     ) -> None:
-        launch.quantize(plan, layout, self.scheme(arrays, options), arrays["data"], x)
+        scheme = self.scheme(arrays, options)
+        if importance and layout.size:
+            search.choose_scales(plan, layout, scheme, x, importance)
+            launch.encode(plan, layout, scheme, arrays["data"], x)
+        else:
+            launch.quantize(plan, layout, scheme, arrays["data"], x)
         # NaN or infinity makes a wide scale NaN, so `x` is read again only to name the place.
         for scale in arrays.values():
             if findings and scale.dtype in VALUE_TYPES:
-                faults.find_outside(plan, findings, scale, faults.finite_and_positive(scale.dtype))
+                faults.find_outside(plan, findings, scale, faults.finite_and_not_zero(scale.dtype))
+
+    def levels(self, context: Context) -> Levels:
+        codes = np.arange(1 << self.element.width).astype(self.element.bits)
+        return rising(codes.view(self.element.numpy))
+
+    def set_codes(self, plan: Plan, data: Operand, codes: Operand) -> None:
+        packing.pack(plan, data, codes, self.element.width)
 
     def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
         index = faults.first_outside(context, x, faults.finite(x.dtype))
@@ -70,9 +89,19 @@ class CodedFormat(Format):
     def decode(
         self, plan: Plan, layout: Layout, arrays: Operands, out: Operand, first: int = 0
     ) -> None:
-        launch.decode(plan, layout, self.scheme(arrays), arrays["data"], out, first)
+        scheme, data = self.scheme(arrays), arrays["data"]
+        if not (layout.is_reordered and out.size):
+            return launch.decode(plan, layout, scheme, data, out, first)
+        start, shape = order.whole_rows(first, out.size, layout.shape[-1])
+        stored = plan.temporary(shape, out.dtype, "as stored")
+        launch.decode(plan, layout, scheme, data, stored, start)
+        rows = out if stored.size == out.size else plan.temporary(shape, out.dtype, "whole rows")
+        order.restore(plan, rows, stored, arrays["order"])
+        if rows is not out:
+            staging.copy(plan, out, rows.view(out.shape, skip=first - start))
 
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
+        layout.require_plain_order()
         return launch.reader(plan, layout, self.scheme(arrays), arrays["data"])
 
 
@@ -97,6 +126,7 @@ class ScaledFormat(CodedFormat):
         x: Operand,
         arrays: Operands,
         findings: faults.Findings | None,
+        importance: Operand | None = None,
     ) -> None:
         if plan.optional("scale"):
             # The caller has given the scales, and they are in `arrays` already.
@@ -104,7 +134,7 @@ class ScaledFormat(CodedFormat):
             if findings:
                 faults.find_outside(plan, findings, x, faults.not_nan(x.dtype))
         else:
-            super().quantize(plan, layout, options, x, arrays, findings)
+            super().quantize(plan, layout, options, x, arrays, findings, importance)
 
 
 FORMATS = [

@@ -17,7 +17,7 @@ from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Number, Plan
 from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE, GPU_LANES, extent, item_count
 from lowp_sycl.quant import narrow
-from lowp_sycl.quant.format import Layout, Options, Reader
+from lowp_sycl.quant.format import SIGNED, Layout, Options, Reader
 from lowp_sycl.quant.grid import Grid, Tile, grid_of, matrix_grid
 from lowp_sycl.quant.scaled import packing
 from lowp_sycl.runtime.modules import manifest
@@ -51,11 +51,17 @@ class Scheme(NamedTuple):
         """Its part of a kernel's name."""
         return "float" if self.element.is_float else "integer"
 
+    @property
+    def is_one_sided(self) -> bool:
+        """Whether a scale depends only on the largest magnitude, and not on its sign."""
+        return self.options.symmetric and self.options.scale_mode != SIGNED
+
     def arguments(self, first_scale: int, unpacked: bool = False) -> tuple[Any, ...]:
         """LOWP_SCHEME_ARGUMENTS. With `unpacked`, each code takes a byte."""
         word = ENUMS["Scaling"].index(self.scaling)
-        word |= ENUMS["ScaleMode"].index(self.options.scale_mode) << 2
-        word |= (self.zero_point is not None) << 4 | self.options.symmetric << 5 | unpacked << 6
+        mode = self.options.scale_mode
+        word |= 1 << 9 if mode == SIGNED else ENUMS["ScaleMode"].index(mode) << 2
+        word |= (self.zero_point is not None) << 4 | self.is_one_sided << 5 | unpacked << 6
         word |= (self.scale.dtype.itemsize == 2) << 7 | (self.scale.dtype is BFLOAT16) << 8
         extra = self.zero_point.at(first_scale) if self.zero_point else self.tensor_scale
         return self.scale.at(first_scale), extra or self.scale, self.element.word, word
@@ -159,7 +165,7 @@ def find_extremes(
 
 
 def choose_scales(plan: Plan, grid: Grid, scheme: Scheme, x: Operand) -> None:
-    above, below = find_extremes(plan, grid, scheme.scale.size, scheme.options.symmetric, x)
+    above, below = find_extremes(plan, grid, scheme.scale.size, scheme.is_one_sided, x)
     for first, size in staging.part_sizes(above):
         plan.launch(
             f"quant_scales_{scheme.codec}",

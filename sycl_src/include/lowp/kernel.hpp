@@ -64,4 +64,13 @@ LOWP_INLINE Share item_share(u32 total, u32 unit) {
   return {first, lowp::min(first + size, total)};
 }
 
+/// Calls f(k) for this item's share of `count` things, which on a GPU is one at most.
+template <class Shape, class F> LOWP_INLINE void for_each_own(u32 count, F f) {
+  const Share share = is_cpu<Shape> ? item_share(count, 1) : Share{item_id(), item_id() + 1};
+#pragma nounroll
+  for (u32 k = share.first; k < lowp::min(share.end, count); ++k) {
+    f(k);
+  }
+}
+
 } // namespace lowp

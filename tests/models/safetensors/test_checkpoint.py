@@ -84,6 +84,7 @@ def config_of(*schemes, **more):
         (custom("int-quantized", num_bits=4, group_size=5, symmetric=False), (3, 15), "int4", 5),
         (preset("NVFP4A16"), (12, 64), "nvfp4", 16),
         (preset("MXFP4A16"), (12, 64), "mxfp4", 32),
+        (preset("MXFP8A16"), (12, 64), "mxfp8_e4m3", 32),
     ],
 )
 def test_compressed_tensors(tmp_path, scheme, shape, name, block_size):
@@ -104,7 +105,7 @@ def test_each_module_gets_the_scheme_of_its_most_specific_target(tmp_path):
         "x.attn": preset("W4A16"),
         "x.mlp.up": preset("FP8_DYNAMIC", ["re:.*mlp"]),
         "x.mlp.down": preset("NVFP4A16", ["x.mlp.down"]),
-        "x.embed_tokens": preset("W8A16", ["Embedding"]),
+        **dict.fromkeys(["x.embed_tokens", "shared", "w"], preset("W8A16", ["Embedding"])),
     }
     made = {module: compressed(scheme, module=module) for module, scheme in schemes.items()}
     tensors = {name: x for stored, _ in made.values() for name, x in stored.items()}
@@ -130,8 +131,9 @@ def test_parts_that_change_nothing_are_taken(tmp_path):
 @pytest.mark.parametrize(
     ("config", "weights", "tensors", "message"),
     [
-        ({"quant_method": "gptq"}, {}, {}, "with GPTQ"),
-        ({"quant_method": "awq"}, {}, {}, "with AWQ"),
+        ({"quant_method": "gptq", "format": "marlin"}, {}, {}, "GPTQ in the layout marlin"),
+        ({"quant_method": "awq", "version": "gemv"}, {}, {}, "AWQ in the layout gemv"),
+        ({"quant_method": "gptq", "format": "gptq"}, {}, {}, "no place for it"),
         ({"quant_method": "bitsandbytes"}, {}, {}, "bitsandbytes"),
         ({"quant_method": None}, {}, {}, "no quant_method"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, {}, {}, "ModelOpt's NVFP4_AWQ"),
@@ -142,15 +144,18 @@ def test_parts_that_change_nothing_are_taken(tmp_path):
         ({"config_groups": 3}, {}, {}, "malformed"),
         ({"ignore": ["re:("]}, {}, {}, "malformed"),
         ({"ignore": ["re:a$"]}, {}, {}, "config.json ignores"),
-        ({}, {"actorder": "group"}, {}, "actorder=group"),
-        ({}, {"actorder": True}, {}, "actorder=True"),
         ({}, {"num_bits": 3}, {}, "int3"),
         ({}, {"type": "codebook"}, {}, "codebook4"),
         ({}, {"group_size": "128"}, {}, "group_size must be a whole number"),
         ({}, {"num_bits": 8}, {}, r"a.weight_packed' is int32 of shape \(12, 32\)"),
         ({}, {"group_size": 64}, {}, r"needs .* of shape \(12, 4\)"),
         ({}, {"symmetric": False}, {}, "a.weight_zero_point' is missing"),
-        ({}, {}, {"a.weight_g_idx": torch.arange(256, dtype=torch.int32) % 2}, "actorder"),
+        (
+            {},
+            {},
+            {"a.weight_g_idx": torch.arange(256, dtype=torch.int32) % 3},
+            "each group 128 columns",
+        ),
         ({}, {}, {"a.weight_scale": None}, "its scales are missing"),
         ({}, {}, {"a.weight_shape": torch.tensor([-1, 256])}, "no shape"),
         ({}, {}, {"a.weight": torch.ones(12, 256)}, "saved uncompressed"),
@@ -173,7 +178,7 @@ def test_a_folder_without_a_scheme(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(lp.LowpValueError, match=r"config\.json is not valid JSON"):
         lp.load_checkpoint(tmp_path)
-    write_folder(tmp_path, compressed(preset("FP8"))[0])
+    write_folder(tmp_path, compressed(preset("W4A16"))[0])
     with pytest.raises(lp.LowpValueError, match="no quantization_config"):
         lp.load_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError):
@@ -249,13 +254,13 @@ def test_compare_measures_the_decoded_weights(tmp_path, capsys, monkeypatch, kin
         assert "measured against its decoded weights" in err
         report = json.loads(out)
         assert (report["weights"], report["kept"], report["left_out"]) == (x.size, [], [])
-        snr = lp.error(x, lp.quantize(x, name)).snr_db
+        snr = lp.error(x, lp.quantize(x, name, scale_mode="signed")).snr_db
         assert report["formats"][0]["snr_db"] == pytest.approx(snr)
 
 
 def test_compare_refuses_an_unknown_scheme(tmp_path, capsys):
-    write_folder(tmp_path, {"head.weight": torch.ones(2, 32)}, {"quant_method": "gptq"})
-    assert "GPTQ" in refusal(capsys, "compare", tmp_path)
+    write_folder(tmp_path, {"head.weight": torch.ones(2, 32)}, {"quant_method": "hqq"})
+    assert "HQQ" in refusal(capsys, "compare", tmp_path)
 
 
 @pytest.mark.parametrize("pattern", ["a{99999999999}", "(" * 600 + ")" * 600, "(.*)*(.*)*x$"])

@@ -14,7 +14,7 @@ from quant_checks import assert_equal
 
 import lowp_sycl as lp
 from lowp_sycl.models import values
-from lowp_sycl.models.safetensors import convert
+from lowp_sycl.models.sinks import compressed_tensors
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -58,8 +58,10 @@ def assert_transformers_agrees(folder, original):
         ("float8_e4m3fn", {"axis": 0, "scale_dtype": "bfloat16"}, 30),
         ("float8_e4m3fn:128x128", {"scale_dtype": "bfloat16"}, 30),
         ("int8", {"axis": 0, "scale_dtype": "bfloat16"}, 40),
-        ("int4:128", {"scale_dtype": "bfloat16"}, 17),
-        ("int4:32", {"scale_dtype": "bfloat16"}, 19),
+        ("int4:128", {"scale_dtype": "bfloat16", "scale_mode": "signed"}, 18),
+        ("int4:32", {"scale_dtype": "bfloat16", "scale_mode": "signed"}, 20),
+        ("uint4:32", None, 21),
+        ("uint8", None, 42),
         ("mxfp4", {}, 17),
         ("nvfp4", None, 19),
     ],
@@ -142,8 +144,9 @@ def test_odd_sizes(tmp_path, capsys, name, row_size):
     tensors |= {"c.experts.up_proj": torch.ones(2, 2, 4), "steps": torch.tensor(3)}
     write_folder(tmp_path, tensors | {"empty.weight": torch.ones(0, 4)})
     assert lowp("quantize", tmp_path, tmp_path / "out", name) == 0
-    assert "such as c.experts.up_proj" in capsys.readouterr().err
+    assert "c.experts.up_proj stays in floats" in capsys.readouterr().err
     after, per_row = lp.load_checkpoint(tmp_path / "out"), {} if ":" in name else {"axis": 0}
+    per_row |= {"scale_mode": "signed"} if "int4" in name else {}
     assert_equal(after["a.weight"], lp.quantize(np.asarray(tensors["a.weight"]), name, **per_row))
     assert isinstance(after["b.weight"], lp.Quantized) == (name == "int8")
     assert (lp.asnumpy(after["steps"]), after["empty.weight"].shape) == (3, (0, 4))
@@ -187,7 +190,7 @@ def test_a_failed_run_leaves_the_old_output(llama, tmp_path, monkeypatch, capsys
 
     assert lowp("quantize", llama, tmp_path, "int8") == 0
     old, names = files_in(tmp_path), set(os.listdir(tmp_path))
-    monkeypatch.setattr(convert.compressed, "pieces", fail)
+    monkeypatch.setattr(compressed_tensors.Shard, "_pieces", fail)
     assert lowp("quantize", llama, tmp_path, "mxfp4", "--force") in (2, 130)
     assert f"{tmp_path} was not written" in capsys.readouterr().err
     assert (files_in(tmp_path), set(os.listdir(tmp_path))) == (old, names)
@@ -215,7 +218,6 @@ def test_refusals(llama, tmp_path, capsys):
     assert "is not a folder" in fails(llama, "int8", "--force", output=llama / "config.json")
     source, matrix = tmp_path / "in", {"a.weight": torch.ones(2, 32)}
     assert "already quantized" in fails(write_folder(source, matrix, {"bits": 4}), "int8")
-    assert "Conv1D" in fails(write_folder(source, matrix, model_type="gpt2"), "int8")
     narrow = {"a.weight": matrix["a.weight"].to(torch.float8_e4m3fn)}
     assert "already float8_e4m3fn" in fails(write_folder(source, narrow), "int8")
     (source / "config.json").unlink()

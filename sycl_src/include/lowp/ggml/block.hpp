@@ -15,6 +15,7 @@
 //   encode(team, sub, guide)         the same, for a search; importance.hpp has the guide
 //   pack(writer, encoded)            for a block of one sub-block: each lane stores its block
 //   pack(staged)                     for a larger block, from its sub-blocks' codes in memory
+//   set_code(block, i, code)         replaces the i-th code, if that has bits of its own
 //
 // Each float operation is the one that ggml does, in its order, since the bytes must be the same.
 #pragma once
@@ -28,7 +29,7 @@
 namespace lowp::ggml {
 
 namespace sizes {
-#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance)                        \
+#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance, codes)                 \
   struct name {                                                                                    \
     static constexpr int kSize = size, kSubSize = sub_size, kSubs = size / sub_size;               \
     static constexpr int kBytes = bytes;                                                           \
@@ -157,6 +158,13 @@ template <int At, int Bits, int Length> struct Plane {
     return (bits << Lowest) & (kMask * kEachByte << Lowest);
   }
 
+  /// Replaces this plane's part of the i-th code with the lowest of `bits`.
+  LOWP_INLINE static void set(u8* block, u32 i, u32 bits) {
+    u8& byte = block[At + i / (Length * kPerByte) * Length + i % Length];
+    const u32 shift = i / Length % kPerByte * Bits;
+    byte = static_cast<u8>((byte & ~(kMask << shift)) | (bits & kMask) << shift);
+  }
+
   /// Stores the bits of a staged block's codes from bit `lowest` up.
   template <class Staged> LOWP_INLINE static void pack(const Staged& staged, int lowest = 0) {
     staged.template share_out<Staged::kSize / kPerByte / 16>([&](u32 piece) LOWP_LAMBDA {
@@ -177,6 +185,7 @@ template <class Codes> struct InPlane {
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     return Codes::template codes<N>(words, block, i);
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) { Codes::set(block, i, code); }
 };
 
 /// Stores the low four bits of 32 codes as Plane<at, 4, 16>.

@@ -11,4 +11,5 @@
 #include <lowp/ggml/ternary.hpp>
 #include <lowp/ggml/uniform.hpp>
 
-#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance) LOWP_GGML_##method(name)
+#define LOWP_GGML(name, type_id, size, sub_size, bytes, method, importance, codes)                 \
+  LOWP_GGML_##method(name)

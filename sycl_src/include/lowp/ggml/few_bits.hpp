@@ -30,6 +30,9 @@ struct q1_0 : sizes::q1_0, FewBits<1>, Integers<0, 2, 1, 32> {
   LOWP_INLINE static Lanes<u32, N> codes(auto words, const u8* block, u32 i, const u8* /*grid*/) {
     return Plane<2, 1, 1>::codes<N, 1>(words, block, i);
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) {
+    Plane<2, 1, 1>::set(block, i, code);
+  }
 
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& team, const SubBlock<F, 16>& sub) {

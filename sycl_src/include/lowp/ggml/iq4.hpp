@@ -78,6 +78,7 @@ struct iq4_xs : sizes::iq4_xs, HalfScales<0>, UnevenIntegers {
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     return Codes::codes<N>(words, block, i);
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) { Codes::set(block, i, code); }
 
   template <class U>
   LOWP_INLINE static Affine<Like<float, U>> affine(auto words, const u8* block, Scales<float> s,

@@ -96,6 +96,7 @@ struct q2_k : sizes::q2_k, HalfScales<80, 2>, IntegersAndMins<0, 3, 16> {
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     return Codes::codes<N>(words, block, i);
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) { Codes::set(block, i, code); }
 
   template <class U>
   LOWP_INLINE static auto affine(auto /*words*/, const u8* block, Scales<float> s, U sub) {
@@ -146,6 +147,12 @@ struct SixBitScales : HalfScales<0, 2>, IntegersAndMins<0, (1 << Bits) - 1, 32> 
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     const auto low = Nibbles::template codes<N>(words, block, i);
     return Bits == 5 ? low | FifthBits::codes<N, 4>(words, block, i) : low;
+  }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) {
+    Nibbles::set(block, i, code);
+    if constexpr (Bits == 5) {
+      FifthBits::set(block, i, code >> 4);
+    }
   }
 
   template <class U>
@@ -230,6 +237,10 @@ struct q3_k : sizes::q3_k, HalfScales<108>, Integers<0, 7, 4, 16> {
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     return LowBits::codes<N>(words, block, i) | ThirdBits::codes<N, 2>(words, block, i);
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) {
+    LowBits::set(block, i, code);
+    ThirdBits::set(block, i, code >> 2);
+  }
 
   template <class U>
   LOWP_INLINE static Affine<Like<float, U>> affine(auto /*words*/, const u8* block, Scales<float> s,
@@ -311,6 +322,10 @@ struct q6_k : sizes::q6_k, HalfScales<208>, Integers<0, 63, 32, 16> {
 
   template <int N> LOWP_INLINE static auto codes(auto words, const u8* block, u32 i, const u8*) {
     return Nibbles::codes<N>(words, block, i) | TopBits::codes<N, 4>(words, block, i);
+  }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) {
+    Nibbles::set(block, i, code);
+    TopBits::set(block, i, code >> 4);
   }
 
   template <class U>

@@ -14,6 +14,12 @@ template <int At, int Bits> struct SmallCodes : OneStep {
     const auto low = Plane<kNibblesAt, 4, 16>::template codes<N>(words, block, i);
     return Bits == 5 ? low | Plane<At, 1, 1>::template codes<N, 4>(words, block, i) : low;
   }
+  LOWP_INLINE static void set_code(u8* block, u32 i, u32 code) {
+    Plane<kNibblesAt, 4, 16>::set(block, i, code);
+    if constexpr (Bits == 5) {
+      Plane<At, 1, 1>::set(block, i, code >> 4);
+    }
+  }
 
   template <class Writer, class U>
   LOWP_INLINE static void pack(const Writer& writer, const Encoded<U, 32>& encoded) {

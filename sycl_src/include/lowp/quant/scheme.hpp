@@ -24,13 +24,16 @@ struct Options {
   /// Whether a scaled format stores its scales in 16 bits, and if so, whether as bfloat16.
   bool short_scales;
   bool bfloat16_scales;
+  /// Whether an integer's scale takes the sign that gives the largest magnitude the lowest code.
+  /// That needs the extremes of both sides, so `symmetric` is false.
+  bool signed_scales;
 
   /// From bit 0: two bits of scaling, two of mode, then the flags.
   constexpr explicit Options(u32 word)
       : scaling(static_cast<Scaling>(word & 3U)), mode(static_cast<ScaleMode>((word >> 2) & 3U)),
         has_zero_point((word & 16U) != 0), symmetric((word & 32U) != 0),
         unpacked((word & 64U) != 0), short_scales((word & 128U) != 0),
-        bfloat16_scales((word & 256U) != 0) {}
+        bfloat16_scales((word & 256U) != 0), signed_scales((word & 512U) != 0) {}
 };
 
 /// A scale and a zero point as they are stored, but that a scale of 16 bits is widened to float32.
@@ -147,8 +150,10 @@ public:
       return {factor < kInfinity ? factor : F(0), 0};
     }
     const F scale = as<float>(stored.scale);
-    return {scale, zero_point(stored),
-            generate<F>([&](int k) LOWP_LAMBDA { return math::usual_reciprocal(lane(scale, k)); })};
+    const F size = kInteger ? lowp::abs(scale) : scale;
+    const F inverse =
+        generate<F>([&](int k) LOWP_LAMBDA { return math::usual_reciprocal(lane(size, k)); });
+    return {scale, zero_point(stored), kInteger ? lowp::copysign(inverse, scale) : inverse};
   }
 
   /// The codes of a span. With `noise`, which is uniform over its 32 bits, rounding is stochastic.
@@ -281,7 +286,11 @@ private:
     const F below = as<float>(extremes.below);
     F range = as<float>(extremes.above);
     F steps = codec_.largest() * (options_.scaling == Scaling::nvfp4_tensor ? 448.0F : 1.0F);
-    if (!symmetric()) {
+    const bool is_signed = kInteger && options_.signed_scales;
+    if (is_signed) {
+      range = as<float>(lowp::max(extremes.above, extremes.below));
+      steps += 1.0F;
+    } else if (!symmetric()) {
       // Halving both sides keeps the quotient when the range passes float32's.
       const F half = range + below < kInfinity ? F(1) : F(0.5F);
       range = range * half + below * half;
@@ -293,10 +302,12 @@ private:
       // One that would round to zero becomes the smallest of its type.
       scale = widened(lowp::max(shortened(scale), 1U));
     }
-    scale = scale < kInfinity ? scale : F(kQuietNan);
+    const F with_sign = is_signed ? (extremes.above > extremes.below ? -scale : scale) : scale;
+    scale = scale < kInfinity ? with_sign : F(kQuietNan);
     if constexpr (kInteger) {
       const F middle = codec_.highest_code() - codec_.largest();
-      const F zero_point = symmetric() ? middle : codec_.lowest_code() + math::divide(below, scale);
+      const F zero_point =
+          symmetric() || is_signed ? middle : codec_.lowest_code() + math::divide(below, scale);
       return {as<u32>(scale), codec_.encode(zero_point, 0.0F)};
     } else {
       return {as<u32>(scale), 0};

@@ -14,7 +14,7 @@ from lowp_sycl.models.gguf.header import Field
 from lowp_sycl.models.mapped import FileTensor
 
 # A mixture's name, its general.file_type, and the type of the tensors that no rule takes.
-# Q2_0 is from a later build.
+# Q2_0 is from a later build, and so are the traits "glm5" and "experts" below.
 _NAMES = """
     F32       0 float32    Q2_K_S  21 q2_k     IQ1_S    24 iq1_s      IQ4_XS     30 iq4_xs
     F16       1 float16    Q2_K    10 q2_k     IQ1_M    31 iq1_m      IQ4_NL     25 iq4_nl
@@ -43,8 +43,10 @@ _RULES = """
   output       q5_k        -                        IQ1_* IQ2_* IQ3_XXS
   output       q6_k        -                        *
 
-  *            ggml_mxfp4  stacked                  MXFP4_MOE
+  *            ggml_mxfp4  experts                  MXFP4_MOE
   *            q8_0        -                        MXFP4_MOE
+
+  attn_q_lora  q8_0        glm5                     *
 
   token_embd   iq3_s       -                        IQ2_S IQ2_M IQ3_XXS
   token_embd   q2_k        -                        IQ1_* IQ2_*
@@ -117,6 +119,7 @@ _KINDS = {
     "token_embd": r"\A(per_layer_)?token_embd\.weight\Z",
     "attn_v": r"attn_(v|qkv|kv_b)\.weight",
     **{kind: rf"{kind}\.weight" for kind in ("attn_k", "attn_q", "attn_output")},
+    "attn_q_lora": r"attn_q_[ab]\.weight",
     **{kind: kind for kind in ("ffn_up", "ffn_gate", "ffn_down")},
 }
 OUTPUT, TOKEN_EMBEDDINGS = re.compile(_KINDS["output"]), re.compile(_KINDS["token_embd"])
@@ -193,6 +196,7 @@ class Architecture(NamedTuple):
         other_llama = family in ("llama", "llama-embed") and (heads == kv_heads or experts == 8)
         traits = {
             "falcon": family == "falcon",
+            "glm5": family == "glm5-next",
             "70b": _LAYERS_OF_70B.get(str(family)) == layers and not other_llama,
             # Four query heads or more share each key and value head.
             "grouped": 0 < 4 * kv_heads <= heads,
@@ -251,7 +255,7 @@ class Mixer:
         middle = eighth <= place < 7 * count // 8
         traits = {
             "odd_rows": tensor.row_size % types.block_size(default) != 0,
-            "stacked": tensor.experts > 1,
+            "experts": tensor.experts > 1 and "_exps." in tensor.name,
             "first_2": place < 2,
             "first_4": place < 4,
             "first_16th": place < count // 16,

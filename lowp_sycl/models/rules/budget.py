@@ -20,10 +20,20 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.header import padded
-from lowp_sycl.models.gguf.mixtures import MIXTURES, Mixture, layer_of
 from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
-from lowp_sycl.models.plan import WANT_IMPORTANCE, Step, TypePlanner, fits
+from lowp_sycl.models.recipe import FileStep, nbytes
+from lowp_sycl.models.rules.llama_cpp import (
+    WANT_IMPORTANCE,
+    GgufRecipe,
+    check_importance,
+    lacks_importance,
+    step_to,
+)
+from lowp_sycl.models.rules.mixtures import MIXTURES, Mixture, layer_of
+from lowp_sycl.models.run import Quantizer
+from lowp_sycl.models.sinks.gguf import stored
 from lowp_sycl.quant.measure import ErrorStats, error
+from lowp_sycl.quant.spec import Spec
 from lowp_sycl.runtime.devices import DeviceLike
 
 #: The mixtures to start from. The others are for special models, or are worse at their size.
@@ -69,26 +79,26 @@ class Budget(NamedTuple):
     #: What a file holds besides.
     header_bytes: int = 0
 
-    def spent(self, *steps: Step) -> int:
-        return sum(padded(size, self.alignment) for step in steps for *_, size in step.stored)
+    def spent(self, *steps: FileStep) -> int:
+        return sum(padded(size, self.alignment) for step in steps for *_, size in stored(step))
 
 
-def starting_mixture(planner: TypePlanner, budget: Budget) -> Mixture:
+def starting_mixture(recipe: GgufRecipe, budget: Budget) -> Mixture:
     """The largest that fits."""
     sizes = {}
     for mixture in MIXTURES.values():
         if _STARTS.fullmatch(mixture.name):
-            steps = planner.steps(mixture)
-            if not any(planner.lacks_importance(step, mixture) for step in steps):
+            steps = recipe.mixed(mixture)
+            if not any(lacks_importance(step, mixture, recipe.imatrix) for step in steps):
                 sizes[mixture] = budget.spent(*steps)
     if not sizes:
-        planner.check_importance(planner.steps(MIXTURES["Q8_0"]), MIXTURES["Q8_0"])
+        check_importance(recipe.mixed(MIXTURES["Q8_0"]), MIXTURES["Q8_0"], recipe.imatrix)
     if fitting := [mixture for mixture, size in sizes.items() if size <= budget.nbytes]:
         # Fallbacks can make mixtures equal in size. Then the widest default describes them best.
         return max(fitting, key=lambda mixture: (sizes[mixture], _bits(str(mixture.default))))
     smallest = min(sizes, key=sizes.__getitem__)
-    bits = math.ceil(800 * sizes[smallest] / sum(t.size for t in planner.tensors)) / 100
-    hint = "" if planner.imatrix.entries else "; smaller mixtures need --imatrix"
+    bits = math.ceil(800 * sizes[smallest] / sum(t.size for t in recipe.weights)) / 100
+    hint = "" if recipe.imatrix.entries else "; smaller mixtures need --imatrix"
     raise LowpValueError(
         f"the budget is too small: the smallest mixture for this model, {smallest.name}, has "
         f"{bits:.2f} bits per weight, or {sizes[smallest] + budget.header_bytes:,} bytes{hint}"
@@ -100,64 +110,66 @@ def _bits(type_name: str) -> float:
     return 8 * kind.block_bytes / kind.block_size
 
 
-def _alternatives(planner: TypePlanner, start: Step) -> list[Step]:
+def _alternatives(recipe: GgufRecipe, start: FileStep) -> list[FileStep]:
     """`start` first. No other is larger than the tensor is now."""
     tensor = start.tensor
     if start.wanted is None or start.override or not tensor.size or tensor.type == nvfp4.TYPE:
         return [start]
     # A type that is chosen here is no fallback, even if the mixture came to it as one.
-    start = Step(tensor, start.type, start.type)
-    quantized = _WIDE_TYPES if fits("q4_k", tensor.row_size) else _NARROW_TYPES
+    start = step_to(tensor, Spec(start.type))
+    quantized = _WIDE_TYPES if Spec("q4_k").fits(tensor.row_size) else _NARROW_TYPES
     names = [*quantized, "float16", tensor.type]
     steps = (
-        Step(tensor, name, name)
+        step_to(tensor, Spec(name))
         for name in dict.fromkeys(names)
-        if name != start.type and name in types.writable() and fits(name, tensor.row_size)
-        if name not in WANT_IMPORTANCE or planner.imatrix.has(tensor)
+        if name != start.type and name in types.writable() and Spec(name).fits(tensor.row_size)
+        if name not in WANT_IMPORTANCE or recipe.imatrix.has(tensor)
     )
-    least = start.nbytes - _MOST_BITS_LOST * tensor.size / 8
-    if planner.architecture.kind_of(tensor.name) == "output":
+    least = nbytes(start) - _MOST_BITS_LOST * tensor.size / 8
+    if recipe.architecture.kind_of(tensor.name) == "output":
         # Its sensitivity differs 50-fold between models, so it never loses bits.
-        least = start.nbytes
-    return [start, *(s for s in steps if not s.converts or least <= s.nbytes < tensor.data.size)]
+        least = nbytes(start)
+    return [start, *(s for s in steps if not s.target or least <= nbytes(s) < tensor.data.size)]
 
 
-def _sample(planner: TypePlanner, tensor: FileTensor, device: DeviceLike) -> Iterator[Chunk]:
+def _sample(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Iterator[Chunk]:
     """Evenly spaced rows of evenly spaced experts."""
     matrices = tensor.data.reshape(math.prod(tensor.shape[:-2]), tensor.shape[-2], -1)
     chosen = range(0, len(matrices), math.ceil(len(matrices) / _SAMPLE_EXPERTS))
     stride = math.ceil(len(chosen) * math.prod(tensor.shape[-2:]) / _SAMPLE_WEIGHTS)
     rows = np.ascontiguousarray(matrices[:: chosen.step, ::stride])
     shape = *rows.shape[:2], tensor.row_size
-    importance = planner.imatrix.of(tensor)
+    importance = recipe.imatrix.of(tensor)
     if importance is not None:
         importance = importance[np.array(chosen) % tensor.experts]
     sample = dataclasses.replace(tensor, shape=shape, data=rows.reshape(-1))
     return values.chunks(sample, device, importance)
 
 
-def _measure(planner: TypePlanner, steps: Sequence[Step], device: DeviceLike) -> list[ErrorStats]:
+def _measure(recipe: GgufRecipe, steps: Sequence[FileStep], device: DeviceLike) -> list[ErrorStats]:
     """Of several steps for one tensor."""
-    tensor = steps[0].tensor
+    tensor, quantizer = steps[0].tensor, Quantizer((), recipe.imatrix, device)
 
     def over(chunks: Iterator[Chunk]) -> list[ErrorStats]:
         errors = [values.NO_ERROR] * len(steps)
         for chunk in chunks:
             x = values.resident(chunk, device)
             for k, step in enumerate(steps):
-                result = values.converted_back(chunk, x, step.type, device) if step.converts else x
+                result = (
+                    quantizer.result(chunk, x, step.target).decoded(device) if step.target else x
+                )
                 errors[k] += error(x, result, importance=chunk.importance, device=device)
         return errors
 
     try:
-        return over(_sample(planner, tensor, device))
+        return over(_sample(recipe, tensor, device))
     except LowpValueError:
         # The error names a bad value's place in the sample. This raises it with the true place.
-        return over(values.chunks(tensor, device, planner.imatrix.of(tensor)))
+        return over(values.chunks(tensor, device, recipe.imatrix.of(tensor)))
 
 
 def _sensitivities(
-    planner: TypePlanner, signals: Mapping[FileTensor, float]
+    recipe: GgufRecipe, signals: Mapping[FileTensor, float]
 ) -> dict[FileTensor, float]:
     namesakes = collections.defaultdict(list)
     for tensor in signals:
@@ -168,7 +180,7 @@ def _sensitivities(
         for tensor in group:
             base = next(s for name, s in _LAYER_SENSITIVITY.items() if re.search(name, tensor.name))
             in_layer = base / len(group) * (math.sqrt(signals[tensor] / median) if median else 1)
-            kind = planner.architecture.kind_of(tensor.name)
+            kind = recipe.architecture.kind_of(tensor.name)
             found[tensor] = _OUTER_SENSITIVITY.get(kind, in_layer)
     return found
 
@@ -204,22 +216,22 @@ def choose(options: Sequence[Sequence[tuple[int, float]]], limit: int, near: int
 
 
 def spend(
-    planner: TypePlanner,
-    start: Sequence[Step],
+    recipe: GgufRecipe,
+    start: Sequence[FileStep],
     budget: Budget,
     device: DeviceLike,
     progress: Progress,
-) -> list[Step]:
+) -> list[FileStep]:
     """The plan `start`, with the types that make the best use of the budget."""
-    alternatives = [_alternatives(planner, step) for step in start]
+    alternatives = [_alternatives(recipe, step) for step in start]
     errors = {}
     for steps in alternatives:
         tensor = steps[0].tensor
         if len(steps) > 1:
-            errors[tensor] = _measure(planner, steps, device)
+            errors[tensor] = _measure(recipe, steps, device)
         for chunk in values.chunks(tensor, device):
             progress(chunk)
-    sensitivities = _sensitivities(planner, {t: each[0].signal for t, each in errors.items()})
+    sensitivities = _sensitivities(recipe, {t: each[0].signal for t, each in errors.items()})
     options = []
     for steps in alternatives:
         tensor = steps[0].tensor
@@ -243,7 +255,7 @@ def _literal(name: str) -> str:
     )
 
 
-def recipe(steps: Sequence[Step]) -> Iterator[str]:
+def rule_lines(steps: Sequence[FileStep]) -> Iterator[str]:
     """The lines of a --tensor-type-file that gives every matrix its type in `steps`."""
     layers = collections.defaultdict(list)
     for step in steps:

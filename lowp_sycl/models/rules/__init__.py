@@ -1,0 +1,1 @@
+"""The rules by which a recipe chooses what each tensor becomes."""

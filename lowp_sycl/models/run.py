@@ -1,0 +1,123 @@
+"""The one loop over a model: read a chunk, quantize it, and hand the result to a sink."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from lowp_sycl.array.casts import cast
+from lowp_sycl.array.functions import scale
+from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models import values
+from lowp_sycl.models.gguf import nvfp4
+from lowp_sycl.models.mapped import Chunk, FileTensor, Floats, Progress
+from lowp_sycl.models.recipe import FileStep
+from lowp_sycl.models.rules.huggingface import joined
+from lowp_sycl.quant.api import dequantize, quantize
+from lowp_sycl.quant.ggml.faults import BadBlockError
+from lowp_sycl.quant.hessian import Hessian
+from lowp_sycl.quant.mx import nvfp4_tensor_scale
+from lowp_sycl.quant.spec import Spec
+from lowp_sycl.runtime.devices import DeviceLike
+
+
+class Guide(Protocol):
+    """What is known of the activations that meet each weight."""
+
+    def of(self, tensor: FileTensor) -> Floats | None:
+        """The importance of its columns, with a row for each expert."""
+
+    def hessian(self, tensor: FileTensor, expert: int) -> Hessian | None: ...
+
+
+class Result(NamedTuple):
+    #: A Quantized, or for a float type an array.
+    value: Any
+    #: NVFP4's tensor scale, which a GGUF keeps beside the blocks.
+    factor: float | None = None
+
+    def decoded(self, device: DeviceLike) -> Any:
+        """What a reader gets, as lp.error takes it."""
+        if self.factor is None:
+            return self.value
+        return scale(dequantize(self.value), self.factor, device=device)
+
+
+class Sink(Protocol):
+    def take(self, step: FileStep, chunk: Chunk, x: ArrayLike, result: Result | None) -> None:
+        """`x` holds the chunk's values. A step with no target has no result, and perhaps no `x`."""
+
+
+class Quantizer:
+    """Quantizes the chunks of a model's tensors, so that the parts of each fit together."""
+
+    def __init__(self, steps: Iterable[FileStep], guide: Guide, device: DeviceLike) -> None:
+        self.guide, self.device = guide, device
+        self._sharing = {tensor: tensors for tensors in joined(steps) for tensor in tensors}
+        self._peak = functools.cache(lambda tensor: values.peak(tensor, device))
+
+    def chunks(self, tensor: FileTensor, specs: Sequence[Spec], is_guided: bool) -> Iterable[Chunk]:
+        """A tensor is cut only between values that share no scale."""
+        heights = [spec.block_rows for spec in specs if not spec.is_ggml]
+        importance = self.guide.of(tensor) if is_guided else None
+        return values.chunks(tensor, self.device, importance, math.lcm(*heights) if heights else 0)
+
+    def result(self, chunk: Chunk, x: ArrayLike, spec: Spec, expert: int | None = None) -> Result:
+        """`expert` is the chunk's, unless that follows from its place in the tensor."""
+        tensor, device, factor = chunk.tensor, self.device, None
+        if spec.is_float:
+            rounded = cast(x, spec.name, device=device)
+            if (index := values.first_not_finite(rounded, device)) is not None:
+                values.check_finite(chunk, x, device)
+                raise values.bad_value(chunk, x, index, spec.name)
+            return Result(rounded)
+        arguments, given = spec.arguments(chunk.shape, tensor.type), x
+        if spec.name == "nvfp4":
+            peak = max(map(self._peak, self._sharing.get(tensor, [tensor])))
+            arguments["tensor_scale"] = nvfp4_tensor_scale(peak)
+        elif spec.name == nvfp4.TYPE:
+            factor, given = nvfp4.scale_for(self._peak(tensor)), cast(x, "float32", device=device)
+            scale(given, 1 / factor, out=given, device=device)
+        if expert is None:
+            expert = chunk.first // math.prod(tensor.shape[-2:]) % tensor.experts
+        if hessian := self.guide.hessian(tensor, expert):
+            arguments["hessian"] = hessian
+        elif chunk.importance is not None:
+            arguments["importance"] = chunk.importance
+        elif spec.format.needs_importance:
+            # Recipes let only the embeddings and the output come here. Their columns count alike.
+            arguments["importance"] = np.ones(chunk.shape[1], np.float32)
+        try:
+            return Result(quantize(given, spec.name, **arguments, device=device), factor)
+        except LowpValueError as error:
+            values.check_finite(chunk, x, device)
+            index = error.index if isinstance(error, BadBlockError) else 0
+            raise values.bad_value(chunk, x, index, str(spec)) from error
+
+
+def run(
+    plans: Sequence[Sequence[FileStep]], quantizer: Quantizer, sink: Sink, progress: Progress
+) -> None:
+    """Each of `plans` has a step for each of the same tensors. With several, a chunk goes through
+    all of them while it is on the device, and those with the same target share the work."""
+    device = quantizer.device
+    for steps in zip(*plans, strict=True):
+        tensor, specs = steps[0].tensor, list(dict.fromkeys(s.target for s in steps if s.target))
+        is_read = bool(specs) or any(step.wanted for step in steps)
+        for chunk in quantizer.chunks(tensor, specs, is_read):
+            x = None
+            if specs:
+                x = (values.resident if len(plans) > 1 else values.read)(chunk, device)
+            else:
+                values.check_kept(chunk, device)
+            for spec in None, *specs:
+                result = spec and quantizer.result(chunk, x, spec)
+                for step in steps:
+                    if step.target == spec:
+                        sink.take(step, chunk, x, result)
+            progress(chunk)

@@ -1,0 +1,1 @@
+"""Where quantized chunks go: into a GGUF, into a checkpoint, or into figures of their error."""

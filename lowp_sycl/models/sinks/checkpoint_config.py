@@ -1,0 +1,183 @@
+"""The config.json of a compressed-tensors checkpoint, and what its readers cannot load."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowp_sycl._extras import require
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.mapped import FileTensor
+from lowp_sycl.models.recipe import FileStep, Role
+from lowp_sycl.models.safetensors import compressed
+from lowp_sycl.models.survey import SPLIT_EXPERTS, Survey
+from lowp_sycl.quant.spec import Spec
+
+#: Each format that can be written, as the package names it: its type, bits and storage.
+_WRITTEN = {
+    "float8_e4m3fn": ("float", 8, "float-quantized"),
+    **{f"{u}int{bits}": ("int", bits, "pack-quantized") for u in ("", "u") for bits in (4, 8)},
+    "nvfp4": ("float", 4, "nvfp4-pack-quantized"),
+    "mxfp4": ("float", 4, "mxfp4-pack-quantized"),
+}
+_EXPERTS_TARGET = r"re:.*\.experts\.\d+\..*"
+
+
+class Unloadable(Exception):
+    """Why transformers would not load a checkpoint, or would load it wrongly."""
+
+
+def parse_spec(text: str, argument: str) -> Spec:
+    if text.lower().partition(":")[0] in _WRITTEN:
+        spec = Spec.parse(text, argument)
+        if not isinstance(spec.block_size, tuple) or spec.name == "float8_e4m3fn":
+            return spec
+    raise LowpValueError(
+        f"{argument}: the input is not a GGUF file, and a folder cannot become {text}; use "
+        "float8_e4m3fn, float8_e4m3fn:128x128, int8, int4:128 (or another group size), uint4:128, "
+        "nvfp4 or mxfp4. For a GGUF type, first convert the model with llama.cpp's "
+        "convert_hf_to_gguf.py"
+    )
+
+
+def _group(spec: Spec, targets: list[str]) -> dict[str, Any]:
+    kind, bits, storage = _WRITTEN[spec.name]
+    weights = {"type": kind, "num_bits": bits, "symmetric": spec.name[0] != "u", "dynamic": False}
+    if spec.name == "nvfp4":
+        weights |= {"strategy": "tensor_group", "group_size": 16}
+        weights["scale_dtype"] = "torch.float8_e4m3fn"
+    elif spec.name == "mxfp4":
+        weights |= {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    elif isinstance(spec.block_size, tuple):
+        weights |= {"strategy": "block", "block_structure": spec.block_size}
+    elif spec.block_size:
+        weights |= {"strategy": "group", "group_size": spec.block_size}
+    else:
+        weights["strategy"] = "channel"
+    return {"targets": targets, "weights": weights, "format": storage}
+
+
+def _fp8_activations(spec: Spec, has_experts: bool) -> dict[str, Any] | None:
+    """vLLM runs fp8 experts, and on an XPU blocks of fp8, only with activations in fp8 too. Their
+    scales are found as the model runs, so the files need nothing more."""
+    dynamic = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True}
+    if isinstance(spec.block_size, tuple):
+        return {**dynamic, "strategy": "group", "group_size": spec.block_size[1]}
+    return (
+        {**dynamic, "strategy": "token"} if has_experts and spec == Spec("float8_e4m3fn") else None
+    )
+
+
+def _module_names(survey: Survey, tensor: FileTensor) -> Iterator[str]:
+    """vLLM goes by the file's names, and transformers by its own, which depend on the class."""
+    yield tensor.name.rpartition(".")[0]
+    if tensor in survey.destinations:
+        yield from _with_and_without_base(survey, survey.place_of(tensor).path)
+
+
+def _with_and_without_base(survey: Survey, path: str) -> Iterator[str]:
+    model = survey.skeleton
+    yield path
+    if prefix := model.base_model_prefix:
+        yield f"{prefix}.{path}" if model.base_model is model else path.removeprefix(f"{prefix}.")
+
+
+def _ignored(survey: Survey, steps: Sequence[FileStep], further: Iterable[str]) -> list[str]:
+    packed = {name for s in steps if s.target for name in _module_names(survey, s.tensor)}
+    found = [name.rpartition(".")[0] for name in further]
+    for step in steps:
+        if not step.target and step.tensor.is_matrix:
+            found += _module_names(survey, step.tensor)
+            if len(step.tensor.shape) > 2 and survey.roles[step.tensor] is Role.EXPERT:
+                # vLLM asks about a stack under the names that single experts would have.
+                found.append(f"re:{re.escape(step.tensor.name.rpartition('.')[0])}\\..*")
+    # A tied layer, or one that is to be trained, is in the model and in no file.
+    linear = require("torch").nn.Linear if survey.skeleton else ()
+    for path, module in survey.skeleton.named_modules() if survey.skeleton else ():
+        if isinstance(module, linear) and path not in packed:
+            found += _with_and_without_base(survey, path)
+    return [name for name in dict.fromkeys([*found, "lm_head"]) if name and name not in packed]
+
+
+def _is_merged(survey: Survey, tensor: FileTensor) -> bool:
+    """Whether transformers decodes it into a stack of experts as it loads."""
+    if survey.roles[tensor] is not Role.EXPERT or tensor not in survey.destinations:
+        return False
+    return type(survey.place_of(tensor).module).__name__ != SPLIT_EXPERTS
+
+
+def _check_layers(survey: Survey, steps: Sequence[FileStep]) -> None:
+    merged = {step.target for step in steps if step.target and _is_merged(survey, step.tensor)}
+    if len(merged) > 1:
+        raise Unloadable("it decodes all experts in one format")
+    for spec in merged:
+        is_fp8_by_blocks = spec.name == "float8_e4m3fn" and spec.block_size is not None
+        if is_fp8_by_blocks or spec.name in ("nvfp4", "uint4", "uint8"):
+            raise Unloadable(f"it decodes experts in {spec} wrongly")
+    for step in steps:
+        if step.target and survey.skeleton and survey.place_of(step.tensor).is_conv1d:
+            raise Unloadable("its layers are Conv1D, and only Linear layers can be packed")
+
+
+def reads_weights_directly(survey: Survey, steps: Sequence[FileStep]) -> bool:
+    """Whether the model may need its weights in floats before compressed-tensors decodes them,
+    which is at the first call of the whole model."""
+    layers, config = require("torch").nn, survey.skeleton.config
+    dense = [s.tensor for s in steps if s.target and survey.roles[s.tensor] is not Role.EXPERT]
+    is_plain = (
+        type(survey.place_of(tensor).module) in (layers.Linear, layers.Embedding)
+        and survey.destinations[tensor].converter is None
+        for tensor in dense
+    )
+    # To generate, such a model calls its encoder alone first.
+    return bool(getattr(config, "is_encoder_decoder", False)) or not all(is_plain)
+
+
+def quantization_config(
+    survey: Survey, steps: Sequence[FileStep], further: Iterable[str], dequantize: bool
+) -> dict[str, Any]:
+    """`further` names the tensors in the model's other files. With `dequantize`, transformers
+    decodes every weight as it loads, which it can do only if all have one format."""
+    _check_layers(survey, steps)
+    members: dict[Spec, list[FileTensor]] = {}
+    for step in steps:
+        if step.target:
+            members.setdefault(step.target, []).append(step.tensor)
+    if dequantize and len(members) > 1:
+        raise Unloadable("it loads this architecture only with one format for all layers")
+    groups = []
+    for spec, tensors in members.items():
+        roles = {survey.roles[tensor] for tensor in tensors}
+        is_unknown = survey.skeleton is None and "model_type" in survey.config
+        if len(members) == 1 and Role.EMBEDDING not in roles and not is_unknown:
+            targets = ["Linear"]
+        else:
+            targets = list(dict.fromkeys(n for t in tensors for n in _module_names(survey, t)))
+            targets += [_EXPERTS_TARGET] * any(_is_merged(survey, tensor) for tensor in tensors)
+        groups.append(_group(spec, targets))
+        has_experts = any(".experts." in tensor.name for tensor in tensors)
+        if len(members) == 1 and (activations := _fp8_activations(spec, has_experts)):
+            # transformers would otherwise round the activations too.
+            groups[0]["input_activations"], dequantize = activations, True
+    storages = {group["format"] for group in groups}
+    return {
+        "quant_method": compressed.METHOD,
+        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": _ignored(survey, steps, further),
+        **({"dequantize": True} if dequantize else {}),
+    }
+
+
+def other_changes(config: Mapping[str, Any], steps: Sequence[FileStep]) -> dict[str, Any]:
+    changes = {}
+    # compressed-tensors decodes fp4 to bfloat16, so a model of another type could not run.
+    if any(step.target and step.target.format.block_size for step in steps):
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+        changes = {key: "bfloat16" for key in keys if config.get(key) != "bfloat16"}
+    if isinstance(origin := config.get("_name_or_path"), str) and Path(origin).is_absolute():
+        changes["_name_or_path"] = Path(origin).name
+    return changes

@@ -1,0 +1,153 @@
+"""A model of transformers without its weights, and the way from a file's names to its own.
+
+Nothing here runs a model's remote code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lowp_sycl._extras import require
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.rules.modules import tied_places
+
+#: The keys of a config that describe its files, or that could name code on the hub to run.
+_UNUSED_KEYS = ("quantization_config", "compression_config", "auto_map")
+_UNUSED_KEYS += tuple(f"{u}{k}_implementation" for u in ("", "_") for k in ("attn", "experts"))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' advice and progress bars, which are about models that will run."""
+    settings = require("transformers.utils.logging")
+    level, had_bars = logging.root.manager.disable, settings.is_progress_bar_enabled()
+    logging.disable(logging.ERROR)
+    settings.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        if had_bars:
+            settings.enable_progress_bar()
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _cleaned(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return copy.deepcopy(content)
+    return {key: _cleaned(value) for key, value in content.items() if key not in _UNUSED_KEYS}
+
+
+def is_known(config: Mapping[str, Any]) -> bool:
+    """Whether transformers has the architecture that this content of a config.json names."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str):
+        return False
+    require("torch")
+    transformers = require("transformers")
+    named = config.get("architectures") or []
+    is_remote = "auto_map" in config and not any(hasattr(transformers, str(n)) for n in named)
+    return kind in transformers.CONFIG_MAPPING and not is_remote
+
+
+def parsed_config(config: Mapping[str, Any]) -> Any:
+    """transformers' object for it, as for a model in floats."""
+    return require("transformers").CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
+
+
+def class_of(config: Any) -> Any:
+    transformers = require("transformers")
+    for name in config.architectures or ():
+        if isinstance(found := getattr(transformers, name, None), type):
+            return found
+    for kind in "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "":
+        if type(config) in (mapping := getattr(transformers, f"MODEL_{kind}MAPPING")):
+            found = mapping[type(config)]
+            return found[0] if isinstance(found, tuple | list) else found
+    raise LookupError(f"it has no model for {config.model_type}")
+
+
+@contextlib.contextmanager
+def _only_parameters_on_meta() -> Iterator[None]:
+    torch = require("torch")
+
+    def emptied(module: Any, name: str, held: Any) -> Any:
+        return held if held.is_meta else torch.nn.Parameter(held.to("meta"), held.requires_grad)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
+
+
+def build(
+    config: Mapping[str, Any], where: object, model_class: Any = None, dtype: Any = None
+) -> Any:
+    """The model, with its parameters on the meta device. `where` names the config in an error.
+    One that is to run has a `dtype`, and its buffers are computed."""
+    if not is_known(config):
+        raise LowpValueError(
+            f"{where}: transformers has no model_type {config.get('model_type')!r}, and a model's "
+            "own code is never run"
+        )
+    try:
+        with quietly(), _only_parameters_on_meta() if dtype else require("torch").device("meta"):
+            parsed = parsed_config(config)
+            model_class = model_class or class_of(parsed)
+            make = getattr(model_class, "_from_config", None) or model_class.from_config
+            return make(parsed, **({"dtype": dtype} if dtype else {})).eval()
+    except Exception as error:
+        raise LowpValueError(
+            f"{where}: transformers cannot build this model ({first_line(error)})"
+        ) from error
+
+
+class Destination(NamedTuple):
+    #: In the model's state dict. A converter with several results is known by its first.
+    name: str
+    #: transformers' WeightConverter, if the tensor is merged, split or changed on its way there.
+    converter: Any = None
+    #: The converter's pattern that matched.
+    pattern: str = ""
+
+
+class Renamer:
+    """transformers' own rules for the names in a model's checkpoints."""
+
+    def __init__(self, model: Any) -> None:
+        self._loading = require("transformers.core_model_loading")
+        rules = require("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        self._renamings = [r for r in rules if isinstance(r, self._loading.WeightRenaming)]
+        self.converters = [r for r in rules if isinstance(r, self._loading.WeightConverter)]
+        self._by_pattern = {p: c for c in self.converters for p in c.source_patterns}
+        self._prefix, self._state = (
+            model.base_model_prefix,
+            {place.name: place for places in tied_places(model) for place in places},
+        )
+
+    def destinations(self, names: Any) -> dict[str, Destination]:
+        """Of those that the model has a place for, in the order in which they are merged."""
+        found = {}
+        for name in sorted(names, key=self._loading.dot_natural_key):
+            for rules in (self._renamings, self.converters), ([], []):
+                new, pattern = self._loading.rename_source_key(
+                    name, *rules, self._prefix, self._state
+                )
+                if new in self._state:
+                    found[name] = Destination(new, self._by_pattern.get(pattern), pattern or "")
+                    break
+        return found
+
+
+def stacks_experts(converter: Any) -> bool:
+    """Whether it only stacks its matrices, and perhaps puts the rows of several stacks together."""
+    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+    return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

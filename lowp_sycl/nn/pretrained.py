@@ -1,0 +1,117 @@
+"""save_pretrained and from_pretrained."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowp_sycl._extras import require
+from lowp_sycl.dtypes.formats import DTYPES
+from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.models import skeleton
+from lowp_sycl.models.hub import located
+from lowp_sycl.models.load import Tensors, save_safetensors
+from lowp_sycl.models.output_folder import whole_folder
+from lowp_sycl.models.rules.modules import Place, tied_places
+from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
+from lowp_sycl.models.safetensors.file import OWN_MODEL
+from lowp_sycl.nn.loading import fill
+from lowp_sycl.nn.notes import Notes, check_model, report
+from lowp_sycl.nn.sources import Sources
+from lowp_sycl.nn.weight import FLOATS, QuantizedWeight
+from lowp_sycl.runtime.devices import host_queue
+
+#: In the file's metadata: JSON with the type in which the model held each tensor, by name.
+_TYPES_KEY = "lowp_sycl.dtypes"
+_GENERATION = "generation_config.json"
+_OTHER_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+
+
+def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Store a model of transformers, in any formats, for `from_pretrained`.
+
+    The folder gets the config, the generation config and the weights, each tied one once. It keeps
+    its other files, such as a tokenizer's. One that holds a model in floats is refused.
+    """
+    check_model(model)
+    if not hasattr(model, "base_model_prefix") or hasattr(type(model), "peft_config"):
+        raise LowpTypeError(
+            f"model must be one of transformers, not a {type(model).__name__}; store its "
+            "state_dict() with lp.save_safetensors, for nn.load_weights"
+        )
+    path = Path(folder)
+    if other := next((p for p in path.glob("*") if _OTHER_MODEL.fullmatch(p.name)), None):
+        raise LowpValueError(f"{path} holds another model, in {other.name}; give another folder")
+    tensors, types = {}, {}
+    for places in tied_places(model):
+        stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
+        for place in stored[:1]:
+            held = place.held
+            tensors[place.name] = held.quantized() if isinstance(held, QuantizedWeight) else held
+            types[place.name] = str(held.dtype).removeprefix("torch.")
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    vars(config).pop("quantization_config", None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with whole_folder(path, [], True, re.compile(re.escape(_GENERATION))) as partial:
+        config.to_json_file(partial / CONFIG)
+        if model.can_generate():
+            model.generation_config.to_json_file(partial / _GENERATION)
+        save_safetensors(partial / OWN_MODEL, tensors, {_TYPES_KEY: json.dumps(types)})
+
+
+def _dtype_of(name: Any) -> Any:
+    found = getattr(torch, name, None) if name in DTYPES else None
+    return found if found in FLOATS else None
+
+
+def _retype(places: list[Place], dtype: Any) -> None:
+    if dtype and places[0].held.dtype in FLOATS:
+        places[0].held.data = places[0].held.data.to(dtype)
+
+
+def from_pretrained(
+    folder: str | os.PathLike[str], *, model_class: Any = None, device: Any = None
+) -> Any:
+    """The model in a folder of `save_pretrained`, or in any checkpoint that lp.load_checkpoint
+    reads, with its weights left quantized. `folder` may be a name on the hub.
+
+    `model_class` is a class of transformers, or an Auto class; by default the config names it.
+    `device` is torch's, such as "xpu". The model is in eval mode.
+    """
+    path = located(Path(folder))
+    if not (path / CONFIG).exists():
+        raise LowpValueError(f"{path} has no {CONFIG}; give a Hugging Face model's folder")
+    config, checkpoint = read_config(path / CONFIG), open_checkpoint(path)
+    stored = (_dtype_of(tensor.type) for tensor in checkpoint.tensors.values())
+    dtype = _dtype_of(config.get("dtype") or config.get("torch_dtype"))
+    dtype = dtype or next(filter(None, stored), torch.float32)
+    model = skeleton.build(config, path / CONFIG, model_class, dtype)
+    types = json.loads(checkpoint.read_metadata().get(_TYPES_KEY, "{}"))
+    # transformers keeps some modules in float32, where float16 would overflow.
+    wider = model._get_dtype_plan(dtype)
+    groups = tied_places(model)
+    for places in groups:
+        name = places[0].name
+        planned = (own for part, own in wider.items() if re.search(part.replace("*", ".*"), name))
+        _retype(places, _dtype_of(types.get(name)) or next(planned, None))
+    sources = Sources(model, Tensors(checkpoint, host_queue()))
+    sources.check_complete([places for places in groups if places[0].held.is_meta])
+    notes: Notes = collections.defaultdict(list)
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    notes["not in the model"] = [
+        k for k in sources.unused if not any(re.search(p, k) for p in ignored)
+    ]
+    fill(model, sources, False, notes)
+    if model.can_generate() and (path / _GENERATION).exists():
+        content = read_config(path / _GENERATION)
+        model.generation_config = require("transformers").GenerationConfig.from_dict(content)
+    report("from_pretrained", notes)
+    return model if device is None else model.to(device)

@@ -1,0 +1,60 @@
+"""Tiny models of transformers' architectures, through the command and through lowp_sycl.nn.
+
+`make test-sweep` takes every architecture that can be made small.
+"""
+
+import pytest
+from architectures import CLASSES, CannotBeSmall, through_pytorch, through_the_command, tiny_model
+
+SAMPLE = [
+    "llama",
+    "mixtral",
+    "qwen3_moe",
+    "deepseek_v3",
+    "phimoe",
+    "llama4_text",
+    "hunyuan_v1_moe",
+    "gpt_neox",
+    "gpt2",
+    "ctrl",
+    "falcon",
+    "gpt_bigcode",
+    "mamba",
+    "jamba",
+    "rwkv",
+    "t5",
+    "t5gemma",
+    "bert",
+    "distilbert",
+    "modernbert",
+    "llava",
+    "mistral3",
+    "gemma3",
+    "qwen2_5_vl",
+    "gpt_oss",
+]
+#: The only reasons for which the command may refuse a model.
+REASONS = ("its layers are Conv1D", "has no layer to quantize", "holds no weights to quantize")
+
+
+def check(kind, folder, model):
+    refusal = through_the_command(model, folder / "floats", folder / "packed", "int4:32")
+    assert not refusal or any(reason in refusal for reason in REASONS), refusal
+    through_pytorch(model, folder / "ours", "q8_0")
+    return refusal
+
+
+@pytest.mark.parametrize("kind", SAMPLE)
+def test_a_sample(kind, tmp_path):
+    refusal = check(kind, tmp_path, tiny_model(kind, tmp_path / "floats"))
+    assert bool(refusal) == (kind == "gpt2")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", sorted(CLASSES.keys() - set(SAMPLE)))
+def test_every_other_architecture(kind, tmp_path):
+    try:
+        model = tiny_model(kind, tmp_path / "floats")
+    except CannotBeSmall as reason:
+        pytest.skip(str(reason))
+    check(kind, tmp_path, model)
