@@ -26,7 +26,6 @@ FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config
 
 
 def add_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_name(MODEL.partition("/")[2])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -61,11 +60,12 @@ def pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def make_f16(path: Path) -> None:
-    source = Path(snapshot_download(MODEL, allow_patterns=FILES))
+def make_f16(path: Path, model: str = MODEL) -> None:
+    source = Path(snapshot_download(model, allow_patterns=FILES))
     config = json.loads((source / "config.json").read_bytes())
     partial = path.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
+    writer.add_name(model.partition("/")[2])
     add_sizes(writer, config)
     add_tokenizer(writer, source)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import io
 import re
 from pathlib import Path
 
 from lowp_sycl._extras import imported
+from lowp_sycl.errors import LowpValueError
 
 
 @functools.cache
@@ -32,3 +34,17 @@ def read_table(name: str) -> list[tuple[str, list[str]]]:
     text = Path(get_include(), "lowp", name).read_text(encoding="utf-8")
     rows = re.findall(r"^LOWP_(\w+)\((.*)\)$", text, re.MULTILINE)
     return [(macro, [word.strip() for word in words.split(",")]) for macro, words in rows]
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """A user's text file, with line feeds for its ends of lines."""
+    with open(path, "rb") as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise LowpValueError(f"{path} is past the limit of {max_bytes >> 20} MiB")
+    # Windows PowerShell's > writes UTF-16.
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeDecodeError as error:
+        raise LowpValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error

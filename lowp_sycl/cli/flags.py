@@ -38,6 +38,9 @@ def _integer_in(low: int, high: int) -> Callable[[str], int]:
     return integer
 
 
+count = _integer_in(1, 1 << 30)
+
+
 def _ratio(text: str) -> float:
     if not float(text) > 1:
         raise argparse.ArgumentTypeError(f"{text} is not a ratio above 1")

@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from lowp_sycl.cli.text import for_terminal
@@ -109,31 +109,38 @@ def stoppable() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def working_through(tensors: Collection[FileTensor], verb: str = "") -> Iterator[Progress]:
-    """Reads the tensors ahead. A terminal gets one line of progress, which is gone afterwards."""
-    with reading_ahead(tensors) as read_on:
-        if sys.stderr.isatty():
-            yield from _progress_line(tensors, verb, read_on)
-        else:
-            yield read_on
+def progress_line(verb: str) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes the share that is done, and perhaps a name. A terminal gets one
+    line, which is gone afterwards."""
+    due, is_shown = 0.0, sys.stderr.isatty()
 
-
-def _progress_line(
-    tensors: Collection[FileTensor], verb: str, read_on: Progress
-) -> Iterator[Progress]:
-    total, done, due = sum(tensor.size for tensor in tensors), 0, 0.0
-
-    def advance(chunk: Chunk) -> None:
-        nonlocal done, due
-        read_on(chunk)
-        done += chunk.size
-        if time.monotonic() >= due:
+    def show(share: float, name: str = "") -> None:
+        nonlocal due
+        if is_shown and time.monotonic() >= due:
             due = time.monotonic() + _REDRAW_SECONDS
-            line = f"{verb}{done / total:4.0%} {for_terminal(chunk.tensor.name)}"
-            width = shutil.get_terminal_size().columns - 1
-            print(_CLEAR_LINE + line[:width], end="", file=sys.stderr, flush=True)
+            line, width = (
+                f"{verb}{share:4.0%} {for_terminal(name)}",
+                shutil.get_terminal_size().columns,
+            )
+            print(_CLEAR_LINE + line[: width - 1], end="", file=sys.stderr, flush=True)
 
     try:
-        yield advance
+        yield show
     finally:
-        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        if is_shown:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def working_through(tensors: Collection[FileTensor], verb: str = "") -> Iterator[Progress]:
+    """Reads the tensors ahead, and shows the progress."""
+    total, done = sum(tensor.size for tensor in tensors), 0
+
+    def advance(chunk: Chunk) -> None:
+        nonlocal done
+        read_on(chunk)
+        done += chunk.size
+        show(done / total, chunk.tensor.name)
+
+    with reading_ahead(tensors) as read_on, progress_line(verb) as show:
+        yield advance

@@ -15,6 +15,7 @@ from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.errors import LowpValueError
 
 DEFAULT_FORMATS = "q8_0,q6_k,q5_k,q5_0,q4_k,q4_0,iq4_xs,q3_k,q2_k"
+DEFAULT_CHUNKS = 128
 _ABOUT_QUANTIZE = """Quantize a GGUF model, or the folder of a Hugging Face model.
 In a GGUF, a name such as Q4_K_M or IQ4_XS gives each tensor
 the type and the bytes that llama-quantize (build 9222, without FMA) gives it with the same options;
@@ -30,7 +31,12 @@ def _add_compare(commands: Any) -> None:
     summary = "show the size and the error that each format gives a model"
     parser = commands.add_parser("compare", help=summary, description=summary)
     add = parser.add_argument
-    add("model", metavar="MODEL", type=Path, help="a .safetensors file, its folder, or a GGUF")
+    add(
+        "model",
+        metavar="MODEL",
+        type=Path,
+        help="a GGUF, a .safetensors file, a folder or a hub name",
+    )
     add(
         "--formats",
         metavar="LIST",
@@ -75,7 +81,7 @@ def _add_quantize(commands: Any) -> None:
         "input",
         metavar="IN",
         type=Path,
-        help="an F32, F16 or BF16 GGUF, a part of one, or a folder",
+        help="an F32, F16 or BF16 GGUF, a part of one, a folder, or a name on the hub",
     )
     add("output", metavar="OUT", help="a GGUF file, or a folder for a folder")
     # With nargs="?", argparse would not find a FORMAT that follows an option.
@@ -84,11 +90,20 @@ def _add_quantize(commands: Any) -> None:
         metavar="FORMAT",
         help="a name of llama-quantize's, such as Q8_0, Q4_K_M or IQ2_M, or NVFP4; left out "
         "with --bits or --size; for a folder, float8_e4m3fn, float8_e4m3fn:128x128, int8, "
-        "int4:128, nvfp4 or mxfp4",
+        "int4:128, uint4:128, nvfp4 or mxfp4",
     ).required = False
     add("--bits", metavar="BITS", help="choose the types for at most so many bits per weight")
     add("--size", metavar="SIZE", help="choose the types for a file of at most, say, 7.5GiB")
     add("--pure", action="store_true", help="give every matrix the mixture's main type")
+    text = "run the model on this text, and fit the codes to its activations"
+    add("--calibrate", metavar="TEXT", type=Path, help=text)
+    text = f"the most chunks of 512 tokens to calibrate on (default: {DEFAULT_CHUNKS})"
+    add("--chunks", metavar="N", type=flags.count, help=text)
+    text = "keep what --calibrate found, for other formats"
+    add("--save-statistics", metavar="FILE", type=flags.output_path, help=text)
+    add("--statistics", metavar="FILE", type=Path, help="use such a file in place of --calibrate")
+    text = "to calibrate a GGUF: the Hugging Face model that it was converted from"
+    add("--original", metavar="FOLDER", type=Path, help=text)
     flags.add_imatrix(parser)
     # Both kinds of rule go into one list, since the first match wins.
     rules: dict[str, Any] = {"action": "append", "dest": "rules", "default": []}
@@ -110,11 +125,35 @@ def _add_quantize(commands: Any) -> None:
 
 
 def _check_quantize(arguments: argparse.Namespace) -> None:
-    """For a GGUF. A folder takes fewer flags, and has its own check."""
+    sources = arguments.calibrate, arguments.statistics, arguments.imatrix
+    if sources.count(None) < 2:
+        raise LowpValueError("give only one of --calibrate, --statistics and --imatrix")
+    if arguments.calibrate is None and (arguments.chunks or arguments.save_statistics):
+        raise LowpValueError("--chunks and --save-statistics need --calibrate TEXT")
+    if arguments.original and sources[:2] == (None, None):
+        raise LowpValueError("--original needs --calibrate TEXT or --statistics FILE")
+    if arguments.dry_run and arguments.save_statistics:
+        raise LowpValueError("--dry-run writes nothing, so it goes with no --save-statistics")
+    if arguments.input.is_dir():
+        # A folder takes fewer flags, and has its own check.
+        return
     if [arguments.format, arguments.bits, arguments.size].count(None) != 2:
         raise LowpValueError("give one of FORMAT (such as Q4_K_M), --bits and --size")
     if arguments.pure and arguments.format is None:
         raise LowpValueError("--pure asks for one type, so it goes with no --bits or --size")
+
+
+def _add_evaluate(commands: Any) -> None:
+    summary = "measure how far a quantized model's predictions are from the original's"
+    parser = commands.add_parser("evaluate", help=summary, description=summary)
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="a folder, a GGUF or a name on the hub")
+    add("--against", metavar="ORIGINAL", type=Path, required=True, help="what it was made from")
+    add("--text", metavar="TEXT", type=Path, required=True, help="a file that did not calibrate it")
+    add("--chunks", metavar="N", type=flags.count, help="use only the first N chunks of 512 tokens")
+    add("--output", choices=["console", "json"], default="console")
+    flags.add_device(parser)
+    parser.set_defaults(module="evaluate")
 
 
 def _add_report(commands: Any) -> None:
@@ -166,9 +205,10 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="lowp-sycl", description=lowp_sycl.__doc__)
     parser.add_argument("--version", action="version", version=lowp_sycl.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in _add_devices, _add_limits, _add_runner, _add_report, _add_quantize, _add_compare:
+    model_commands = _add_quantize, _add_evaluate, _add_compare
+    for add in _add_devices, _add_limits, _add_runner, _add_report, *model_commands:
         add(commands)
     arguments = parser.parse_args(words, argparse.Namespace(words=words))
-    if arguments.command == "quantize" and not arguments.input.is_dir():
+    if arguments.command == "quantize":
         _check_quantize(arguments)
     return arguments

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from lowp_sycl.cli import long_job, quantize_options
+from lowp_sycl.cli import calibration, long_job, quantize_options
 from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.imatrix import Imatrix
+from lowp_sycl.models.matching import in_folder
 from lowp_sycl.models.output_folder import check_output_folder, whole_folder
+from lowp_sycl.models.recipe import Guide
 from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.sinks.checkpoint_config import parse_spec
 from lowp_sycl.models.sinks.compressed_tensors import OWN_FILES, Conversion, survey_of
@@ -18,7 +20,8 @@ from lowp_sycl.quant.spec import FLOATS, Spec
 from lowp_sycl.runtime.devices import queue_for
 
 #: The command's other arguments are for GGUF.
-_ARGUMENTS = "command module words input output format rules dry_run force device"
+_ARGUMENTS = """command module words input output format rules dry_run force device
+    calibrate chunks statistics save_statistics"""
 
 
 def _layer_format(text: str, argument: str) -> Spec | None:
@@ -39,18 +42,23 @@ def run(arguments: argparse.Namespace) -> int:
     survey = survey_of(arguments.input)
     survey.overrides = rules
     job = Conversion(survey, output, spec)
-    check_output_folder(output, job.inputs, force or arguments.dry_run)
+    inputs = job.inputs
+    guide: Guide = Imatrix()
+    check_output_folder(output, inputs, force or arguments.dry_run)
     if arguments.dry_run:
         print_steps(job.steps)
     else:
-        quantizer = Quantizer(job.steps, Imatrix(), queue_for(arguments.device))
+        if calibration.inputs(arguments):
+            guide = calibration.guide(arguments, survey, in_folder(survey), inputs)
+        quantizer = Quantizer(job.steps, guide, queue_for(arguments.device))
         with (
             long_job.stoppable(),
             long_job.working_through(survey.roles) as progress,
-            whole_folder(output, job.inputs, force, OWN_FILES) as folder,
+            whole_folder(output, inputs, force, OWN_FILES) as folder,
         ):
             job.write(folder, quantizer, progress)
-    for text in *job.notices(), *long_job.unused_overrides(rules, job.steps):
+    unseen = calibration.notices(guide, job.steps, survey.roles)
+    for text in *job.notices(), *long_job.unused_overrides(rules, job.steps), *unseen:
         long_job.notice(text)
     print_summary(survey.model, output, sum(shard.nbytes for shard in job.shards), job.steps)
     if arguments.dry_run:

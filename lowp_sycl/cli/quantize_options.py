@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lowp_sycl._files import read_text
 from lowp_sycl.cli.text import as_pattern
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf import types
@@ -64,17 +65,7 @@ def _rule(text: str, where: str, parse: SpecParser) -> Override:
 
 def _rules_in(path: Path, parse: SpecParser) -> list[Override]:
     """White space parts the rules. A word that starts with # begins a comment."""
-    with open(path, "rb") as file:
-        content = file.read(MAX_RULE_FILE_BYTES + 1)
-    if len(content) > MAX_RULE_FILE_BYTES:
-        raise LowpValueError(f"{path} is past the limit of 1 MiB for a --tensor-type-file")
-    try:
-        # Windows PowerShell's > writes UTF-16.
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        raise LowpValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error
+    text = read_text(path, MAX_RULE_FILE_BYTES)
     rules = [
         _rule(word, f"{path}, line {number}:", parse)
         for number, line in enumerate(text.splitlines(), 1)

@@ -9,11 +9,12 @@ import enum
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf import nvfp4
-from lowp_sycl.models.mapped import FileTensor, TensorInfo
+from lowp_sycl.models.mapped import FileTensor, Floats, TensorInfo
+from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.quant.spec import Spec
 
 Tensor = TypeVar("Tensor", bound=TensorInfo)
@@ -75,6 +76,21 @@ def nbytes(step: FileStep) -> int:
         return tensor.nbytes
     tensor_scales = 4 * tensor.experts if target.name == nvfp4.TYPE else 0
     return target.nbytes(tensor.shape, tensor.type) + tensor_scales
+
+
+class Guide(Protocol):
+    """What is known of the activations that meet each weight."""
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether it knows anything."""
+
+    def has(self, tensor: FileTensor) -> bool: ...
+
+    def of(self, tensor: FileTensor) -> Floats | None:
+        """The importance of its columns, with a row for each expert."""
+
+    def hessian(self, tensor: FileTensor, expert: int) -> Hessian | None: ...
 
 
 class Recipe(abc.ABC, Generic[Tensor]):

@@ -15,24 +15,14 @@ from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4
-from lowp_sycl.models.mapped import Chunk, FileTensor, Floats, Progress
-from lowp_sycl.models.recipe import FileStep
+from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
+from lowp_sycl.models.recipe import FileStep, Guide
 from lowp_sycl.models.rules.huggingface import joined
 from lowp_sycl.quant.api import dequantize, quantize
 from lowp_sycl.quant.ggml.faults import BadBlockError
-from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.quant.mx import nvfp4_tensor_scale
 from lowp_sycl.quant.spec import Spec
 from lowp_sycl.runtime.devices import DeviceLike
-
-
-class Guide(Protocol):
-    """What is known of the activations that meet each weight."""
-
-    def of(self, tensor: FileTensor) -> Floats | None:
-        """The importance of its columns, with a row for each expert."""
-
-    def hessian(self, tensor: FileTensor, expert: int) -> Hessian | None: ...
 
 
 class Result(NamedTuple):
@@ -67,8 +57,7 @@ class Quantizer:
         importance = self.guide.of(tensor) if is_guided else None
         return values.chunks(tensor, self.device, importance, math.lcm(*heights) if heights else 0)
 
-    def result(self, chunk: Chunk, x: ArrayLike, spec: Spec, expert: int | None = None) -> Result:
-        """`expert` is the chunk's, unless that follows from its place in the tensor."""
+    def result(self, chunk: Chunk, x: ArrayLike, spec: Spec) -> Result:
         tensor, device, factor = chunk.tensor, self.device, None
         if spec.is_float:
             rounded = cast(x, spec.name, device=device)
@@ -83,8 +72,7 @@ class Quantizer:
         elif spec.name == nvfp4.TYPE:
             factor, given = nvfp4.scale_for(self._peak(tensor)), cast(x, "float32", device=device)
             scale(given, 1 / factor, out=given, device=device)
-        if expert is None:
-            expert = chunk.first // math.prod(tensor.shape[-2:]) % tensor.experts
+        expert = chunk.first // math.prod(tensor.shape[-2:]) % tensor.experts
         if hessian := self.guide.hessian(tensor, expert):
             arguments["hessian"] = hessian
         elif chunk.importance is not None:

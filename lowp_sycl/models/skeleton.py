@@ -62,7 +62,8 @@ def is_known(config: Mapping[str, Any]) -> bool:
 
 def parsed_config(config: Mapping[str, Any]) -> Any:
     """transformers' object for it, as for a model in floats."""
-    return require("transformers").CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
+    kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(_cleaned(config)))
 
 
 def class_of(config: Any) -> Any:

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.load import save_safetensors
 from lowp_sycl.models.mapped import FileTensor, Floats
+from lowp_sycl.models.safetensors import stored
 from lowp_sycl.models.safetensors.coded import elements
 from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.quant.hessian import Hessian
@@ -27,10 +27,16 @@ class Statistics:
     """The Hessians of a model's weights. They hold for any format."""
 
     def __init__(
-        self, matrices: Sequence[Floats], slots: Mapping[str, Sequence[int | None]], tokens: int
+        self,
+        matrices: Sequence[Floats],
+        samples: Sequence[int],
+        slots: Mapping[str, Sequence[int | None]],
+        tokens: int,
     ) -> None:
         #: Layers with the same input share one.
         self.matrices = matrices
+        #: How many activations each is the mean of.
+        self.samples = samples
         #: By a weight's name in the model, the place in `matrices` for each of its experts. It is
         #: None for one that saw no token.
         self.slots = slots
@@ -50,10 +56,8 @@ class Statistics:
             )
         return slot
 
-    def hessian(self, name: str, expert: int, columns: int) -> Floats | None:
-        """What lp.quantize takes as `hessian`, if any token reached that matrix."""
-        slot = self.slot(name, expert, columns)
-        return None if slot is None else self.matrices[slot]
+    def hessian(self, slot: int, device: DeviceLike) -> Hessian:
+        return Hessian(self.matrices[slot], device, self.samples[slot])
 
     def unseen(self, experts: Mapping[str, int]) -> list[str]:
         """The matrices that have no Hessian, given how many each weight has."""
@@ -69,11 +73,17 @@ class Statistics:
             if [*self.slots.get(name, ()), *[None] * count][expert] is None
         ]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As one safetensors file, which appears whole or not at all."""
-        content = {"version": VERSION, "tokens": self.tokens, "weights": self.slots}
+    def save(self, path: str | os.PathLike[str], sources: Sequence[Path] = ()) -> None:
+        """As one safetensors file, which appears whole or not at all. No one may read it who may
+        not read its `sources`."""
+        content = {
+            "version": VERSION,
+            "tokens": self.tokens,
+            "samples": self.samples,
+            "weights": self.slots,
+        }
         tensors = {str(slot): matrix for slot, matrix in enumerate(self.matrices)}
-        save_safetensors(path, tensors, {KEY: json.dumps(content)})
+        stored.save(Path(path), tensors, {KEY: json.dumps(content)}, sources)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
@@ -86,10 +96,11 @@ class Statistics:
             matrices = [elements(file.tensors[str(slot)]) for slot in range(len(file.tensors))]
             slots = {name: list(own) for name, own in content["weights"].items()}
             known = {None, *range(len(matrices))}
+            samples = [max(int(content["samples"][slot]), 1) for slot in range(len(matrices))]
             if any(x.ndim != 2 for x in matrices) or not all(map(known.issuperset, slots.values())):
                 raise ValueError("its matrices do not fit its list of weights")
-            return cls(matrices, slots, int(content["tokens"]))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            return cls(matrices, samples, slots, int(content["tokens"]))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise LowpValueError(f"{path} holds no calibration statistics ({cause})") from error
 
@@ -105,6 +116,7 @@ class Calibration:
     ) -> None:
         """`weights` has the name in the model of each tensor, and its first expert's number."""
         self._statistics, self._weights, self._device = statistics, weights, device
+        self.is_informed = True
         #: The last few, since a layer's matrices with one input need not follow each other.
         self._recent: dict[int, Hessian] = {}
 
@@ -133,5 +145,5 @@ class Calibration:
             return None
         if slot not in self._recent:
             self._recent = dict(list(self._recent.items())[-1:])
-            self._recent[slot] = Hessian(self._statistics.matrices[slot], self._device)
+            self._recent[slot] = self._statistics.hessian(slot, self._device)
         return self._recent[slot]

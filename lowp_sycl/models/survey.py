@@ -113,6 +113,8 @@ class Survey(ModuleRecipe[FileTensor]):
         place, obstacle = places[0], ""
         if len(tensor.shape) != 2 or not tensor.name.endswith(".weight"):
             obstacle = _STACKED if role is Role.EXPERT else "it is no layer's weight in the file"
+        elif destination.converter and not skeleton.stacks_experts(destination.converter):
+            obstacle = "transformers rearranges it as it loads, which it does only in floats"
         elif len({id(place.module) for place in places}) > 1:
             obstacle = "transformers cannot tie packed weights"
         elif role is Role.ROUTER and not hasattr(place.module, "in_features"):

@@ -125,7 +125,7 @@ class Recorder(TorchDispatchMode):
         # Some models give an expert rows of zeros for the tokens that are not its own.
         unused = {k for k, total in enumerate(self._sums) if not total.diagonal().any()}
         slots = {k: [None if s in unused else s for s in own] for k, own in self._slots.items()}
-        return Statistics(self._sums, slots, self.tokens)
+        return Statistics(self._sums, self._counts, slots, self.tokens)
 
 
 def calibrate(model: torch.nn.Module, batches: Iterable[Any]) -> Statistics:

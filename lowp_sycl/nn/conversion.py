@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lowp_sycl.array.call import Call
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.mapped import TensorInfo
 from lowp_sycl.models.recipe import Override, Role, Step
@@ -117,8 +118,10 @@ def _quantized(
 
     def of(x: torch.Tensor, expert: int = 0) -> Any:
         own = spec.arguments(tuple(x.shape), dtype) | arguments
-        if calibration and (hessian := calibration.hessian(name, expert, x.shape[-1])) is not None:
-            own["hessian"] = hessian
+        if calibration and (slot := calibration.slot(name, expert, x.shape[-1])) is not None:
+            own["hessian"] = calibration.hessian(
+                slot, Call(own.get("device"), {"x": x}, as_data=True).context.queue
+            )
         elif spec.format.needs_importance:
             own.setdefault("importance", torch.ones(x.shape[-1]) if calibration else None)
         return quantize(x, spec.name, **own)

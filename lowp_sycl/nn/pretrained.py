@@ -106,6 +106,7 @@ def from_pretrained(
     sources.check_complete([places for places in groups if places[0].held.is_meta])
     notes: Notes = collections.defaultdict(list)
     ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = [*ignored, r"\.inv_freq$", r"\.position_ids$"]
     notes["not in the model"] = [
         k for k in sources.unused if not any(re.search(p, k) for p in ignored)
     ]

@@ -31,6 +31,7 @@ MAX_COLUMNS = 1 << 16
 #: Each entry of the diagonal grows by a share of itself, and by a share of their mean. That makes
 #: a singular matrix invertible, and keeps the weights from fitting one sample of text too closely.
 OWN_DAMPING, MEAN_DAMPING = 0.03, 0.01
+SAMPLE_DAMPING, DOUBT_MEAN = 0.5, 0.1
 #: What is added to a diagonal of ones, in turn, where rounding has left the matrix indefinite.
 _FURTHER_DAMPING = (0, 0.1, 1, 10)
 _NO_HESSIAN = "so it is no mean of outer(x, x); compute it as x.T @ x / len(x)"
@@ -66,7 +67,8 @@ class Hessian:
     """A checked matrix on a device. lp.quantize takes one in place of an array, so that the parts
     of a large tensor share the work of factoring it."""
 
-    def __init__(self, hessian: ArrayLike, device: DeviceLike) -> None:
+    def __init__(self, hessian: ArrayLike, device: DeviceLike, samples: int | None = None) -> None:
+        """`samples` is how many activations it is the mean of, if that is known."""
         refuse_if_recording("quantizing with a hessian", "do that before the block")
         call = Call(device, {"hessian": hessian}, as_data=True)
         given, context = call.operand("hessian"), call.context
@@ -88,8 +90,11 @@ class Hessian:
         if (diagonal < 0).any():
             k = int(diagonal.argmin())
             raise LowpValueError(f"hessian[{k}, {k}] is {diagonal[k]:g}, {_NO_HESSIAN}")
+        doubt = SAMPLE_DAMPING * self.size / samples if samples else 0
         mean = diagonal.mean() if diagonal.any() else 1.0
-        self._diagonal = diagonal * (1 + OWN_DAMPING) + MEAN_DAMPING * mean
+        self._diagonal = (
+            diagonal * (1 + OWN_DAMPING + doubt) + (MEAN_DAMPING + doubt * DOUBT_MEAN) * mean
+        )
         #: The damped diagonal, with a mean of about 1.
         self.importance = (self._diagonal / mean).astype(np.float32)
 

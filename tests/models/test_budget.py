@@ -47,7 +47,7 @@ def test_bits_are_met_and_the_recipe_gives_the_same_file(source, tmp_path, capsy
     assert float(bits) - 0.1 <= bits_per_weight(first) <= float(bits)
     out, err = capsys.readouterr()
     recipe.write_text(out)
-    start, options = re.search(r"starting from (\w+)", err)[1], ["--tensor-type-file", recipe]
+    start, options = re.search(r"labelled as (\w+)", err)[1], ["--tensor-type-file", recipe]
     assert lowp("quantize", source, again, start, *weighted, *options) == 0
     assert_same_file(first, again)
     if bits == "7":
@@ -110,6 +110,6 @@ def test_the_search_finds_the_best_choice():
         options = [[(int(rng.integers(99)), rng.random()) for _ in range(4)] for _ in range(5)]
         limit = sum(item[0][0] for item in options) + int(rng.integers(50))
         totals = [np.sum(choice, axis=0) for choice in itertools.product(*options)]
-        chosen = budget.choose(options, limit, near=limit)
+        chosen = budget.choose(options, limit)
         size, harm = np.sum([item[k] for item, k in zip(options, chosen, strict=True)], axis=0)
         assert size <= limit and harm == pytest.approx(min(h for s, h in totals if s <= limit))

@@ -95,7 +95,7 @@ def test_every_name_gives_llama_quantizes_types(tmp_path, case):
             steps = recipe.mixed(mixture)
             expected = {tensor: types.our_name(new or old) for tensor, old, new in rows}
             assert {step.tensor.name: step.type for step in steps} == expected, (name, option)
-            lacks = any(lacks_importance(step, mixture, recipe.imatrix) for step in steps)
+            lacks = any(lacks_importance(step, mixture, recipe.guide) for step in steps)
             assert lacks == (not option and "will require an imatrix" in log), name
 
 

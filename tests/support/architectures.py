@@ -29,7 +29,8 @@ CLASSES = {
 MOST_WEIGHTS = 30e6
 _SIZES = {
     64: """hidden_size d_model n_embd dim embed_dim emb_dim embedding_size projection_dim
-        out_hidden_size word_embed_proj_dim attention_hidden_size lru_width true_hidden_size hidden_dim
+        out_hidden_size
+        word_embed_proj_dim attention_hidden_size lru_width true_hidden_size hidden_dim
         cross_attention_hidden_size mamba_d_ssm""",
     96: """intermediate_size d_ff n_inner dff ffn_dim encoder_ffn_dim decoder_ffn_dim
         ffn_hidden_size intermediate_size_mlp shared_expert_intermediate_size
@@ -48,15 +49,23 @@ _SIZES = {
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = ["num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"]
 _DEPTHS += ["encoder_layers", "decoder_layers", "num_decoder_layers", "num_encoder_layers"]
+_NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
 #: What some architectures need besides.
 _OWN = {
     "mamba2": {"num_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "bamba": {"mamba_n_heads": 4, "mamba_d_head": 32},
-    "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 32},
+    **dict.fromkeys(("bamba", "granitemoehybrid"), {"mamba_n_heads": 4, "mamba_d_head": 32}),
     "falcon_h1": {"mamba_n_heads": 2, "mamba_d_head": 32},
-    "hunyuan_v1_moe": {"head_dim": 32, "num_experts": 4},
-    "hunyuan_v1_dense": {"head_dim": 32},
+    "hunyuan_v1_moe": {"num_experts": 4},
+    "dots1": {"n_shared_experts": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "mistral4": {"head_dim": 32},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
 }
 
 
@@ -68,12 +77,18 @@ def _shrunk(content, layers):
     old_depth = next((content[k] for k in _DEPTHS if isinstance(content.get(k), int)), None)
     small = {}
     for key, value in content.items():
-        if isinstance(value, dict):
+        if key == "per_layer_config" and value:
+            value = {k: _shrunk(own, layers) for k, own in value.items() if int(k) < layers}
+        elif key in ("out_features", "out_indices", "_out_features", "_out_indices"):
+            value = None
+        elif isinstance(value, dict):
             value = _shrunk(value, layers)
         elif key in _DEPTHS and isinstance(value, int):
             value = min(value, layers)
         elif key in _SMALL and type(value) is int and value > 0:
             value = _SMALL[key] if value > 1 or _SMALL[key] > 4 else value
+        elif value is None and key in _NEEDED:
+            value = _SMALL[key]
         elif isinstance(key, str) and key.endswith(("token_id", "token_index")) and value:
             value = 190 + len(key) % 10
         elif isinstance(value, list) and len(value) == old_depth:
@@ -94,7 +109,7 @@ def inputs_for(model):
     random, config = torch.Generator().manual_seed(0), model.config
     name = model.main_input_name
     if name == "pixel_values":
-        side = getattr(config, "image_size", 64)
+        side = getattr(getattr(config, "vision_config", config), "image_size", 64)
         side = side if isinstance(side, int) else side[0]
         given = torch.randn(1, getattr(config, "num_channels", 3), side, side, generator=random)
     elif name == "input_values":
@@ -105,6 +120,8 @@ def inputs_for(model):
     else:
         given = torch.randint(3, 100, (1, 8), generator=random)
     found = {name: given.to(model.dtype) if given.is_floating_point() else given}
+    if model.can_generate():
+        found["use_cache"] = False
     if getattr(config, "is_encoder_decoder", False):
         found["decoder_input_ids"] = torch.randint(3, 100, (1, 8), generator=random)
     return found
@@ -113,7 +130,8 @@ def inputs_for(model):
 def output_of(model):
     torch.manual_seed(0)
     with torch.no_grad():
-        return model(**inputs_for(model))[0].float()
+        outputs = model(**inputs_for(model)).values()
+        return next(x for x in outputs if isinstance(x, torch.Tensor) and x.ndim).float()
 
 
 def _loaded(model_class, folder, **options):
@@ -128,7 +146,7 @@ def tiny_model(kind, folder, layers=2):
         model_class = getattr(transformers, CLASSES[kind])
         config_class = transformers.CONFIG_MAPPING[kind]
         content = config_class().to_dict()
-        if "backbone" in str(content) or "timm" in str(content):
+        if re.search(r"timm_|backbone': (True|')", str(content)):
             raise ValueError("it would fetch a backbone")
         content = _shrunk(content, layers)
         with torch.device("meta"):

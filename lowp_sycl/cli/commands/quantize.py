@@ -7,19 +7,22 @@ import contextlib
 import sys
 from pathlib import Path
 
-from lowp_sycl.cli import long_job, quantize_folder, quantize_options
+from lowp_sycl.cli import calibration, long_job, quantize_folder, quantize_options
 from lowp_sycl.cli.flags import output_path
 from lowp_sycl.cli.long_job import notice
 from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf.file import GgufModel, open_gguf
+from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.hub import located
+from lowp_sycl.models.matching import in_gguf
 from lowp_sycl.models.output import check_output, whole_file
-from lowp_sycl.models.recipe import FileStep, Override
+from lowp_sycl.models.recipe import FileStep, Guide, Override, Role
 from lowp_sycl.models.rules import budget, mixtures
 from lowp_sycl.models.rules.llama_cpp import GgufRecipe, check_importance
 from lowp_sycl.models.rules.mixtures import Mixture
 from lowp_sycl.models.run import Quantizer
+from lowp_sycl.models.sinks.compressed_tensors import survey_of
 from lowp_sycl.models.sinks.gguf import OutputFile, check_sources, output_fields, split_like
 from lowp_sycl.runtime.devices import queue_for
 
@@ -34,28 +37,42 @@ def _budget(arguments: argparse.Namespace, files: list[OutputFile]) -> budget.Bu
     return budget.Budget(quantize_options.size(arguments.size) - headers, alignment, headers)
 
 
-def _write(arguments: argparse.Namespace, recipe: GgufRecipe, files: list[OutputFile]) -> None:
+def _write(
+    arguments: argparse.Namespace, recipe: GgufRecipe, files: list[OutputFile], inputs: list[Path]
+) -> None:
     """No part takes its name until all are written."""
     with long_job.stoppable(), contextlib.ExitStack() as stack:
         progress = stack.enter_context(long_job.working_through(recipe.weights))
-        queue, inputs = queue_for(arguments.device), _inputs(arguments, recipe)
+        quantizer = Quantizer((), recipe.guide, queue_for(arguments.device))
         for file in files:
             opened = stack.enter_context(whole_file(file.path, inputs, arguments.force))
-            file.write(opened, Quantizer(file.steps, recipe.imatrix, queue), progress)
+            file.write(opened, quantizer, progress)
 
 
-def _inputs(arguments: argparse.Namespace, recipe: GgufRecipe) -> list[Path]:
-    return long_job.inputs_of(recipe.model, recipe.imatrix) + [
-        r for r in arguments.rules if isinstance(r, Path)
-    ]
+def _calibrated(arguments: argparse.Namespace, recipe: GgufRecipe, inputs: list[Path]) -> Guide:
+    if arguments.original is None:
+        raise LowpValueError(
+            "to calibrate a GGUF, give --original with the Hugging Face model that it was "
+            "converted from"
+        )
+    if not (folder := located(arguments.original)).is_dir():
+        raise LowpValueError(f"--original {folder} is no Hugging Face model's folder")
+    survey = survey_of(folder)
+    layers = [t for t in recipe.matrices if recipe.roles[t] is not Role.EMBEDDING]
+    weights = in_gguf(layers, survey, queue_for(arguments.device))
+    if survey.skeleton and 2 * len(weights) < len(layers):
+        raise LowpValueError(
+            f"only {len(weights)} of the {len(layers)} matrices of {recipe.model.path} are in "
+            f"{folder}; give --original the model that it was converted from"
+        )
+    return calibration.guide(arguments, survey, weights, inputs)
 
 
 def _recipe(
-    arguments: argparse.Namespace, model: GgufModel, rules: list[Override]
+    arguments: argparse.Namespace, model: GgufModel, imatrix: Imatrix, rules: list[Override]
 ) -> tuple[GgufRecipe, list[str]]:
     """With its notices. They wait for the end, so that a run which fails prints only its error."""
-    imatrix, notices = long_job.imatrix_of(arguments, model), []
-    changes = map(quantize_options.key_change, arguments.override_kv)
+    changes, notices = map(quantize_options.key_change, arguments.override_kv), []
     recipe = GgufRecipe(model, imatrix, changes, file_order=arguments.keep_split)
     recipe.overrides = quantize_options.overrides(arguments, rules, recipe.architecture.tied)
     if arguments.leave_output_tensor and not recipe.leave_alone("output.weight"):
@@ -69,44 +86,50 @@ def run(arguments: argparse.Namespace) -> int:
         return quantize_folder.run(arguments)
     rules = quantize_options.rules_of(arguments, quantize_options.gguf_type)
     output = output_path(arguments.output)
-    mixture, limit = None, None
-    if arguments.format is not None:
-        mixture = mixtures.parse(arguments.format, "FORMAT", arguments.pure)
+    # Until a budget has chosen one, any mixture serves to check the files.
+    mixture = mixtures.parse(arguments.format or "Q8_0", "FORMAT", arguments.pure)
     model = open_gguf(arguments.input)
-    recipe, notices = _recipe(arguments, model, rules)
+    imatrix = long_job.imatrix_of(arguments, model)
+    recipe, notices = _recipe(arguments, model, imatrix, rules)
+    inputs = long_job.inputs_of(model, imatrix) + calibration.inputs(arguments)
+    inputs += [rule for rule in arguments.rules if isinstance(rule, Path)]
 
     def files_for(mixture: Mixture, steps: list[FileStep]) -> list[OutputFile]:
-        changes = [*recipe.key_changes, *recipe.imatrix.fields().items()]
-        fields = output_fields(model, mixture, changes)
+        fields = output_fields(model, mixture, [*recipe.key_changes, *imatrix.fields().items()])
         if arguments.keep_split:
             return split_like(model, output, fields, steps)
         return [OutputFile(output, fields, steps)]
 
-    if mixture is None:
-        any_mixture = mixtures.MIXTURES["Q8_0"]
-        limit = _budget(arguments, files_for(any_mixture, recipe.mixed(any_mixture)))
-        mixture = budget.starting_mixture(recipe, limit)
-    steps = recipe.mixed(mixture)
-    check_sources(steps, arguments.allow_requantize)
+    files = files_for(mixture, steps := recipe.mixed(mixture))
+    limit = None if arguments.format else _budget(arguments, files)
+    if limit is None:
+        check_sources(steps, arguments.allow_requantize)
+    for file in files:
+        check_output(file.path, inputs, arguments.force or arguments.dry_run)
+    if calibration.inputs(arguments):
+        recipe.guide = _calibrated(arguments, recipe, inputs)
+        steps = recipe.mixed(mixture)
+    if limit is not None:
+        with long_job.working_through(recipe.weights, "measuring ") as progress:
+            steps = budget.spend(recipe, limit, queue_for(arguments.device), progress)
+        mixture = budget.nearest_mixture(recipe, limit)
+        check_sources(steps, arguments.allow_requantize)
+        blind = "" if recipe.guide.is_informed else "; --calibrate or --imatrix would inform them"
+        notices.append(
+            f"the file is labelled as {mixture.name}, and its types are the budget's{blind}"
+        )
     try:
-        check_importance(steps, mixture, recipe.imatrix)
+        check_importance(steps, mixture, recipe.guide)
     except LowpValueError as error:
         # A dry run can tell the size without importance.
         if not arguments.dry_run:
             raise
         notices.append(str(error))
-    for file in files_for(mixture, steps):
-        check_output(file.path, _inputs(arguments, recipe), arguments.force or arguments.dry_run)
-    if limit is not None:
-        with long_job.working_through(recipe.weights, "measuring ") as progress:
-            steps = budget.spend(recipe, steps, limit, queue_for(arguments.device), progress)
-        check_sources(steps, arguments.allow_requantize)
-        blind = "" if recipe.imatrix.entries else "; --imatrix would inform the choice"
-        notices.append(f"the budget was spent starting from {mixture.name}{blind}")
     files = files_for(mixture, steps)
     if not arguments.dry_run:
-        _write(arguments, recipe, files)
+        _write(arguments, recipe, files, inputs)
 
+    notices += calibration.notices(recipe.guide, steps, recipe.roles)
     for text in *notices, *long_job.unused_overrides(recipe.overrides, steps):
         notice(text)
     if limit is not None:

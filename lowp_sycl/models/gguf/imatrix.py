@@ -45,6 +45,10 @@ class Imatrix:
     dataset: str | None = None
     calibration_chunks: int = 0
 
+    @property
+    def is_informed(self) -> bool:
+        return bool(self.entries)
+
     def selected(self, include: Sequence[str], exclude: Sequence[str]) -> Imatrix:
         """The entries whose names hold one of `include` (if given) and none of `exclude`."""
         entries = {

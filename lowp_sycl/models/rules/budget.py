@@ -20,12 +20,12 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.header import padded
-from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
-from lowp_sycl.models.recipe import FileStep, nbytes
+from lowp_sycl.models.gguf.imatrix import Imatrix
+from lowp_sycl.models.mapped import Chunk, FileTensor, Floats, Progress
+from lowp_sycl.models.recipe import FileStep, Role, Step, nbytes
 from lowp_sycl.models.rules.llama_cpp import (
     WANT_IMPORTANCE,
     GgufRecipe,
-    check_importance,
     lacks_importance,
     step_to,
 )
@@ -36,14 +36,14 @@ from lowp_sycl.quant.measure import ErrorStats, error
 from lowp_sycl.quant.spec import Spec
 from lowp_sycl.runtime.devices import DeviceLike
 
-#: The mixtures to start from. The others are for special models, or are worse at their size.
-_STARTS = re.compile(r"IQ.*|Q._K.*|Q8_0")
+#: The mixtures that may give a file its label.
+_LABELS = re.compile(r"IQ.*|Q._K.*|Q8_0")
 #: The types to choose from, for rows that hold blocks of 256, and for other rows.
 _WIDE_TYPES = (*WANT_IMPORTANCE, "q2_k", "iq3_s", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 _NARROW_TYPES = ("iq4_nl", "q4_1", "q5_0", "q5_1", "q8_0")
-#: A tensor may lose this many bits per weight against the starting mixture. That spares measuring
+#: No type is tried that has so many bits per weight fewer than the budget. That spares measuring
 #: the slow IQ types for a large budget.
-_MOST_BITS_LOST = 2.2
+_MOST_BITS_LOST = 2.5
 #: A tensor is measured on about this many weights, of at most this many experts.
 _SAMPLE_WEIGHTS, _SAMPLE_EXPERTS = 1 << 19, 8
 
@@ -58,17 +58,15 @@ _LAYER_SENSITIVITY = {
     "attn_v": 0.5,
     "": 1.7,
 }
-_OUTER_SENSITIVITY = {"output": 20.0, "token_embd": 0.3}
+_EMBEDDING_SENSITIVITY = 0.3
+#: The divergence that errors in the logits cause, for each unit of their variance.
+_LOGIT_SENSITIVITY = 0.4
 #: Types with a minimum leave errors that add up to about zero in each block, so activations with a
 #: common mean hardly feel them. Importance cannot show that; llama-perplexity does.
 _DISCOUNTS = dict.fromkeys(("q4_1", "q5_1", "q2_k", "q4_k", "q5_k"), 0.8)
-#: The estimate is rough, so harm beyond that of the starting mixture counts this many times.
-_CAUTION = 2.0
 
 #: The search keeps the best choice for each of this many sizes.
 _SIZES = 4096
-#: How near the budget, in bits per weight, a choice should come.
-_NEAR_BITS = 0.1
 
 
 class Budget(NamedTuple):
@@ -83,26 +81,24 @@ class Budget(NamedTuple):
         return sum(padded(size, self.alignment) for step in steps for *_, size in stored(step))
 
 
-def starting_mixture(recipe: GgufRecipe, budget: Budget) -> Mixture:
-    """The largest that fits."""
-    sizes = {}
-    for mixture in MIXTURES.values():
-        if _STARTS.fullmatch(mixture.name):
-            steps = recipe.mixed(mixture)
-            if not any(lacks_importance(step, mixture, recipe.imatrix) for step in steps):
-                sizes[mixture] = budget.spent(*steps)
-    if not sizes:
-        check_importance(recipe.mixed(MIXTURES["Q8_0"]), MIXTURES["Q8_0"], recipe.imatrix)
-    if fitting := [mixture for mixture, size in sizes.items() if size <= budget.nbytes]:
-        # Fallbacks can make mixtures equal in size. Then the widest default describes them best.
-        return max(fitting, key=lambda mixture: (sizes[mixture], _bits(str(mixture.default))))
-    smallest = min(sizes, key=sizes.__getitem__)
-    bits = math.ceil(800 * sizes[smallest] / sum(t.size for t in recipe.weights)) / 100
-    hint = "" if recipe.imatrix.entries else "; smaller mixtures need --imatrix"
-    raise LowpValueError(
-        f"the budget is too small: the smallest mixture for this model, {smallest.name}, has "
-        f"{bits:.2f} bits per weight, or {sizes[smallest] + budget.header_bytes:,} bytes{hint}"
-    )
+def _size(recipe: GgufRecipe, budget: Budget, steps: Sequence[FileStep]) -> str:
+    nbytes = budget.spent(*steps)
+    bits = math.ceil(800 * nbytes / sum(tensor.size for tensor in recipe.weights)) / 100
+    return f"{bits:.2f} bits per weight, or {nbytes + budget.header_bytes:,} bytes"
+
+
+def nearest_mixture(recipe: GgufRecipe, budget: Budget) -> Mixture:
+    """The largest that fits, or else the smallest. It gives the file its general.file_type."""
+    sizes = {MIXTURES["Q8_0"]: budget.spent(*recipe.mixed(MIXTURES["Q8_0"]))}
+    for mixture in filter(lambda mixture: _LABELS.fullmatch(mixture.name), MIXTURES.values()):
+        steps = recipe.mixed(mixture)
+        needs_more = mixture.name == "Q2_K_S" and not all(map(recipe.guide.has, recipe.matrices))
+        if not (needs_more or any(lacks_importance(s, mixture, recipe.guide) for s in steps)):
+            sizes[mixture] = budget.spent(*steps)
+    most = max(budget.nbytes, min(sizes.values()))
+    # Fallbacks can make mixtures equal in size. Then the widest default describes them best.
+    fitting = (mixture for mixture, size in sizes.items() if size <= most)
+    return max(fitting, key=lambda mixture: (sizes[mixture], _bits(str(mixture.default))))
 
 
 def _bits(type_name: str) -> float:
@@ -110,26 +106,39 @@ def _bits(type_name: str) -> float:
     return 8 * kind.block_bytes / kind.block_size
 
 
-def _alternatives(recipe: GgufRecipe, start: FileStep) -> list[FileStep]:
-    """`start` first. No other is larger than the tensor is now."""
-    tensor = start.tensor
-    if start.wanted is None or start.override or not tensor.size or tensor.type == nvfp4.TYPE:
-        return [start]
-    # A type that is chosen here is no fallback, even if the mixture came to it as one.
-    start = step_to(tensor, Spec(start.type))
-    quantized = _WIDE_TYPES if Spec("q4_k").fits(tensor.row_size) else _NARROW_TYPES
-    names = [*quantized, "float16", tensor.type]
-    steps = (
+def _alternatives(recipe: GgufRecipe, given: FileStep, least_bits: float) -> list[FileStep]:
+    """`given` is the tensor's step in any mixture. None is larger than the tensor is now."""
+    tensor = given.tensor
+    if given.wanted is None or given.override or not tensor.size or tensor.type == nvfp4.TYPE:
+        return [given]
+    is_wide = Spec("q4_k").fits(tensor.row_size)
+    is_exempt = recipe.roles[tensor] is not Role.LINEAR
+    steps = [
         step_to(tensor, Spec(name))
-        for name in dict.fromkeys(names)
-        if name != start.type and name in types.writable() and Spec(name).fits(tensor.row_size)
-        if name not in WANT_IMPORTANCE or recipe.imatrix.has(tensor)
-    )
-    least = nbytes(start) - _MOST_BITS_LOST * tensor.size / 8
-    if recipe.architecture.kind_of(tensor.name) == "output":
-        # Its sensitivity differs 50-fold between models, so it never loses bits.
-        least = nbytes(start)
-    return [start, *(s for s in steps if not s.target or least <= nbytes(s) < tensor.data.size)]
+        for name in (*(_WIDE_TYPES if is_wide else _NARROW_TYPES), "float16")
+        if Spec(name).fits(tensor.row_size) and _bits(name) >= min(least_bits, _bits("q8_0"))
+        if name not in WANT_IMPORTANCE
+        or recipe.guide.has(tensor)
+        or (is_exempt and recipe.guide.is_informed)
+    ]
+    smaller = [step for step in steps if step.target and nbytes(step) < tensor.data.size]
+    is_writable = tensor.type in types.writable()
+    return [*smaller, step_to(tensor, Spec(tensor.type)) if is_writable else Step(tensor)]
+
+
+def _head_importance(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Floats | None:
+    """The output matrix follows a norm, whose weights and bias tell the
+    size of its activations where nothing has measured them."""
+    if recipe.guide.has(tensor) or recipe.roles[tensor] is not Role.HEAD:
+        return None
+    parts = (recipe.model.tensors.get(f"output_norm.{part}") for part in ("weight", "bias"))
+    rows = [
+        np.asarray(values.read(part.chunk(0, (1, part.size)), device), np.float32)
+        for part in parts
+        if part and part.size == tensor.row_size and values.is_readable(part)
+    ]
+    squares = sum(np.square(row) for row in rows)
+    return squares if np.any(squares) and np.isfinite(squares).all() else None
 
 
 def _sample(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Iterator[Chunk]:
@@ -139,7 +148,7 @@ def _sample(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Itera
     stride = math.ceil(len(chosen) * math.prod(tensor.shape[-2:]) / _SAMPLE_WEIGHTS)
     rows = np.ascontiguousarray(matrices[:: chosen.step, ::stride])
     shape = *rows.shape[:2], tensor.row_size
-    importance = recipe.imatrix.of(tensor)
+    importance = recipe.guide.of(tensor)
     if importance is not None:
         importance = importance[np.array(chosen) % tensor.experts]
     sample = dataclasses.replace(tensor, shape=shape, data=rows.reshape(-1))
@@ -147,25 +156,29 @@ def _sample(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Itera
 
 
 def _measure(recipe: GgufRecipe, steps: Sequence[FileStep], device: DeviceLike) -> list[ErrorStats]:
-    """Of several steps for one tensor."""
-    tensor, quantizer = steps[0].tensor, Quantizer((), recipe.imatrix, device)
+    """Of several steps for one tensor, as means for a row. Errors are not fed back here: that
+    lowers those of every type by about the same share."""
+    tensor, quantizer = steps[0].tensor, Quantizer((), Imatrix(), device)
+    estimated = _head_importance(recipe, tensor, device)
 
     def over(chunks: Iterator[Chunk]) -> list[ErrorStats]:
-        errors = [values.NO_ERROR] * len(steps)
+        errors, size = [values.NO_ERROR] * len(steps), 0
         for chunk in chunks:
-            x = values.resident(chunk, device)
+            x, size = values.resident(chunk, device), size + chunk.size
+            weights = chunk.importance if estimated is None else estimated
             for k, step in enumerate(steps):
-                result = (
-                    quantizer.result(chunk, x, step.target).decoded(device) if step.target else x
-                )
-                errors[k] += error(x, result, importance=chunk.importance, device=device)
-        return errors
+                y = quantizer.result(chunk, x, step.target).decoded(device) if step.target else x
+                errors[k] += error(x, y, importance=weights, device=device)
+        rows = size / tensor.row_size
+        return [
+            dataclasses.replace(e, signal=e.signal / rows, noise=e.noise / rows) for e in errors
+        ]
 
     try:
         return over(_sample(recipe, tensor, device))
     except LowpValueError:
         # The error names a bad value's place in the sample. This raises it with the true place.
-        return over(values.chunks(tensor, device, recipe.imatrix.of(tensor)))
+        return over(values.chunks(tensor, device, recipe.guide.of(tensor)))
 
 
 def _sensitivities(
@@ -180,24 +193,25 @@ def _sensitivities(
         for tensor in group:
             base = next(s for name, s in _LAYER_SENSITIVITY.items() if re.search(name, tensor.name))
             in_layer = base / len(group) * (math.sqrt(signals[tensor] / median) if median else 1)
-            kind = recipe.architecture.kind_of(tensor.name)
-            found[tensor] = _OUTER_SENSITIVITY.get(kind, in_layer)
+            found[tensor] = {
+                Role.EMBEDDING: _EMBEDDING_SENSITIVITY,
+                # A row's signal times its NMSE is the variance of the error in a logit.
+                Role.HEAD: _LOGIT_SENSITIVITY * signals[tensor]
+                + _EMBEDDING_SENSITIVITY * recipe.architecture.tied,
+            }.get(recipe.roles[tensor], in_layer)
     return found
 
 
-def choose(options: Sequence[Sequence[tuple[int, float]]], limit: int, near: int) -> list[int]:
-    """One of each item's (size, harm), so that the sizes add up to `limit` at most.
-
-    The first options must fit together, and the result has no more harm than they. It has the
-    least harm among the choices that come within `near` of the limit, or else among all. This is
-    dynamic programming over the items, with exact sizes but a bounded number of them.
-    """
+def choose(options: Sequence[Sequence[tuple[int, float]]], limit: int) -> list[int]:
+    """One of each item's (size, harm), with the least harm for which the sizes add up to `limit` at
+    most. The smallest must fit. This is dynamic programming over the items, with exact sizes but a
+    bounded number of them."""
     sizes, harms, trail = np.zeros(1, np.int64), np.zeros(1), []
     room = limit - sum(min(size for size, _ in item) for item in options)
     for item in options:
         own_sizes, own_harms = map(np.array, zip(*item, strict=True))
         sizes = np.add.outer(sizes, own_sizes - own_sizes.min()).ravel()
-        harms = np.add.outer(harms, own_harms - own_harms[0]).ravel()
+        harms = np.add.outer(harms, own_harms).ravel()
         ranked = np.lexsort((sizes, harms))
         ranked = ranked[sizes[ranked] <= room]
         # A size of 0 has a bucket to itself, so that the smallest choice always survives.
@@ -205,10 +219,7 @@ def choose(options: Sequence[Sequence[tuple[int, float]]], limit: int, near: int
         kept = ranked[np.unique(buckets, return_index=True)[1]]
         sizes, harms = sizes[kept], harms[kept]
         trail.append(kept.astype(np.int32))
-    state = np.lexsort((harms, sizes < room - near, harms > 0))[0]
-    if harms[state] > 0:
-        return [0] * len(options)
-    chosen = []
+    state, chosen = np.lexsort((sizes, harms))[0], []
     for item, came_from in zip(reversed(options), reversed(trail), strict=True):
         state, option = divmod(came_from[state], len(item))
         chosen.append(int(option))
@@ -216,14 +227,28 @@ def choose(options: Sequence[Sequence[tuple[int, float]]], limit: int, near: int
 
 
 def spend(
-    recipe: GgufRecipe,
-    start: Sequence[FileStep],
-    budget: Budget,
-    device: DeviceLike,
-    progress: Progress,
+    recipe: GgufRecipe, budget: Budget, device: DeviceLike, progress: Progress
 ) -> list[FileStep]:
-    """The plan `start`, with the types that make the best use of the budget."""
-    alternatives = [_alternatives(recipe, step) for step in start]
+    """The steps that make the best use of the budget. No mixture comes into it: the estimate is the
+    same for every budget, so a larger one can only lower it."""
+    given = recipe.mixed(MIXTURES["Q8_0"])
+
+    def down_to(bits: float) -> tuple[list[list[FileStep]], list[FileStep]]:
+        found = [_alternatives(recipe, step, bits) for step in given]
+        return found, [min(steps, key=budget.spent) for steps in found]
+
+    bits = 8 * budget.nbytes / sum(tensor.size for tensor in recipe.weights)
+    alternatives, smallest = down_to(bits - _MOST_BITS_LOST)
+    if budget.spent(*smallest) > 0.85 * budget.nbytes:
+        # Tensors with no choice have taken much of the budget.
+        alternatives, smallest = down_to(0)
+    if budget.spent(*smallest) > budget.nbytes:
+        hint = "" if recipe.guide.is_informed else "; smaller types need --imatrix or --calibrate"
+        raise LowpValueError(
+            "the budget is too small: in the smallest types that fit its rows, this model has "
+            + _size(recipe, budget, smallest)
+            + hint
+        )
     errors = {}
     for steps in alternatives:
         tensor = steps[0].tensor
@@ -239,10 +264,8 @@ def spend(
             sensitivities[tensor] * _DISCOUNTS.get(step.type, 1) * stats.nmse
             for step, stats in zip(steps, errors.get(tensor, ()), strict=False)
         ] or [0.0]
-        harms = [harm + (_CAUTION - 1) * max(harm - harms[0], 0) for harm in harms]
         options.append(list(zip(map(budget.spent, steps), harms, strict=True)))
-    near = int(_NEAR_BITS * sum(step.tensor.size for step in start) / 8)
-    chosen = choose(options, budget.nbytes, near)
+    chosen = choose(options, budget.nbytes)
     return [steps[k] for steps, k in zip(alternatives, chosen, strict=True)]
 
 

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable
 from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.gguf.file import GgufModel
 from lowp_sycl.models.gguf.header import Field
-from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.mapped import FileTensor
-from lowp_sycl.models.recipe import FileStep, Recipe, Role, Step
+from lowp_sycl.models.recipe import FileStep, Guide, Recipe, Role, Step
 from lowp_sycl.models.rules.mixtures import Architecture, Mixer, Mixture, kind_of, layer_of
 from lowp_sycl.quant.spec import Spec
 
@@ -64,11 +63,11 @@ class GgufRecipe(Recipe[FileTensor]):
     def __init__(
         self,
         model: GgufModel,
-        imatrix: Imatrix,
+        guide: Guide,
         key_changes: Iterable[tuple[str, Field]] = (),
         file_order: bool = False,
     ) -> None:
-        self.model, self.imatrix = model, imatrix
+        self.model, self.guide = model, guide
         #: Keys that the user sets. The rules of a mixture see them, as in llama-quantize.
         self.key_changes = list(key_changes)
         fields = model.header.fields | dict(self.key_changes)
@@ -100,7 +99,7 @@ class GgufRecipe(Recipe[FileTensor]):
         return self._steps(lambda _: spec, None)
 
     def mixed(self, mixture: Mixture) -> list[FileStep]:
-        mixer = Mixer(mixture, self.architecture, bool(self.imatrix.entries))
+        mixer = Mixer(mixture, self.architecture, self.guide.is_informed)
         last_resort = None if mixture.uniform else Spec("float16")
         return self._steps(
             lambda t: (mixture.default and Spec(mixer.type_of(t))) or None, last_resort
@@ -124,20 +123,20 @@ class GgufRecipe(Recipe[FileTensor]):
         return tensor.type == nvfp4.TYPE or nvfp4.can_hold(tensor, self.model.tensors)
 
 
-def lacks_importance(step: FileStep, mixture: Mixture, imatrix: Imatrix) -> bool:
+def lacks_importance(step: FileStep, mixture: Mixture, guide: Guide) -> bool:
     """The embeddings and the output are exempt: llama-imatrix does not measure them."""
     wants = step.type in WANT_IMPORTANCE or (step.type, mixture.name) == ("q2_k", "Q2_K_S")
     exempt = kind_of(step.tensor.name) in ("token_embd", "output")
-    return step.target is not None and wants and not exempt and not imatrix.has(step.tensor)
+    return step.target is not None and wants and not exempt and not guide.has(step.tensor)
 
 
-def check_importance(steps: Iterable[FileStep], mixture: Mixture, imatrix: Imatrix) -> None:
+def check_importance(steps: Iterable[FileStep], mixture: Mixture, guide: Guide) -> None:
     for step in steps:
-        if lacks_importance(step, mixture, imatrix):
+        if lacks_importance(step, mixture, guide):
             remedy = "pass --calibrate TEXT, or --imatrix FILE with a matrix from llama-imatrix"
-            if imatrix.path:
+            if guide.is_informed:
                 remedy = (
-                    f"none is taken from {imatrix.path}, so give the tensor another type, such as "
-                    "Q3_K, with quantize's --tensor-type"
+                    "there is none for it, so give the tensor another type, such as Q3_K, with "
+                    "quantize's --tensor-type"
                 )
             raise step.tensor.error(f"needs importance to become {step.type}; {remedy}")

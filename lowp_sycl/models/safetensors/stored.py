@@ -6,7 +6,7 @@ docs/checkpoints.md defines it. Files of every released version must go on loadi
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def _checked_metadata(metadata: Any) -> dict[str, str]:
     return dict(metadata or {})
 
 
-def save(path: Path, tensors: Any, metadata: Any) -> None:
+def save(path: Path, tensors: Any, metadata: Any, sources: Sequence[Path] = ()) -> None:
     if not isinstance(tensors, Mapping):
         raise LowpTypeError(f"tensors must be a dict by name, not {type(tensors).__name__}")
     metadata, notes = _checked_metadata(metadata), {}
@@ -80,7 +80,7 @@ def save(path: Path, tensors: Any, metadata: Any) -> None:
     if notes:
         metadata[KEY] = json.dumps({"version": VERSION, "tensors": notes})
     header = Header({name: (x.shape, x.dtype) for name, x in storages.items()}, metadata)
-    with whole_file(path, [], force=True) as file:
+    with whole_file(path, list(sources), force=True) as file:
         file.write(header.bytes)
         for name in header.offsets:
             bits = storages[name].to_numpy().view(storages[name].dtype.bits)

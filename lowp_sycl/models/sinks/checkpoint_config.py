@@ -126,13 +126,12 @@ def reads_weights_directly(survey: Survey, steps: Sequence[FileStep]) -> bool:
     which is at the first call of the whole model."""
     layers, config = require("torch").nn, survey.skeleton.config
     dense = [s.tensor for s in steps if s.target and survey.roles[s.tensor] is not Role.EXPERT]
-    is_plain = (
-        type(survey.place_of(tensor).module) in (layers.Linear, layers.Embedding)
-        and survey.destinations[tensor].converter is None
-        for tensor in dense
-    )
+    kinds = {type(survey.place_of(tensor).module) for tensor in dense}
     # To generate, such a model calls its encoder alone first.
-    return bool(getattr(config, "is_encoder_decoder", False)) or not all(is_plain)
+    return bool(getattr(config, "is_encoder_decoder", False)) or not kinds <= {
+        layers.Linear,
+        layers.Embedding,
+    }
 
 
 def quantization_config(

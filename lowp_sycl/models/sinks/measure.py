@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.models import values
 from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress
-from lowp_sycl.models.recipe import FileStep, Recipe, Role, Step, nbytes
-from lowp_sycl.models.run import Guide, Quantizer, Result, run
+from lowp_sycl.models.recipe import FileStep, Guide, Recipe, Role, Step, nbytes
+from lowp_sycl.models.run import Quantizer, Result, run
 from lowp_sycl.models.values import NO_ERROR
 from lowp_sycl.quant.measure import ErrorStats, error
 from lowp_sycl.runtime.devices import DeviceLike

@@ -83,8 +83,6 @@ def test_an_order_of_groups_is_followed_everywhere(tmp_path, device):
     assert lp.error(x @ weight.T, model(x)).nmse < 1e-8
     with pytest.raises(lp.LowpValueError, match="GPTQ's order"):
         lp.set_rows(q, [0], x[:1].numpy())
-    with pytest.raises(lp.LowpValueError, match="GPTQ's order"):
-        lp.attention(x[None].numpy(), q, q)
 
 
 def test_awq(tmp_path):

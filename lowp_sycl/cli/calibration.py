@@ -1,0 +1,65 @@
+"""The options of `quantize` that calibrate."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from lowp_sycl._extras import imported
+from lowp_sycl.cli import long_job
+from lowp_sycl.cli.parser import DEFAULT_CHUNKS
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.mapped import FileTensor
+from lowp_sycl.models.matching import Weights
+from lowp_sycl.models.output import check_output
+from lowp_sycl.models.recipe import FileStep, Role
+from lowp_sycl.models.statistics import Calibration, Statistics
+from lowp_sycl.models.survey import Survey
+from lowp_sycl.runtime.devices import queue_for
+
+
+def inputs(arguments: argparse.Namespace) -> list[Path]:
+    """The file that the statistics come from. There is none without calibration."""
+    return [path for path in (arguments.calibrate, arguments.statistics) if path is not None]
+
+
+def guide(
+    arguments: argparse.Namespace, survey: Survey, weights: Weights, others: list[Path]
+) -> Calibration:
+    """`others` are the files that --save-statistics must not replace."""
+    folder, queue = survey.model.path, queue_for(arguments.device)
+    if survey.skeleton is None:
+        raise LowpValueError(
+            f"{folder} cannot be calibrated: transformers lacks its architecture, and a model's "
+            "own code is never run"
+        )
+    if arguments.statistics:
+        statistics = Statistics.load(arguments.statistics)
+        statistics.unseen({name: 1 for name, _ in weights.values()})
+        return Calibration(statistics, weights, queue)
+    if saved := arguments.save_statistics:
+        check_output(saved, [*others, *survey.model.files, arguments.calibrate], arguments.force)
+        if saved.resolve() == Path(arguments.output).resolve():
+            raise LowpValueError(f"{saved} is the output; give --save-statistics another name")
+    calibrate = imported("lowp_sycl.nn.text_calibration").calibrate_on_text
+    chunks, scratch = arguments.chunks or DEFAULT_CHUNKS, Path(saved or arguments.output).parent
+    with long_job.stoppable(), long_job.progress_line("calibrating ") as show:
+        statistics = calibrate(folder, arguments.calibrate, chunks, scratch, queue, show)
+        if saved:
+            statistics.save(saved, [*survey.model.files, arguments.calibrate])
+    return Calibration(statistics, weights, queue)
+
+
+def notices(
+    found: object, steps: Iterable[FileStep], roles: Mapping[FileTensor, Role]
+) -> list[str]:
+    """`found` is the run's Guide."""
+    if not isinstance(found, Calibration):
+        return []
+    layers = (s.tensor for s in steps if s.target and roles[s.tensor] is not Role.EMBEDDING)
+    unseen = [name for tensor in layers for name in found.unseen(tensor)]
+    more = f" and {len(unseen) - 5:,} more" * (len(unseen) > 5)
+    return [f"no token reached {', '.join(unseen[:5])}{more}, so rounding is plain there"] * bool(
+        unseen
+    )

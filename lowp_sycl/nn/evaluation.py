@@ -1,0 +1,89 @@
+"""How far a quantized language model's predictions are from the original's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.nn.streaming import Streamed, config_of, open_streamed
+from lowp_sycl.nn.texts import chunks_of
+
+#: The most logits of one batch: 512 MiB for each model.
+_BATCH_LOGITS = 1 << 27
+
+
+class Estimate(NamedTuple):
+    value: float
+    standard_error: float
+
+    @classmethod
+    def of(cls, samples: torch.Tensor) -> Estimate:
+        return cls(float(samples.mean()), float(samples.std()) / math.sqrt(len(samples)))
+
+    def exp(self) -> Estimate:
+        value = math.exp(min(self.value, 700))
+        return Estimate(value, value * self.standard_error)
+
+
+class Evaluation(NamedTuple):
+    #: Those that were predicted.
+    tokens: int
+    kl_divergence: Estimate
+    perplexity: Estimate
+    original_perplexity: Estimate
+    #: The share of tokens for which both models have the same favourite.
+    same_top_token: Estimate
+
+
+def _logits(model: Streamed, tokens: torch.Tensor, where: Path) -> torch.Tensor:
+    """Only those of each chunk's second half count, since those tokens have enough context."""
+    logits = model(tokens).logits[:, tokens.shape[1] // 2 : -1]
+    if logits.isnan().any():
+        raise LowpValueError(f"{where} gives NaN on this text")
+    return logits
+
+
+def _samples(ours: torch.Tensor, theirs: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """From the logits of one chunk: a row of each token's figures, in Evaluation's order."""
+    ours, theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
+    divergence = (theirs.exp() * (theirs - ours)).nan_to_num_(0).sum(-1)
+    surprises = [-x.gather(-1, truth.to(x.device)[:, None])[:, 0] for x in (ours, theirs)]
+    agreement = ours.argmax(-1) == theirs.argmax(-1)
+    return torch.stack([divergence, *surprises, agreement], 1).cpu().double()
+
+
+def evaluate(
+    model: Path,
+    original: Path,
+    text: Path,
+    most_chunks: int | None,
+    queue: Any,
+    progress: Callable[[float], None],
+) -> Evaluation:
+    """Each model is a folder or a GGUF. Both run in float32, on their decoded weights."""
+    # A folder's tokenizer and config are the model's own, and a GGUF's are converted.
+    home = model if model.is_dir() and not original.is_dir() else original
+    config = config_of(home)
+    theirs = open_streamed(original, queue, config)
+    own = theirs.model.config
+    if not theirs.model.can_generate() or getattr(own, "is_encoder_decoder", False):
+        raise LowpValueError(f"{original} is no language model that predicts each next token")
+    chunks = chunks_of(text, home, own)[:most_chunks]
+    ours, samples = open_streamed(model, queue, config), []
+    length = chunks.shape[1]
+    for batch in chunks.split(
+        max(min(_BATCH_LOGITS // own.get_text_config().vocab_size, 8192) // length, 1)
+    ):
+        found, expected = _logits(ours, batch, model), _logits(theirs, batch, original)
+        if found.shape != expected.shape:
+            raise LowpValueError(f"{model} has another vocabulary than {original}")
+        samples += map(_samples, found, expected, batch[:, length // 2 + 1 :])
+        progress(len(samples) / len(chunks))
+    each = torch.cat(samples)
+    divergence, surprise, original_surprise, agreement = map(Estimate.of, each.T)
+    return Evaluation(len(each), divergence, surprise.exp(), original_surprise.exp(), agreement)
