@@ -1,4 +1,6 @@
-"""llm-compressor's GPTQ, for an interpreter that has it: python gptq.py MODEL OUT GROUP TEXT CHUNKS.
+"""llm-compressor's GPTQ, for an interpreter that has it.
+
+    python gptq.py MODEL OUT GROUP TEXT CHUNKS
 
 With 0 chunks it rounds plainly.
 """

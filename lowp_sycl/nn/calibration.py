@@ -17,6 +17,7 @@ from lowp_sycl.models.rules import modules
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn.notes import check_model
+from lowp_sycl.nn.onednn import OneDnnProducts
 from lowp_sycl.nn.weight import QuantizedWeight
 
 aten = torch.ops.aten
@@ -101,10 +102,11 @@ class Recorder(TorchDispatchMode):
         self._last = x, x._version, slot
         if self.mask is not None and len(self.mask) == len(x) and not is_routed:
             x = x[self.mask.to(x.device)]
-        x, total, bands = x.float(), torch.from_numpy(self._sums[slot]), _bands(x.shape[1])
+        total, bands = torch.from_numpy(self._sums[slot]), _bands(x.shape[1])
+        columns = x.float().T.contiguous()
         for first in bands:
             band = slice(first, first + bands.step)
-            total[band, first:] += (x[:, band].T @ x[:, first:]).cpu()
+            total[band, first:] += (columns[band] @ columns[first:].T).cpu()
         self._counts[slot] += len(x)
         return slot
 
@@ -155,7 +157,7 @@ def calibrate(model: torch.nn.Module, batches: Iterable[Any]) -> Statistics:
             recorder.mask = mask.reshape(-1).bool() if isinstance(mask, Tensor) else None
             count = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
             recorder.tokens += count if recorder.mask is None else int(recorder.mask.sum())
-            with torch.inference_mode(False), torch.no_grad(), recorder:
+            with torch.inference_mode(False), torch.no_grad(), OneDnnProducts(), recorder:
                 model(*given, **named)
     finally:
         for module, mode in modes.items():

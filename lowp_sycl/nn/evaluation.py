@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.nn.onednn import OneDnnProducts
 from lowp_sycl.nn.streaming import Streamed, config_of, open_streamed
 from lowp_sycl.nn.texts import chunks_of
 
@@ -42,7 +44,15 @@ class Evaluation(NamedTuple):
 
 def _logits(model: Streamed, tokens: torch.Tensor, where: Path) -> torch.Tensor:
     """Only those of each chunk's second half count, since those tokens have enough context."""
-    logits = model(tokens).logits[:, tokens.shape[1] // 2 : -1]
+    half = tokens.shape[1] // 2
+
+    def second_half(_: Any, inputs: Any) -> Any:
+        return (inputs[0][:, half:], *inputs[1:]) if inputs[0].shape[:2] == tokens.shape else None
+
+    # The head is a large part of a small model's work.
+    head = model.model.get_output_embeddings()
+    with OneDnnProducts(), head.register_forward_pre_hook(second_half) if head else nullcontext():
+        logits = model(tokens).logits[:, half - tokens.shape[1] : -1]
     if logits.isnan().any():
         raise LowpValueError(f"{where} gives NaN on this text")
     return logits
@@ -77,7 +87,7 @@ def evaluate(
     ours, samples = open_streamed(model, queue, config), []
     length = chunks.shape[1]
     for batch in chunks.split(
-        max(min(_BATCH_LOGITS // own.get_text_config().vocab_size, 8192) // length, 1)
+        max(min(_BATCH_LOGITS // own.get_text_config().vocab_size, 2048) // length, 1)
     ):
         found, expected = _logits(ours, batch, model), _logits(theirs, batch, original)
         if found.shape != expected.shape:

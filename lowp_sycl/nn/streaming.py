@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -128,8 +129,14 @@ def _gguf_sources(path: Path, model: Any, config: Mapping[str, Any]) -> dict[str
     reader = require("transformers.modeling_gguf_pytorch_utils")
     file = open_gguf(path)
     tensors, family = Tensors(file, host_queue()), file.header.value("general.architecture")
+    if {family, config.get("model_type")}.isdisjoint(reader.GGUF_SUPPORTED_ARCHITECTURES):
+        raise LowpValueError(f"{path}: transformers cannot run a GGUF of the architecture {family}")
     processor = reader.TENSOR_PROCESSORS.get(family, reader.TensorProcessor)(config=config)
-    mapping = reader.get_gguf_hf_weights_map(model, processor, config["model_type"])
+    mapping = {}
+    for name, module in *model.named_children(), ("", model):
+        # transformers would build its table of names again for each module further down.
+        alone = SimpleNamespace(config=model.config, state_dict=module.state_dict, named_children=list)
+        mapping |= reader.get_gguf_hf_weights_map(alone, processor, qual_name=name and f"{name}.")
 
     def converted(target: str, names: list[str]) -> torch.Tensor:
         found: dict[str, Any] = {}
@@ -153,13 +160,12 @@ def _gguf_sources(path: Path, model: Any, config: Mapping[str, Any]) -> dict[str
 
 def open_streamed(path: Path, queue: Any, config: Mapping[str, Any] | None = None) -> Streamed:
     """A folder or a GGUF. `config` stands in for a GGUF's own, which may say less."""
-    own = config_of(path)
-    config = own if path.is_dir() or config is None else config
+    config = config_of(path) if path.is_dir() or config is None else config
     model = skeleton.build(config, path, dtype=torch.float32)
     if path.is_dir():
         found = Sources(model, Tensors(open_checkpoint(path), host_queue())).found
     else:
-        found = _gguf_sources(path, model, own)
+        found = _gguf_sources(path, model, config)
     # A file may hold tied weights twice, in different formats.
     for first, *others in tied_places(model):
         for place in others if first.name in found else ():

@@ -17,11 +17,12 @@ from lowp_sycl.errors import LowpError
 from lowp_sycl.models.mapped import Floats
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn.calibration import Recorder
+from lowp_sycl.nn.onednn import OneDnnProducts
 from lowp_sycl.nn.streaming import open_streamed
 from lowp_sycl.nn.texts import chunks_of
 
 #: The tokens that go through the model together. More gain nothing on a CPU, and take memory.
-_BATCH_TOKENS = 4096
+_BATCH_TOKENS = 2048
 #: A process may have only so many mappings, so the sums share large ones.
 _MAPPING_BYTES = 1 << 28
 
@@ -76,7 +77,7 @@ def calibrate_on_text(
         head.register_forward_pre_hook(stop)
     for batch in chunks.split(max(_BATCH_TOKENS // chunks.shape[1], 1)):
         progress(recorder.tokens / chunks.numel())
-        with contextlib.suppress(_HeadReached), recorder:
+        with contextlib.suppress(_HeadReached), OneDnnProducts(), recorder:
             streamed(batch)
         recorder.tokens += batch.numel()
     return recorder.statistics()

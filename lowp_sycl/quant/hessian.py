@@ -30,8 +30,10 @@ MAX_COLUMNS = 1 << 16
 
 #: Each entry of the diagonal grows by a share of itself, and by a share of their mean. That makes
 #: a singular matrix invertible, and keeps the weights from fitting one sample of text too closely.
-OWN_DAMPING, MEAN_DAMPING = 0.03, 0.01
-SAMPLE_DAMPING, DOUBT_MEAN = 0.5, 0.1
+OWN_DAMPING, MEAN_DAMPING = 0.03, 0.002
+#: Where the count of samples is known, both shares grow by these, times the columns per sample.
+#: So an expert that saw few tokens is rounded almost plainly.
+_OWN_DOUBT, _MEAN_DOUBT = 1.0, 0.03
 #: What is added to a diagonal of ones, in turn, where rounding has left the matrix indefinite.
 _FURTHER_DAMPING = (0, 0.1, 1, 10)
 _NO_HESSIAN = "so it is no mean of outer(x, x); compute it as x.T @ x / len(x)"
@@ -90,11 +92,10 @@ class Hessian:
         if (diagonal < 0).any():
             k = int(diagonal.argmin())
             raise LowpValueError(f"hessian[{k}, {k}] is {diagonal[k]:g}, {_NO_HESSIAN}")
-        doubt = SAMPLE_DAMPING * self.size / samples if samples else 0
+        doubt = self.size / samples if samples else 0
         mean = diagonal.mean() if diagonal.any() else 1.0
-        self._diagonal = (
-            diagonal * (1 + OWN_DAMPING + doubt) + (MEAN_DAMPING + doubt * DOUBT_MEAN) * mean
-        )
+        self._diagonal = diagonal * (1 + OWN_DAMPING + _OWN_DOUBT * doubt)
+        self._diagonal += mean * (MEAN_DAMPING + _MEAN_DOUBT * doubt)
         #: The damped diagonal, with a mean of about 1.
         self.importance = (self._diagonal / mean).astype(np.float32)
 

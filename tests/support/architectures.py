@@ -54,7 +54,8 @@ _NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_e
 _OWN = {
     "mamba2": {"num_heads": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    **dict.fromkeys(("bamba", "granitemoehybrid"), {"mamba_n_heads": 4, "mamba_d_head": 32}),
+    "bamba": {"mamba_n_heads": 4, "mamba_d_head": 32},
+    "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 32},
     "falcon_h1": {"mamba_n_heads": 2, "mamba_d_head": 32},
     "hunyuan_v1_moe": {"num_experts": 4},
     "dots1": {"n_shared_experts": 1},
