@@ -6,7 +6,6 @@ another build's folder.
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 import subprocess
 import sys
@@ -20,7 +19,7 @@ import torch
 from harness import CORES, memcpy, options, ours, race, show, verdict
 
 import lowp_sycl as lp
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.libggml import Ggml, Graph
 
 OPTIONS = options(__doc__)
 N = OPTIONS.elements
@@ -67,17 +66,15 @@ def unary() -> None:
         for op, theirs in ACTIVATIONS.items():
             if not OPTIONS.wants(f"{op} {dtype}"):
                 continue
-            with contextlib.ExitStack() as stack:
-                peers = {
-                    "PyTorch": (partial(theirs, tx, out=ty), 1),
-                    "memcpy": (copy, 0.5 if dtype in HALVES else None),
-                }
-                # ggml has no such ops in bfloat16, and shares out whole rows among its threads.
-                if dtype != "bfloat16":
-                    rows = VALUES.astype(dtype).reshape(-1, 1024)
-                    graph = Ggml().graph(op, [rows], np.empty_like(rows), threads=CORES)
-                    peers["ggml"] = stack.enter_context(graph), None
-                over_torch += against(f"{op} {dtype}", ours(getattr(lp, op), x, out=y), **peers)[:1]
+            peers = {
+                "PyTorch": (partial(theirs, tx, out=ty), 1),
+                "memcpy": (copy, 0.5 if dtype in HALVES else None),
+            }
+            # ggml has no such ops in bfloat16, and shares out whole rows among its threads.
+            if dtype != "bfloat16":
+                rows = VALUES.astype(dtype).reshape(-1, 1024)
+                peers["ggml"] = Graph(Ggml(), op, [rows]), None
+            over_torch += against(f"{op} {dtype}", ours(getattr(lp, op), x, out=y), **peers)[:1]
         if over_torch and dtype in HALVES:
             mean = verdict(statistics.geometric_mean(over_torch), "PyTorch", 3)
             print(f"{'geometric mean, ' + dtype:49} {mean}")

@@ -14,7 +14,7 @@ import harness
 import numpy as np
 
 import lowp_sycl as lp
-from lowp_sycl.check.libggml import TYPE_IDS, Blocks, Ggml
+from lowp_sycl.check.libggml import TYPE_IDS, Blocks, Ggml, Graph
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.quant.formats import FORMATS
 
@@ -45,10 +45,9 @@ def ggml_weights(name: str) -> tuple[Any, Blocks]:
 
 def beside_ggml(ggml: Ggml, name: str, n: int, target: float | None, rounds: int) -> float:
     (w, blocks), x = ggml_weights(name), RANDOM.standard_normal((n, K), np.float32)
-    out, theirs = lp.empty((n, M), "float32"), np.empty((n, M), np.float32)
-    with ggml.graph("mul_mat", [blocks, x], theirs, threads=harness.CORES) as compute:
-        jobs = {"ours": harness.ours(lp.linear, lp.asarray(x), w, out=out), "ggml": compute}
-        seconds = harness.race(jobs, rounds if n < 64 else 3, repeat=max(8 // n, 1))
+    out, compute = lp.empty((n, M), "float32"), Graph(ggml, "mul_mat", [blocks, x])
+    jobs = {"ours": harness.ours(lp.linear, lp.asarray(x), w, out=out), "ggml": compute}
+    seconds = harness.race(jobs, rounds if n < 64 else 3, repeat=max(8 // n, 1))
     ratio = seconds["ggml"] / seconds["ours"]
     harness.show(
         f"{name}, n={n}", M * K * n, seconds["ours"], harness.verdict(ratio, "ggml", target)

@@ -25,9 +25,10 @@ from half_tile_case import HalfTile
 from model_case import ModelFile
 
 from lowp_sycl.check import cases
-from lowp_sycl.check.cases.case import Case, NotApplicable
+from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import digest
+from lowp_sycl.check.request import NotApplicable
 from lowp_sycl.runtime import modules, self_check, settings, submission
 from lowp_sycl.runtime.context import Context, context_for, overridden
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowp_sycl.check.cases.case import Case, Job, Outputs, path_of
+from lowp_sycl.check.cases.case import Case, path_of
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Verdict, judge_parts
+from lowp_sycl.check.request import Job, Outputs
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.check.samples import Random
 from lowp_sycl.dtypes.formats import FLOAT16

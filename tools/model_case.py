@@ -12,9 +12,10 @@ import numpy as np
 
 import lowp_sycl as lp
 from lowp_sycl.check import samples
-from lowp_sycl.check.cases.case import Case, Job, Outputs, path_of
+from lowp_sycl.check.cases.case import Case, path_of
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Verdict, judge_parts
+from lowp_sycl.check.request import Job, Outputs
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.cli.main import main
 from lowp_sycl.dtypes.formats import FLOAT16

@@ -12,19 +12,27 @@ import json
 import sys
 
 from lowp_sycl.check import ggml_hashes
+from lowp_sycl.check.backends.ggml import GgmlBackend
 from lowp_sycl.check.cases import quantized
-from lowp_sycl.check.cases.case import NotApplicable
 from lowp_sycl.check.judge import digest
 from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.request import NotApplicable
+from lowp_sycl.check.rounding import round_once, widen
+from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime.devices import queue_for
 
 
 def computed(ggml: Ggml) -> dict[str, list[str]]:
-    hashes = {}
-    for case in quantized.standard():
+    hashes, backend = {}, GgmlBackend(ggml, context_of(queue_for(None)))
+    for case in (case for case in quantized.standard() if case.fmt.ggml_type):
         with contextlib.suppress(NotApplicable):
-            by_ggml = case.by_ggml(ggml)
             inputs = case.inputs(0)
-            hashes[case.name] = [digest(inputs), digest([by_ggml(inputs)])]
+            job = backend.job(case.ggml_request(backend.context, inputs))
+            job.call()
+            theirs = job.read()[case.output]
+            if case.function == "dequantize":
+                theirs = round_once(widen(theirs), case.dtype.numpy)
+            hashes[case.name] = [digest(inputs), digest([theirs])]
     return hashes
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lowp_sycl.check.results import FAIL, FORMAT, OK, UNSUPPORTED, VERSION, Result, counts
+from lowp_sycl.check.results import FAIL, FORMAT, OK, OWN, UNSUPPORTED, VERSION, Result, counts
 from lowp_sycl.errors import LowpValueError
 
 MAX_BYTES = 1 << 28
@@ -52,7 +52,8 @@ class Baseline:
                 raise self._error(f"has the unknown status {old.status!r} in case {k}")
             if old.seconds is not None and not old.seconds > 0:
                 raise self._error(f"has a time of {old.seconds} in case {k}")
-            self.cases[old.name] = old
+            old.backend = self._field(case, "backend", _TEXT, f"case {k}") or OWN
+            self.cases[old.key] = old
 
     def _error(self, cause: str) -> LowpValueError:
         return LowpValueError(f"--baseline: {self.path} {cause}; {self._remedy}")
@@ -63,28 +64,28 @@ class Baseline:
         return record.get(name)
 
     def same_inputs(self, new: Result) -> bool:
-        return new.name in self.cases and self.cases[new.name].input_hash == new.input_hash
+        return new.key in self.cases and self.cases[new.key].input_hash == new.input_hash
 
     def conclusion(self, found: Sequence[Result]) -> str:
-        shared = [result for result in found if result.name in self.cases]
+        shared = [result for result in found if result.key in self.cases]
         text = (
             f"{counts(found)['regressions']} regressions in the {len(shared)} cases shared "
             f"with {self.path.name} ({self.device})"
         )
-        hashed = [result for result in shared if result.hash and self.cases[result.name].hash]
+        hashed = [result for result in shared if result.hash and self.cases[result.key].hash]
         if unlike := sum(not self.same_inputs(result) for result in hashed):
             text += f"; {unlike} had other inputs, so their outputs were not compared"
         return text
 
     def is_slower(self, new: Result) -> bool:
         """Noise only adds time, so even the best new sample must be behind the old median."""
-        old = self.cases.get(new.name)
+        old = self.cases.get(new.key)
         if old is None or old.seconds is None or new.best_seconds is None:
             return False
         return new.best_seconds > old.seconds * self.slowdown
 
     def regression(self, new: Result) -> str | None:
-        old = self.cases.get(new.name)
+        old = self.cases.get(new.key)
         if old is None:
             return None
         if new.status == FAIL and old.status != FAIL:

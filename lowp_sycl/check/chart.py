@@ -1,9 +1,9 @@
-"""An SVG dot plot of rates, with the copy bandwidth as a line to read them against."""
+"""SVG plots: rates beside the copy bandwidth, and errors against the input."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
@@ -39,6 +39,11 @@ def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
+def _svg(label: str, height: int, parts: Sequence[str]) -> str:
+    opening = f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(label)}">'
+    return f"{opening}{''.join(parts)}</svg>"
+
+
 def dot_plot(title: str, points: Sequence[Point], copy_rate: float, top_rate: float) -> str:
     """Rates are in GB/s. The axis runs from 0 to just past `top_rate`."""
     rows = list(dict.fromkeys(point.row for point in points))
@@ -68,7 +73,43 @@ def dot_plot(title: str, points: Sequence[Point], copy_rate: float, top_rate: fl
     for point in points:
         x = x_of(point.gigabytes_per_second)
         parts.append(_mark(series.index(point.series), x, y_of(point.row), point.tooltip))
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {bottom + 24}" role="img" aria-label="{escape(title)}">'
-        f"{''.join(parts)}</svg>"
-    )
+    return _svg(title, bottom + 24, parts)
+
+
+def error_plot(title: str, curves: Mapping[str, Sequence[float]], backends: Sequence[str]) -> str:
+    """A curve has the error for each top byte of a float16 input, and -1 where there was none. Both
+    axes are logarithmic: the input's on each side of zero, and the error's from 1/4 to 1024."""
+    left, top, bottom, finite = 60, 30, 150, 0x7C
+
+    def x_of(byte: int) -> float:
+        return (
+            left
+            + (_WIDTH - left - _RIGHT) * (1 + math.copysign(byte & 127, 127 - byte) / finite) / 2
+        )
+
+    def y_of(ulps: float) -> int:
+        return round(bottom - (bottom - top) * (math.log2(min(max(ulps, 0.25), 1024)) + 2) / 12)
+
+    parts = []
+    for ulps, label in (0.5, "0.5"), (4, "4"), (64, "64"), (1024, "1024+"):
+        parts.append(f'<path class="grid" d="M{left} {y_of(ulps)}H{_WIDTH - _RIGHT}"/>')
+        parts.append(_text(left - 8, y_of(ulps) + 4, label, "end"))
+    for byte, label in (0x1C, "1/256"), (0x3C, "1"), (0x4C, "16"), (0x5C, "256"), (0x78, "32768"):
+        parts += (
+            _text(x_of(byte | bit), bottom + 18, sign + label)
+            for bit, sign in ((0, ""), (128, "-"))
+        )
+    for name, curve in curves.items():
+        series = backends.index(name)
+        parts += (
+            _mark(series, left + 6 + 160 * series, 12, name),
+            _text(left + 18 + 160 * series, 16, name, "start"),
+        )
+        dots = "".join(
+            f"M{x_of(byte):.0f} {y_of(ulps)}h0"
+            for byte, ulps in enumerate(curve)
+            if ulps >= 0 and byte & 127 < finite
+        )
+        colour = _MARKS[series % len(_MARKS)][0]
+        parts.append(f'<path d="{dots}" stroke="{colour}" class="dots"/>')
+    return _svg(f"{title}: error", bottom + 26, parts)

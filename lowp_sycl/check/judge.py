@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class Expectation:
     ulp_at: Values | None = None
     #: An absolute error that is allowed on top.
     slack: Values | float = 0.0
+    #: Whether the zero of the other sign is wrong even where `ulps` allows an error.
+    zeros_differ: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Verdict:
     #: What the output was compared with.
     reference: str = "numpy"
     note: str = ""
+    #: How many results are not the correctly rounded one, and the element with the largest error.
+    misrounded: int | None = None
+    worst: str | None = None
+    #: For an op with one input of float16: the largest error in ulps for each top byte of an input.
+    curve: Values | None = None
 
 
 def bits_of(x: Tensor) -> Tensor:
@@ -102,7 +110,7 @@ def _errors(actual: Tensor, wanted: Expectation) -> tuple[Values, Tensor, Values
     errors = np.where(np.isfinite(errors), errors, np.where(equal | excused, 0, np.inf))
     if not wanted.ulps:
         return errors, equal, exact
-    wrong_zero = (got == 0) & (rounded == 0) & (wanted.ulp_at is None)
+    wrong_zero = (got == 0) & (rounded == 0) & (wanted.ulp_at is None and wanted.zeros_differ)
     # An allowed error may carry a result over the edge into overflow.
     farthest = exact + np.copysign(wanted.ulps * ulp, exact)
     overflowed = ~np.isfinite(got) & same(actual, round_once(farthest, actual.dtype))
@@ -135,7 +143,22 @@ def judge(
             f"{np.count_nonzero(~passes)} of {actual.size} elements {rule}; the worst is "
             + describe(worst, actual, wanted.expected, inputs)
         )
-    return Verdict(problem, float(errors.max(initial=0)), nmse(actual, exact, ordinary), reference)
+    verdict = Verdict(
+        problem, float(errors.max(initial=0)), nmse(actual, exact, ordinary), reference
+    )
+    if not actual.size:
+        return verdict
+    curve = None
+    if len(inputs) == 1 and (inputs[0].dtype, inputs[0].shape) == (np.float16, actual.shape):
+        curve = np.full(256, -1.0)
+        np.maximum.at(curve, bits_of(inputs[0]).ravel() >> 8, errors.ravel())
+    place = int(np.argmax(np.where(passes, -1, errors) if problem else errors))
+    return dataclasses.replace(
+        verdict,
+        misrounded=int(np.count_nonzero(~same(actual, wanted.expected))),
+        worst=describe(place, actual, wanted.expected, inputs),
+        curve=curve,
+    )
 
 
 def judge_parts(
@@ -153,7 +176,7 @@ def judge_parts(
         shown = inputs if all(broadcasts(x, wanted) for x in inputs) else ()
         verdict = judge(actual[label], Expectation(wanted), shown, reference=reference)
         if verdict.problem:
-            return Verdict(f"{label}: {verdict.problem}", verdict.max_ulp, verdict.nmse, reference)
+            return dataclasses.replace(verdict, problem=f"{label}: {verdict.problem}")
     return verdict
 
 

@@ -1,22 +1,22 @@
-"""Real ggml on the CPU, through ctypes."""
+"""Real ggml, on any of its backends, through ctypes."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+import weakref
+from collections.abc import Sequence
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowp_sycl.check.request import NotApplicable
 from lowp_sycl.check.rounding import Tensor
-from lowp_sycl.dtypes.formats import BFLOAT16, BY_NUMPY, FLOAT16, FLOAT32, DType
+from lowp_sycl.dtypes.formats import BFLOAT16, BY_NUMPY, FLOAT16, FLOAT32
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops.table import OPS
 
 VARIABLE = "LOWP_SYCL_GGML"
 #: The CPU backend under its usual name, in llama.cpp's releases, and before ggml was split.
@@ -25,9 +25,8 @@ _PACKAGES = ("llama_cpp", "ggml")
 TYPE_IDS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 30}
 _IQ3_S_ID = 21
 _INT32_ID = 26
-_SYMBOLS = {"clip": "clamp", "scale": "scale_bias"}
 #: Room for the graph and the descriptions of its tensors.
-_OVERHEAD_BYTES = 1 << 22
+_OVERHEAD_BYTES = 1 << 20
 
 
 class Blocks(NamedTuple):
@@ -40,12 +39,6 @@ class Blocks(NamedTuple):
 
 class _InitParameters(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
-
-
-class _ComputePlan(ctypes.Structure):
-    """ggml_cplan. Its other members differ between versions, so they are left ample room."""
-
-    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("others", c_void_p * 32))
 
 
 class _TypeTraits(ctypes.Structure):
@@ -76,112 +69,109 @@ def _find(given: str | None) -> Path:
                 if (folder / name).is_file():
                     return (folder / name).resolve()
     raise LowpValueError(
-        f"--against ggml: there is no {_FILES[0]} {f'at {given}' if given else 'to use'}. Name "
+        f"ggml: there is no {_FILES[0]} {f'at {given}' if given else 'to use'}. Name "
         f"its folder with --ggml-library or {VARIABLE}, or `pip install llama-cpp-python`"
     )
 
 
-def _symbol(function: str) -> str:
-    split = OPS[function].family == "gated" and function != "swiglu_oai"
-    return f"{_SYMBOLS.get(function, function)}{'_split' * split}"
+class Graph:
+    """One op of ggml with its tensors in a backend's memory, which is freed with this object."""
+
+    def __init__(
+        self, ggml: Ggml, symbol: str, arrays: Sequence[Tensor | Blocks | None], *scalars: Any
+    ) -> None:
+        self._ggml, call = ggml, ggml.call
+        arena = call("init", _InitParameters(_OVERHEAD_BYTES, None, True))
+        weakref.finalize(self, call, "free", arena)
+        given = [None if x is None else _as_blocks(x) for x in arrays]
+        tensors = [None if x is None else self._tensor(arena, x) for x in given]
+        self._result, self._graph = (
+            call(symbol, arena, *tensors, *scalars),
+            call("new_graph", arena),
+        )
+        if not call("backend_supports_op", ggml.backend, self._result, returns=c_bool):
+            raise NotApplicable(f"ggml's {ggml.name} backend lacks {symbol} for these tensors")
+        call("build_forward_expand", self._graph, self._result)
+        if not (memory := call("backend_alloc_ctx_tensors", arena, ggml.backend)):
+            raise NotApplicable(f"ggml's {ggml.name} backend has no room for these tensors")
+        weakref.finalize(self, call, "backend_buffer_free", memory)
+        for x, tensor in zip(given, tensors, strict=True):
+            if x is not None:
+                self._copy("set", tensor, np.ascontiguousarray(x.data))
+
+    def _tensor(self, arena: c_void_p, x: Blocks) -> Any:
+        ne = (c_int64 * len(x.shape))(*reversed(x.shape))
+        return self._ggml.call("new_tensor", arena, c_int(x.type_id), c_int(len(x.shape)), ne)
+
+    def _copy(self, verb: str, tensor: Any, host: Tensor) -> None:
+        place = c_void_p(host.ctypes.data), c_size_t(0), c_size_t(host.nbytes)
+        self._ggml.call(f"backend_tensor_{verb}", tensor, *place)
+
+    def __call__(self) -> None:
+        ggml = self._ggml
+        if status := ggml.call("backend_graph_compute", ggml.backend, self._graph, returns=c_int):
+            raise RuntimeError(f"ggml failed with status {status}")
+
+    def read(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        self._copy("get", self._result, out := np.empty(shape, dtype))
+        return out
+
+
+def _as_blocks(x: Tensor | Blocks) -> Blocks:
+    if isinstance(x, Blocks):
+        return x
+    return Blocks(x, _INT32_ID if x.dtype == np.int32 else TYPE_IDS[BY_NUMPY[x.dtype]], x.shape)
 
 
 class Ggml:
-    def __init__(self, library: str | None = None) -> None:
-        self.path = _find(library)
+    def __init__(self, library: str | None = None, name: str = "CPU") -> None:
+        """`name` is that of a device, as in test-backend-ops. A CPU uses every core."""
+        self.path, self.name = _find(library), "CPU" if name.upper() == "CPU" else name
         try:
             self._library = ctypes.CDLL(str(self.path))
-            self._call("cpu_init")
-            self._library.ggml_graph_compute  # noqa: B018
+            self.call("cpu_init")
+            self.backend = self.call("backend_cpu_init")
+            self.call("backend_cpu_set_n_threads", self.backend, len(os.sched_getaffinity(0)))
+            if self.name != "CPU":
+                self.backend = self._other_backend()
         except (OSError, AttributeError) as error:
             raise LowpValueError(
-                f"--against ggml: {self.path} is not a usable CPU backend of ggml ({error})"
+                f"ggml: {self.path} is not a usable CPU backend of ggml ({error})"
             ) from error
 
-    def _call(self, name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
+    def call(self, name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
         function = self._library[f"ggml_{name}"]
         function.restype = returns
         result = function(*arguments)
         return c_void_p(result) if returns is c_void_p else result
 
-    def has(self, function: str, dtype: DType) -> bool:
-        """ggml aborts the process on a type that an op lacks, and has no way to ask first."""
-        if function not in OPS or not hasattr(self._library, f"ggml_{_symbol(function)}"):
-            return False
-        if function in ("scale", "swiglu_oai"):
-            return dtype is FLOAT32
-        if OPS[function].family == "arithmetic":
-            return dtype in TYPE_IDS
-        return dtype in (FLOAT32, FLOAT16)
+    def _other_backend(self) -> Any:
+        registry = ctypes.CDLL(str(self.path.with_name("libggml.so")))
+        registry.ggml_backend_load_all_from_path(os.fsencode(self.path.parent))
+        registry.ggml_backend_dev_get.restype = c_void_p
+        count = registry.ggml_backend_dev_count()
+        devices = [c_void_p(registry.ggml_backend_dev_get(c_size_t(k))) for k in range(count)]
+        names = [
+            self.call("backend_dev_name", d, returns=ctypes.c_char_p).decode() for d in devices
+        ]
+        for name, device in zip(names, devices, strict=True):
+            if name.lower() == self.name.lower():
+                return self.call("backend_dev_init", device, None)
+        raise LowpValueError(f"ggml has no backend {self.name}; it has {', '.join(names)}")
 
-    def _tensor(self, arena: c_void_p, x: Tensor | Blocks) -> Any:
-        if not isinstance(x, Blocks):
-            x = Blocks(
-                x, _INT32_ID if x.dtype == np.int32 else TYPE_IDS[BY_NUMPY[x.dtype]], x.shape
-            )
-        ne = (c_int64 * len(x.shape))(*reversed(x.shape))
-        tensor = self._call("new_tensor", arena, c_int(x.type_id), c_int(len(x.shape)), ne)
-        ctypes.memmove(self._call("get_data", tensor), x.data.tobytes(), x.data.nbytes)
-        return tensor
-
-    @contextlib.contextmanager
-    def graph(
-        self,
-        symbol: str,
-        arrays: Sequence[Tensor | Blocks | None],
-        out: Tensor,
-        *scalars: Any,
-        threads: int = 1,
-    ) -> Iterator[Callable[[], None]]:
-        """A function that computes ggml_`symbol`. The result is copied to `out` at the end."""
-        sizes = [(x.data if isinstance(x, Blocks) else x).nbytes for x in arrays if x is not None]
-        nbytes = sum(sizes) + out.nbytes + _OVERHEAD_BYTES
-        arena = self._call("init", _InitParameters(nbytes, None, False))
-        try:
-            tensors = [None if x is None else self._tensor(arena, x) for x in arrays]
-            result, graph = (
-                self._call(symbol, arena, *tensors, *scalars),
-                self._call("new_graph", arena),
-            )
-            self._call("build_forward_expand", graph, result)
-            plan = self._call("graph_plan", graph, c_int(threads), None, returns=_ComputePlan)
-            work = np.empty(plan.work_size, np.uint8)
-            plan.work_data = work.ctypes.data
-
-            def compute() -> None:
-                if status := self._call("graph_compute", graph, ctypes.byref(plan), returns=c_int):
-                    raise RuntimeError(f"ggml failed with status {status}")
-
-            yield compute
-            ctypes.memmove(out.ctypes.data, self._call("get_data", result), out.nbytes)
-        finally:
-            self._call("free", arena)
+    def has_symbol(self, name: str) -> bool:
+        return hasattr(self._library, f"ggml_{name}")
 
     def apply(
         self, symbol: str, arrays: Sequence[Any], *scalars: Any, like: Tensor | None = None
     ) -> Tensor:
         """ggml_`symbol`. The result has the shape and type of `like`, or of the first array."""
-        like = arrays[0] if like is None else like
-        out = np.empty(like.shape, like.dtype)
-        with self.graph(symbol, arrays, out, *scalars) as compute:
-            compute()
-        return out
-
-    def compute(self, function: str, operands: Sequence[Tensor], parameters: list[float]) -> Tensor:
-        operands = np.broadcast_arrays(*operands)
-        scalars: list[Any] = [c_float(value) for value in parameters]
-        if function == "leaky_relu":
-            scalars.append(c_bool(False))
-        return self.apply(
-            _symbol(function), [x.ravel() for x in operands], *scalars, like=operands[0]
-        )
-
-    def cast(self, x: Tensor, target: DType) -> Tensor:
-        like = np.empty(x.shape, target.numpy)
-        return self.apply("cast", [x.ravel()], c_int(TYPE_IDS[target]), like=like)
+        like, graph = arrays[0] if like is None else like, Graph(self, symbol, arrays, *scalars)
+        graph()
+        return graph.read(like.shape, like.dtype)
 
     def _traits(self, type_id: int) -> Any:
-        return self._call("get_type_traits", type_id, returns=ctypes.POINTER(_TypeTraits)).contents
+        return self.call("get_type_traits", type_id, returns=ctypes.POINTER(_TypeTraits)).contents
 
     def has_type(self, type_id: int) -> bool:
         """Whether this build knows the type: an id past its table would abort."""
@@ -200,7 +190,7 @@ class Ggml:
         pointers = c_void_p(rows.ctypes.data), c_void_p(data.ctypes.data)
         counts = c_int64(0), c_int64(x.size // columns), c_int64(columns)
         weights = None if importance is None else c_void_p(importance.ctypes.data)
-        self._call("quantize_chunk", type_id, *pointers, *counts, weights)
+        self.call("quantize_chunk", type_id, *pointers, *counts, weights)
         return data
 
     def quantize_rightly(self, x: Tensor, type_id: int, importance: Tensor | None = None) -> Tensor:

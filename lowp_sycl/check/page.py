@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lowp_sycl.check.cases import rows as row_cases
-from lowp_sycl.check.chart import Point, dot_plot
+from lowp_sycl.check.chart import Point, dot_plot, error_plot
 from lowp_sycl.check.device_facts import device_facts, self_check_in_words
 from lowp_sycl.check.results import (
     FAIL,
+    OWN,
     UNSUPPORTED,
     Result,
+    by_backend,
     counts,
     exit_status,
     inexact_notice,
     summary,
 )
+from lowp_sycl.ops.table import OPS
 
 #: Every report starts so.
 OPENING = '<!doctype html>\n<html lang="en" class="lowp-sycl-report">'
 
 _NOTHING = "\N{EN DASH}"
+
+#: The ops that need an approximation.
+_PLOTTED = [name for name, op in OPS.items() if op.family == "tabled"]
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -43,6 +52,7 @@ summary { cursor: pointer; margin: .8rem 0; }
 .verdict.bad { border-color: #d55e00; }
 svg { width: 100%; font-size: 12px; }
 svg text { fill: currentColor; }
+.dots { stroke-width: 4; stroke-linecap: round; opacity: .7; }
 .grid { stroke: var(--line); }
 .copy { stroke: currentColor; stroke-width: 1.5; stroke-dasharray: 5 3; }
 """
@@ -84,7 +94,7 @@ def _folded(title: str, content: str) -> str:
 
 def _failures(results: Sequence[Result]) -> Iterator[str]:
     items = [
-        f"<li>{_tag('b', r.name)}<br>{escape(r.reason or '')}{_tag('pre', r.command)}</li>"
+        f"<li>{_tag('b', r.key)}<br>{escape(r.reason or '')}{_tag('pre', r.command)}</li>"
         for r in results
         if r.status == FAIL
     ]
@@ -95,7 +105,7 @@ def _failures(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _regressions(results: Sequence[Result]) -> Iterator[str]:
-    if rows := [(result.name, result.regression) for result in results if result.regression]:
+    if rows := [(result.key, result.regression) for result in results if result.regression]:
         yield f"<h2>Worse than the baseline</h2>{_table(('Case', 'Change'), rows[:10])}"
     if rows[10:]:
         yield _folded(f"{len(rows) - 10} more", _table((), rows[10:]))
@@ -110,7 +120,7 @@ def _result_type(result: Result) -> str | None:
     return None if result.op == "QUANTIZE" else named.get("type_dst", named.get("type"))
 
 
-def _comparison(tests: Sequence[Result]) -> Iterator[str]:
+def _comparison(tests: Sequence[Result], whose: str) -> Iterator[str]:
     if not tests:
         return
     by_op = collections.defaultdict(list)
@@ -121,7 +131,7 @@ def _comparison(tests: Sequence[Result]) -> Iterator[str]:
         typed = [r for r in results if _result_type(r) in types]
         return max((r.max_ulp for r in typed if r.max_ulp is not None), default=None)
 
-    yield "<h2>Comparison</h2>"
+    yield _tag("h2", f"Comparison{whose}")
     yield _tag(
         "p",
         "Errors are measured from the exact value, so correct rounding shows as 0.5 ulp, and a "
@@ -152,6 +162,10 @@ def _comparison(tests: Sequence[Result]) -> Iterator[str]:
 def _place(result: Result) -> tuple[str, str, str]:
     """The chart, the row and the series of a timed case."""
     named = _variables(result)
+    if result.op == "FLASH_ATTN_EXT":
+        return "Attention", f"{named['nh']} heads, {named['nb']} queries", named["type_K"]
+    if result.op == "MUL_MAT_ID":
+        return "Products with experts", named["type_a"], f"n={named['n']}"
     if "format" in named:
         return "Quantization, from and to f32", named["format"], result.op.lower()
     if result.op == "CPY":
@@ -170,7 +184,7 @@ def _place(result: Result) -> tuple[str, str, str]:
     return "Element-wise ops", result.op, named["type"]
 
 
-def _timings(timed: Sequence[Result], copy_bandwidth: float) -> Iterator[str]:
+def _timings(timed: Sequence[Result], copy_bandwidth: float, whose: str) -> Iterator[str]:
     copy_rate = copy_bandwidth / 1e9
     rates = [(r, r.bytes_per_second / 1e9) for r in timed if r.bytes_per_second]
     if not rates:
@@ -180,7 +194,7 @@ def _timings(timed: Sequence[Result], copy_bandwidth: float) -> Iterator[str]:
         chart, row, series = _place(result)
         tooltip = f"{result.name}: {rate:.2f} GB/s, {rate / copy_rate:.0%} of copy"
         charts[chart].append(Point(row, series, rate, tooltip))
-    yield "<h2>Timings</h2>"
+    yield _tag("h2", f"Timings{whose}")
     yield _tag(
         "p",
         f"Bytes read and written in a second, on {rates[0][0].elements:,} elements. The dashed "
@@ -200,6 +214,41 @@ def _timings(timed: Sequence[Result], copy_bandwidth: float) -> Iterator[str]:
             ),
         ),
     )
+
+
+def _side_by_side(timed: Sequence[Result], backends: Sequence[str]) -> Iterator[str]:
+    def cell(result: Result) -> str:
+        if not result.seconds:
+            return result.status
+        if result.max_ulp is not None:
+            error = f"{result.max_ulp:.3g} ulp"
+        elif result.nmse is not None:
+            error = f"NMSE {result.nmse:.2g}"
+        else:
+            error = "other bytes" if result.note else "the right bytes"
+        return f"{result.seconds * 1e3:.3g} ms, {error}"
+
+    if timed and len(backends) > 1:
+        by_case = itertools.groupby(timed, lambda result: result.name)
+        yield "<h2>Speed beside error</h2>"
+        yield _table(("Case", *backends), ((name, *map(cell, own)) for name, own in by_case))
+
+
+def _error_plots(tests: Sequence[Result], backends: Sequence[str]) -> Iterator[str]:
+    curves: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for result in tests:
+        if result.curve is not None and result.op.lower() in _PLOTTED:
+            own = curves[result.op]
+            own[result.backend] = np.maximum(own.get(result.backend, -1), result.curve)
+    if curves:
+        yield "<h2>Error against the input</h2>"
+        yield _tag(
+            "p",
+            "The largest error in ulps, for each range of float16 inputs that the cases reached. "
+            "With --exhaustive they reach every input. Correct rounding stays at or below 0.5.",
+        )
+    for op, own in curves.items():
+        yield _tag("h3", op) + error_plot(op, own, backends)
 
 
 def _verdict(evidence: Evidence) -> str:
@@ -256,8 +305,10 @@ def render(evidence: Evidence) -> str:
         *_failures([*tests, *timed]),
         *_regressions([*tests, *timed]),
         f"<h2>Device and software</h2>{_table((), facts.items())}",
-        *(_timings(timed, bandwidth) if bandwidth else ()),
-        *_comparison(tests),
-        "</html>\n",
+        *_side_by_side(timed, backends := head["backends"]),
     ]
-    return "\n".join(parts)
+    for name in backends:
+        whose = "" if backends == [OWN] else f": {name}"
+        parts += _timings(by_backend(timed)[name], bandwidth, whose) if bandwidth else ()
+        parts += _comparison(by_backend(tests)[name], whose)
+    return "\n".join([*parts, *_error_plots(tests, backends), "</html>\n"])

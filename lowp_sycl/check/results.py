@@ -24,6 +24,8 @@ FORMAT = "lowp-sycl-run"
 #: Raised only when a field goes or changes its meaning.
 VERSION = 1
 OK, FAIL, UNSUPPORTED = "ok", "fail", "not supported"
+#: The backend of our own kernels, which is that of every result that names none.
+OWN = "lowp_sycl"
 #: How the `reference` of a result begins if no exact one was at hand.
 ROUND_TRIP = "round trip"
 
@@ -52,10 +54,35 @@ class Result:
     command: str | None = None
     #: What became worse since the baseline.
     regression: str | None = None
+    backend: str = OWN
+    #: How many results are not the correctly rounded one, and the element with the largest error.
+    misrounded: int | None = None
+    worst: str | None = None
+    #: A Verdict's, for the report's plots. It is not stored.
+    curve: Any = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def key(self) -> str:
+        """Tells it from every other result of a run."""
+        return self.name if self.backend == OWN else f"{self.name} on {self.backend}"
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in STORED_FIELDS}
 
     @property
     def bytes_per_second(self) -> float | None:
         return self.bytes / self.seconds if self.bytes and self.seconds else None
+
+
+STORED_FIELDS = [field.name for field in dataclasses.fields(Result) if field.repr]
+
+
+def by_backend(results: Sequence[Result]) -> dict[str, list[Result]]:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[result.backend].append(result)
+    return groups
 
 
 def counts(results: Sequence[Result]) -> dict[str, int]:
@@ -69,6 +96,8 @@ def counts(results: Sequence[Result]) -> dict[str, int]:
 
 
 def summary(mode: str, results: Sequence[Result]) -> str:
+    if len(groups := by_backend(results)) > 1:
+        return "; ".join(f"{name}: {summary(mode, own)}" for name, own in groups.items())
     n = counts(results)
     if mode == "support":
         return f"{n['passed']}/{len(results)} cases supported"
@@ -141,7 +170,7 @@ def heading(mode: str, context: Context, seed: int, **more: Any) -> dict[str, An
 def document(head: dict[str, Any], results: Sequence[Result]) -> dict[str, Any]:
     # JSON has no infinity.
     cases = [
-        {name: "inf" if value == math.inf else value for name, value in vars(result).items()}
+        {name: "inf" if value == math.inf else value for name, value in result.stored.items()}
         for result in results
     ]
     return {**head, "summary": counts(results), "cases": cases}

@@ -26,12 +26,12 @@ class Timing(NamedTuple):
     runs: int
 
 
-def measure(context: Context, call: Callable[[], object]) -> Timing:
+def measure(wait: Callable[[], None], call: Callable[[], object]) -> Timing:
     def sample(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        context.wait()
+        wait()
         return (time.perf_counter() - start) / calls
 
     sample(1)  # Builds the modules and fills the tables.
@@ -52,4 +52,4 @@ def copy_bandwidth(context: Context, elements: int) -> float:
         lambda: context.queue.memcpy(target.memory, source.memory, words.nbytes),
         lambda: run(context, staging.plan_copy, out=target, x=source),
     ]
-    return 2 * words.nbytes / min(measure(context, copy).seconds for copy in copies)
+    return 2 * words.nbytes / min(measure(context.wait, copy).seconds for copy in copies)

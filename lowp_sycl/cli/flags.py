@@ -57,6 +57,16 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
     add_device(parser)
     parser.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="whose kernels to run: lowp_sycl (the default), torch, torch:xpu, dpnp, ggml:NAME or "
+        "FILE.py; repeat it to compare",
+    )
+    text = "libggml's folder (default: $LOWP_SYCL_GGML)"
+    parser.add_argument("--ggml-library", metavar="PATH", help=text)
+    parser.add_argument(
         "-p",
         "--params",
         type=_pattern,
@@ -94,9 +104,9 @@ def add_exhaustive(parser: argparse.ArgumentParser) -> None:
 
 
 def add_against(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--against", metavar="DEVICE|ggml", help="compare with another device, or ggml")
-    add("--ggml-library", metavar="PATH", help="libggml's folder (default: $LOWP_SYCL_GGML)")
+    parser.add_argument(
+        "--against", metavar="DEVICE|ggml", help="compare with another device, or ggml"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -179,7 +179,7 @@ def _add_report(commands: Any) -> None:
 def _add_runner(commands: Any) -> None:
     for mode, description in _MODES.items():
         parser = commands.add_parser(mode, help=description, description=description)
-        parser.set_defaults(module="runner", exhaustive=False, against=None, ggml_library=None)
+        parser.set_defaults(module="runner", exhaustive=False, against=None)
         flags.add_selection(parser)
         add = parser.add_argument
         add("--list-ops", action="store_true", help="print the op names and stop")

@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 import csv
-import dataclasses
 import itertools
 import json
 import sys
 from collections.abc import Iterable
 from typing import Any
 
+from lowp_sycl.check import text
 from lowp_sycl.check.device_facts import self_check_in_words
-from lowp_sycl.check.results import FAIL, UNSUPPORTED, Result, document, inexact_notice, summary
+from lowp_sycl.check.results import (
+    FAIL,
+    STORED_FIELDS,
+    UNSUPPORTED,
+    Result,
+    document,
+    inexact_notice,
+    summary,
+)
 from lowp_sycl.cli.text import for_csv, for_terminal
 
 
 def _say(line: str) -> None:
     print(for_terminal(line), flush=True)
-
-
-def _figures(result: Result, copy_bandwidth: float | None) -> list[str]:
-    figures = [result.path] if result.path else []
-    if result.max_ulp is not None:
-        figures.append(f"max ulp {result.max_ulp:.3g}")
-    if result.nmse is not None:
-        figures.append(f"NMSE {result.nmse:.2g}")
-    if result.reference not in (None, "numpy"):
-        figures.append(f"against {result.reference}")
-    if result.seconds and result.elements:
-        figures += [f"{result.runs} runs", f"{result.seconds * 1e6:.1f} us/run"]
-        figures.append(f"{result.elements / result.seconds / 1e9:.3f} G elements/s")
-    if result.bytes_per_second and copy_bandwidth:
-        figures.append(f"{result.bytes_per_second / 1e9:.2f} GB/s")
-        figures.append(f"{result.bytes_per_second / copy_bandwidth:.0%} of copy")
-    return figures
 
 
 def _introduce(head: dict[str, Any]) -> None:
@@ -49,16 +40,9 @@ def _introduce(head: dict[str, Any]) -> None:
         _say(f"Against: {head['against']}")
 
 
-def _show(head: dict[str, Any], result: Result) -> None:
-    if result.status == UNSUPPORTED:
-        _say(f"  {result.name}: not supported [{result.reason}]")
-        return
-    word = "FAIL" if result.status == FAIL else "SUPPORTED" if head["mode"] == "support" else "OK"
-    figures = ", ".join(_figures(result, head.get("copy_bytes_per_second")))
-    _say(f"  {result.name}: {word}" + (f" [{figures}]" if figures else ""))
-    for detail in result.reason, result.note, result.command and f"repeat: {result.command}":
-        if detail:
-            _say(f"      {detail}")
+def _show(head: dict[str, Any], result: Result, label: str | None = None) -> None:
+    for line in text.lines(head["mode"], result, head.get("copy_bytes_per_second"), label):
+        _say(line)
 
 
 def _conclude(head: dict[str, Any], results: list[Result], failed: list[Result]) -> None:
@@ -68,10 +52,10 @@ def _conclude(head: dict[str, Any], results: list[Result], failed: list[Result])
     if failed:
         _say("Failed:")
         for result in failed:
-            _say(f"  {result.name}")
+            _say(f"  {result.key}")
     for result in results:
         if result.regression:
-            _say(f"Since the baseline, {result.name}: {result.regression}")
+            _say(f"Since the baseline, {result.key}: {result.regression}")
 
 
 def _console(head: dict[str, Any], coming: Iterable[Result]) -> list[Result]:
@@ -79,7 +63,11 @@ def _console(head: dict[str, Any], coming: Iterable[Result]) -> list[Result]:
     results = []
     for result in coming:
         results.append(result)
-        _show(head, result)
+        backends = head["backends"]
+        if len(backends) > 1 and result.backend == backends[0]:
+            _say(f"  {result.name}")
+        # With several backends, each has a line below the case's name.
+        _show(head, result, f"  {result.backend:{max(map(len, backends))}}" * (len(backends) > 1))
     _conclude(head, results, [result for result in results if result.status == FAIL])
     return results
 
@@ -101,14 +89,12 @@ def _by_op(head: dict[str, Any], coming: Iterable[Result]) -> list[Result]:
 
 def _csv(head: dict[str, Any], coming: Iterable[Result]) -> list[Result]:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        ["device", "driver", "mode", "seed", *(f.name for f in dataclasses.fields(Result))]
-    )
+    writer.writerow(["device", "driver", "mode", "seed", *STORED_FIELDS])
     common = [head["device"]["name"], head["device"]["driver"], head["mode"], head["seed"]]
     results = []
     for result in coming:
         results.append(result)
-        cells = (*common, *vars(result).values())
+        cells = (*common, *result.stored.values())
         writer.writerow(for_csv(cell) if isinstance(cell, str) else cell for cell in cells)
     return results
 

@@ -6,8 +6,11 @@ import argparse
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lowp_sycl.check import backends, cases
+from lowp_sycl.check.backends.base import Backend, Own
+from lowp_sycl.check.backends.ggml import GgmlBackend
 from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.libggml import Ggml
@@ -20,7 +23,7 @@ def read_baseline(
     path: Path, modes: Sequence[str], slowdown: float, selected: Sequence[Case]
 ) -> Baseline:
     baseline = Baseline(path, modes, slowdown)
-    if not any(case.name in baseline.cases for case in selected):
+    if not {case.name for case in selected} & {old.name for old in baseline.cases.values()}:
         raise LowpValueError(
             f"--baseline: {path} has none of these cases; pass the flags of that run"
         )
@@ -30,27 +33,56 @@ def read_baseline(
 class Rival(NamedTuple):
     """What --against names."""
 
-    reference: Context | Ggml | None = None
+    reference: Own | GgmlBackend | None = None
     description: str | None = None
     #: The flags that name it again.
     flags: Sequence[str] = ()
 
 
+class Contestants(NamedTuple):
+    context: Context
+    #: Each backend, with the flags that name it again.
+    backends: dict[Backend, list[str]]
+    rival: Rival
+
+    @property
+    def heading(self) -> dict[str, Any]:
+        return {"against": self.rival.description, "backends": [b.name for b in self.backends]}
+
+    def twins(self, elements: int) -> dict[str, Case] | None:
+        """Times are shown with errors wherever another library takes part."""
+        return None if all(isinstance(b, Own) for b in self.backends) else cases.twins(elements)
+
+
 @contextlib.contextmanager
-def contestants(arguments: argparse.Namespace) -> Iterator[tuple[Context, Rival]]:
-    """The device under test and its rival. A device that failed its self-check runs here too."""
-    queues, rival = [queue_for(arguments.device)], Rival()
-    if (arguments.against or "").lower() == "ggml":
-        ggml = Ggml(arguments.ggml_library)
-        flags = ["--against", "ggml", "--ggml-library", str(ggml.path)]
-        rival = Rival(ggml, f"ggml, {ggml.path.name}", flags)
-    elif arguments.ggml_library:
-        raise LowpValueError("--ggml-library is for --against ggml; pass both or neither")
-    elif arguments.against is not None:
-        queues.append(queue_for(arguments.against))
+def contestants(arguments: argparse.Namespace) -> Iterator[Contestants]:
+    """A device that failed its self-check runs here too."""
+    names, against = list(dict.fromkeys(arguments.backend)), arguments.against
+    is_ggml, library = (against or "").lower() == "ggml", arguments.ggml_library
+    if against and names:
+        raise LowpValueError("--against is for our own kernels; repeat --backend to compare others")
+    if library and not (is_ggml or any(name.startswith("ggml") for name in names)):
+        raise LowpValueError("--ggml-library is for --against ggml and --backend ggml:NAME")
+    queues = [
+        queue_for(arguments.device),
+        *([queue_for(against)] if against and not is_ggml else []),
+    ]
     with despite_faults(*queues):
+        context, rival = context_of(queues[0]), Rival()
+        found: dict[Backend, list[str]] = {}
+        if is_ggml:
+            ggml = Ggml(library)
+            flags = ["--against", "ggml", "--ggml-library", str(ggml.path)]
+            rival = Rival(GgmlBackend(ggml, context), f"ggml, {ggml.path.name}", flags)
         for other in map(context_of, queues[1:]):
             caps = other.caps
             description = f"{caps.name} ({caps.filter_string}), driver {caps.driver}"
-            rival = Rival(other, description, ["--against", caps.filter_string])
-        yield context_of(queues[0]), rival
+            rival = Rival(Own(other), description, ["--against", caps.filter_string])
+        for name in names:
+            backend = backends.named(name, context, library)
+            if any(backend.name == other.name for other in found):
+                raise LowpValueError(f"--backend: two are called {backend.name}; rename one")
+            found[backend] = [f"--backend={name}"]
+            if isinstance(backend, GgmlBackend):
+                found[backend].append(f"--ggml-library={backend.ggml.path}")
+        yield Contestants(context, found or {Own(context): list(rival.flags)}, rival)

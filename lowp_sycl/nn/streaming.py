@@ -135,7 +135,9 @@ def _gguf_sources(path: Path, model: Any, config: Mapping[str, Any]) -> dict[str
     mapping = {}
     for name, module in *model.named_children(), ("", model):
         # transformers would build its table of names again for each module further down.
-        alone = SimpleNamespace(config=model.config, state_dict=module.state_dict, named_children=list)
+        alone = SimpleNamespace(
+            config=model.config, state_dict=module.state_dict, named_children=list
+        )
         mapping |= reader.get_gguf_hf_weights_map(alone, processor, qual_name=name and f"{name}.")
 
     def converted(target: str, names: list[str]) -> torch.Tensor:

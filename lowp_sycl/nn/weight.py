@@ -1,7 +1,8 @@
 """QuantizedWeight: a tensor of floats to torch, which holds only codes and scales.
 
 Products and look-ups with it run on our kernels. Any other op gets its decoded values, so a model's
-own code works whatever it does with a weight, short of changing it.
+own code works whatever it reads from a weight. Of the ops that change one, only those work that
+copy into it, add to it or scale it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowp_sycl.errors import LowpError, LowpTypeError
+from lowp_sycl.errors import LowpError, LowpTypeError, LowpValueError
 from lowp_sycl.nn import operators
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked, with_shape
 from lowp_sycl.quant.api import quantize
@@ -115,6 +116,17 @@ class QuantizedWeight(Tensor):
         could then not replace."""
         return self.mapped(_same)
 
+    @property
+    def data(self) -> QuantizedWeight:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """torch's own would leave the codes as they were."""
+        if values.shape != self.shape:
+            raise LowpValueError(_FROZEN)
+        _copy(self, values.detach())
+
     def share_memory_(self) -> QuantizedWeight:
         for x in self.bits():
             x.share_memory_()
@@ -132,7 +144,7 @@ class QuantizedWeight(Tensor):
         return super().__getitem__(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise LowpTypeError(_FROZEN)
+        raise LowpValueError(_FROZEN)
 
     def __repr__(self) -> str:
         turned = ", transposed" * self.is_transposed
@@ -160,7 +172,18 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # A view is an inference tensor only if its base is. Autograd has seen the op already.
+        is_plain_view = (
+            op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
+        )
+        with (
+            torch.inference_mode(False) if is_plain_view else contextlib.nullcontext(),
+            torch.no_grad(),
+        ):
+            return cls._result(op, args, kwargs or {})
+
+    @classmethod
+    def _result(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # In inference mode, ops such as linear and matmul arrive whole.
         for way in _OPS.get(op), op.decompose:
             if way and (result := way(*args, **kwargs)) is not NotImplemented:
@@ -169,7 +192,7 @@ class QuantizedWeight(Tensor):
             given = args[place] if place < len(args) else kwargs.get(argument.name)
             is_written = argument.alias_info and argument.alias_info.is_write
             if is_written and any(isinstance(x, cls) for x in tree_leaves(given)):
-                raise LowpTypeError(_FROZEN)
+                raise LowpValueError(_FROZEN)
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -328,7 +351,7 @@ def _copy(w: Any, source: Any, *_: Any) -> Any:
 
 def _multiply(w: Any, factor: Any) -> Any:
     """In place, as RWKV does to keep its activations in range."""
-    if isinstance(factor, Tensor) and (factor.ndim or isinstance(factor, QuantizedWeight)):
+    if not isinstance(w, QuantizedWeight) or (isinstance(factor, Tensor) and factor.ndim):
         return NotImplemented
     q = w.quantized()
     scale = q.scale if q.tensor_scale is None else q.tensor_scale
@@ -336,6 +359,13 @@ def _multiply(w: Any, factor: Any) -> Any:
         return _copy(w, w.dequantize() * factor)
     scale.mul_(factor)
     return w
+
+
+def _add(w: Any, other: Any, alpha: float = 1) -> Any:
+    """In place, as PEFT merges an adapter. The sum is quantized again."""
+    if not isinstance(w, QuantizedWeight):
+        return NotImplemented
+    return _copy(w, torch.add(w.dequantize(), other, alpha=alpha))
 
 
 #: Each gives NotImplemented for the cases that it leaves to the decoded values.
@@ -354,6 +384,10 @@ _OPS: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: _bmm,
     aten._grouped_mm.default: _grouped_mm,
     aten.copy_.default: _copy,
+    aten.add_.Tensor: _add,
+    aten.sub_.Tensor: lambda w, other, alpha=1: _add(w, other, -alpha),
     aten.mul_.Tensor: _multiply,
-    aten.div_.Tensor: lambda w, divisor: _multiply(w, 1 / divisor),
+    aten.div_.Tensor: lambda w, by: (
+        _multiply(w, 1 / by) if isinstance(w, QuantizedWeight) else NotImplemented
+    ),
 }

@@ -44,7 +44,7 @@ def test_bits_are_met_and_the_recipe_gives_the_same_file(source, tmp_path, capsy
     weighted = "--imatrix", write_imatrix(tmp_path / "matrix", statistics(TENSORS))
     first, again, recipe = (tmp_path / name for name in ("first", "again", "recipe"))
     assert lowp("quantize", source, first, "--bits", bits, *weighted) == 0
-    assert float(bits) - 0.1 <= bits_per_weight(first) <= float(bits)
+    assert 0.98 * float(bits) <= bits_per_weight(first) <= float(bits)
     out, err = capsys.readouterr()
     recipe.write_text(out)
     start, options = re.search(r"labelled as (\w+)", err)[1], ["--tensor-type-file", recipe]

@@ -12,6 +12,7 @@ from model_files import (
     refusal,
     same_mixture,
     statistics,
+    types_in,
     weights,
     write_gguf,
     write_imatrix,
@@ -205,3 +206,17 @@ def test_no_part_appears_unless_all_do(tmp_path, capsys):
     before = set(tmp_path.iterdir())
     assert "NaN" in refusal(capsys, "quantize", source, tmp_path / "o", "Q8_0", "--keep-split")
     assert set(tmp_path.iterdir()) == before
+
+
+def test_the_rules_of_later_builds_that_protect_more(tmp_path):
+    kept = ["v.conv2d_spatial.weight", "a.conv_dw.weight", "blk.0.engram_gate.weight"]
+    tensors = {name: weights(4, 256) for name in (*kept, "blk.0.attn_q_a.weight")}
+    tensors |= {f"blk.0.{name}.weight": weights(2, 4, 256) for name in ("attn_k_b", "ffn_up_exps")}
+    source, target = write_gguf(tmp_path / "in.gguf", tensors), tmp_path / "out.gguf"
+    assert lowp("quantize", source, target, "MXFP4_MOE") == 0
+    found = types_in(target)
+    assert {found[name] for name in kept} == {"F16"}
+    assert (found["blk.0.attn_k_b.weight"], found["blk.0.ffn_up_exps.weight"]) == ("Q8_0", "MXFP4")
+    glm5 = "--override-kv", "general.architecture=str:glm5-next"
+    assert lowp("quantize", source, target, "Q4_K_M", "--force", *glm5) == 0
+    assert types_in(target)["blk.0.attn_q_a.weight"] == "Q8_0"

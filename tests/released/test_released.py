@@ -6,8 +6,10 @@ from pathlib import Path
 
 import dpnp
 import numpy as np
+import torch
 
 import lowp_sycl as lp
+from lowp_sycl import nn
 from lowp_sycl.check import samples
 from lowp_sycl.cli.main import main
 
@@ -65,3 +67,15 @@ def test_a_baseline_with_inputs_that_have_changed_since_is_no_regression(capsys)
     assert main(["test", "-p", "f16,format=(q8_0|int8),", "--baseline", str(path)]) == 0
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.startswith("0 regressions in the 2 cases") and "1 had other inputs" in last
+
+
+def test_a_pickled_model_and_a_state_dict_of_version_1():
+    """An embedding and a head share q8_0 weights, around a layer of uint4."""
+    stored = torch.load(HERE / "nn-1.pt", weights_only=False)
+    layers = torch.nn.Embedding(6, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 6, bias=False)
+    layers[2].weight = layers[0].weight
+    loaded = nn.load_weights(torch.nn.Sequential(*layers), stored["state"])
+    for model in stored["model"], loaded:
+        assert model[0].weight is model[2].weight and model[1].weight.format == "uint4"
+        torch.testing.assert_close(model(stored["ids"]), stored["logits"], rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)

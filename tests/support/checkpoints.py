@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -15,6 +16,21 @@ def tiny_llama(dtype=torch.bfloat16, **changes):
     heads = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**{**sizes, **heads, **changes})
     return transformers.LlamaForCausalLM(config).to(dtype).eval()
+
+
+def save_with_tokenizer(model, folder):
+    """Each of the words "w0" to "w89" is a token."""
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{k}": k for k in range(90)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def write_text(path, words, seed=0, vocabulary=90):
+    ids = torch.randint(vocabulary, (words,), generator=torch.Generator().manual_seed(seed))
+    path.write_text(" ".join(f"w{k}" for k in ids.tolist()))
+    return ids
 
 
 def write_folder(folder, tensors, quantization=None, **config):

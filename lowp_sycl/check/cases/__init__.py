@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from lowp_sycl.check.cases import (
     caches,
+    calibrated,
     casts,
     codes,
     copies,
@@ -31,7 +32,7 @@ _ALIASES |= {"ATTENTION": "FLASH_ATTN_EXT"}
 
 def standard() -> list[Case]:
     kinds = (half, elementwise, casts, copies, fused, quantized, codes, errors, rows, products)
-    return [case for kind in (*kinds, caches) for case in kind.standard()]
+    return [case for kind in (*kinds, caches, calibrated) for case in kind.standard()]
 
 
 def exhaustive() -> list[Case]:
@@ -42,6 +43,12 @@ def timed(elements: int) -> list[Case]:
     ne = (TIMED_ROW, elements // TIMED_ROW, 1, 1)
     kinds = (elementwise, casts, fused, quantized, rows, products, caches)
     return [case for kind in kinds for case in kind.timed(ne)]
+
+
+def twins(elements: int) -> dict[str, Case]:
+    """For each timed case, by name, the same on few enough elements to judge."""
+    pairs = zip(timed(elements), timed(min(elements, 1 << 16)), strict=True)
+    return {case.name: twin for case, twin in pairs}
 
 
 def on_parts(parts: Iterable[Part]) -> list[Case]:

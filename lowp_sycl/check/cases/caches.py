@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,27 +11,30 @@ import numpy as np
 
 import lowp_sycl as lp
 from lowp_sycl.check import row_references, samples
-from lowp_sycl.check.cases.case import Case, Job, Outputs, Variables, path_of
-from lowp_sycl.check.cases.products import nmse_verdict
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of
+from lowp_sycl.check.cases.products import sums_verdict
 from lowp_sycl.check.cases.stored import Stored, WeightType, type_name
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge, judge_parts
+from lowp_sycl.check.request import Blank, Job, NotApplicable, Outputs, Packed, Request
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Random
 from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, VALUE_TYPES, DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.formats import FORMATS
+from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.runtime.context import Context
 
 #: The promise for a float32 result.
 _MAX_NMSE = 1e-10
 
 
-class Attention(Case):
+class Attention(Portable):
     """ggml's variables: the sizes `hsk` and `hsv` of a key and a value, `nh` heads of keys that
     each serve nr23[0] heads of queries, nr23[1] sequences, `kv` keys and `nb` queries. Ours are
     `causal`, and `length` for a random one in each sequence."""
 
+    function = "attention"
     is_reproducible = False
 
     def __init__(self, k: WeightType, v: WeightType | None = None, **changes: Any) -> None:
@@ -40,7 +44,7 @@ class Attention(Case):
         (group, sequences), self.dtype = at["nr23"], at["type_q"]
         self.k = Stored(*k, (sequences, at["nh"], at["kv"], at["hsk"]))
         self.v = Stored(*(v or k), (sequences, at["nh"], at["kv"], at["hsv"]))
-        self.causal = bool(at.get("causal"))
+        self.options = {name: at[name] for name in ("causal", "scale") if name in at}
 
         def mask(random: Random) -> Tensor:
             added = samples.uniform((sequences, 1, at["nb"], at["kv"]), FLOAT32)(random)
@@ -66,34 +70,39 @@ class Attention(Case):
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        given = dict(zip(self.names, inputs, strict=True))
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        keywords = dict(zip(self.names, inputs, strict=True))
+        arguments: list[Any] = [q := keywords.pop("q")]
         stored: Outputs = {}
-        arguments: dict[str, Any] = {
-            name: guarded.put(x) for name, x in given.items() if name not in ("k", "v")
-        }
         for name, cache in ("k", self.k), ("v", self.v):
-            arguments[name], arrays = cache.put(guarded, given[name])
+            made, arrays = cache.made(context, keywords.pop(name))
+            arguments.append(made)
             stored |= {f"{name}.{field}": array for field, array in arrays.items()}
-        out = guarded.output((*given["q"].shape[:-1], self.v.shape[-1]), self.dtype)
-        return Job(
-            lambda: lp.attention(**arguments, causal=self.causal, out=out),
-            lambda: {**stored, "output": guarded.read(out)},
-            sum(x.nbytes for x in (*arguments.values(), out)),
-            (given["q"].size + out.size) * self.k.shape[-2],
+        result = Blank((*q.shape[:-1], self.v.shape[-1]), self.dtype)
+        elements = (q.size + math.prod(result.shape)) * self.k.shape[-2]
+        return Request(
+            "attention",
+            tuple(arguments),
+            keywords | self.options,
+            {"output": result},
+            stored=stored,
+            elements=elements,
         )
+
+    def ggml_request(self, context: Context, inputs: list[Tensor]) -> Request:
+        raise NotApplicable("ggml's attention is judged only as a backend, with --backend ggml:CPU")
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         given: dict[str, Any] = dict(zip(self.names, inputs, strict=True))
         for name, cache in ("k", self.k), ("v", self.v):
             own = {key[2:]: x for key, x in outputs.items() if key.startswith(f"{name}.")}
             given[name], reference = cache.values(context, given[name], own)
-        exact = row_references.attention(**given, causal=self.causal)
+        exact = row_references.attention(**given, **self.options)
         if self.dtype is FLOAT32:
-            return nmse_verdict(outputs["output"], exact, _MAX_NMSE, reference)
+            return sums_verdict(self, outputs["output"], exact, _MAX_NMSE, reference)
         largest = np.broadcast_to(np.abs(exact).max(axis=-1, keepdims=True), exact.shape)
         wanted = Expectation(round_once(exact, self.dtype.numpy), exact, 1, largest)
-        return judge(outputs["output"], wanted, reference=reference)
+        return judge(outputs["output"], self.allowing(wanted), reference=reference)
 
 
 class SetRows(Case):
@@ -114,9 +123,13 @@ class SetRows(Case):
         return []
 
     def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        w, stored = self.cache.put(guarded, inputs[0], is_output=True)
+        made, stored = self.cache.made(guarded.context, inputs[0])
         indices, values = map(guarded.put, inputs[1:])
-        arrays = w._arrays if stored else {"output": w}
+        held: dict[str, Any] = stored or {"output": made}
+        arrays = {name: guarded.output(x.shape, x.dtype, x) for name, x in held.items()}
+        w: Any = arrays.get("output")
+        if isinstance(made, Packed):
+            w = assemble(made.layout, dict(arrays), guarded.context.queue)
         return Job(
             lambda: lp.set_rows(w, indices, values),
             lambda: {name: guarded.read(x) for name, x in arrays.items()},
@@ -131,7 +144,7 @@ class SetRows(Case):
             final[..., index, :] = widen(inputs[2][..., place, :])
         if isinstance(stored_as, DType):
             return judge(outputs["output"], Expectation(round_once(final, stored_as.numpy), final))
-        _, whole = self.cache.put(Guarded(context), final.astype(np.float32))
+        _, whole = self.cache.made(context, final.astype(np.float32))
         return judge_parts(outputs, whole, reference="NumPy's rows, quantized whole")
 
 

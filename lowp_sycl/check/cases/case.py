@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import copy
+import dataclasses
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,15 @@ import numpy as np
 from lowp_sycl._support import supports
 from lowp_sycl.array.array import Array
 from lowp_sycl.check.guards import Guarded
-from lowp_sycl.check.judge import Verdict, describe, nmse, same
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.judge import Expectation, Verdict, describe, nmse, same
+from lowp_sycl.check.request import Job, NotApplicable, Outputs, Request
 from lowp_sycl.check.rounding import Tensor, widen
 from lowp_sycl.check.samples import Range, Source
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.runtime.context import Context
 
-Outputs = dict[str, Tensor]
 Variables = dict[str, Any]
-
-
-class NotApplicable(Exception):
-    """The case cannot be run or judged here. The message is the reason."""
 
 
 def shape_of(ne: Sequence[int]) -> Shape:
@@ -44,18 +40,6 @@ def _spelled(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:f}"
     return str(int(value) if isinstance(value, bool) else value)
-
-
-@dataclass(frozen=True)
-class Job:
-    """A case that is ready on a device."""
-
-    #: Submits the work, without waiting.
-    call: Callable[[], object]
-    read: Callable[[], Outputs]
-    #: What one call reads and writes.
-    nbytes: int
-    elements: int
 
 
 def job_into(guarded: Guarded, out: Array, call: Callable[[], object], *read: Any) -> Job:
@@ -97,10 +81,6 @@ class Case(abc.ABC):
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         """Compare with the runner's own reference."""
 
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        """The comparison with ggml. Raises NotApplicable if ggml has no counterpart."""
-        raise NotApplicable(f"ggml has no such {self.op}")
-
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         """The inputs that line up with the output, element by element."""
         return inputs
@@ -113,11 +93,54 @@ class Case(abc.ABC):
             inside = inside & (widen(x) >= self.within[0]) & (widen(x) <= self.within[1])
         return inside
 
+
+class Portable(Case):
+    """A case that is one call of a function, which any backend may have."""
+
+    #: Its name in lp.
+    function: str
+    #: Whether the function is another library's, and the error in ulps that its user allows.
+    is_foreign = False
+    max_ulp: float | None = None
+    #: The bound of ggml's own test.
+    ggml_max_nmse = 1e-7
+
+    @abc.abstractmethod
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        """`context` quantizes the weights, if there are any."""
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        return guarded.job(self.request(guarded.context, inputs))
+
+    def foreign(self, max_ulp: float | None = None) -> Portable:
+        """The same case, as it is judged for another library."""
+        case = copy.copy(self)
+        case.is_foreign, case.max_ulp = True, max_ulp
+        return case
+
+    def allowing(self, wanted: Expectation, ulps: float = 0) -> Expectation:
+        """For another library: at least `ulps`, unless its user says otherwise. Where any error is
+        allowed, so is the other zero."""
+        if not self.is_foreign:
+            return wanted
+        ulps = max(wanted.ulps, ulps) if self.max_ulp is None else self.max_ulp
+        return dataclasses.replace(wanted, ulps=ulps, zeros_differ=False)
+
+    def ggml_request(self, context: Context, inputs: list[Tensor]) -> Request:
+        """What ggml is asked, to compare its result with ours."""
+        return self.request(context, inputs)
+
     def beside_ggml(
-        self, ours: Tensor, theirs: Tensor, operands: list[Tensor], max_nmse: float
+        self, inputs: list[Tensor], our_outputs: Outputs, their_outputs: Outputs
     ) -> Verdict:
         """ggml's own criterion on its own range. On other inputs ggml promises nothing (it drops
         NaN in places), so differences there are only noted."""
+        ours, theirs, operands = (
+            our_outputs["output"],
+            their_outputs["output"],
+            self.operands(inputs),
+        )
+        max_nmse = self.ggml_max_nmse
         judged = np.broadcast_to(self.ordinary(operands) & bool(self.within), ours.shape)
         a, b, differs = widen(ours), widen(theirs), ~same(ours, theirs)
         with np.errstate(all="ignore"):

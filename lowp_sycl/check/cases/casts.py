@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from lowp_sycl.array.casts import bitcast, cast
+from lowp_sycl.array.casts import bitcast
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.check import samples
-from lowp_sycl.check.cases.case import (
-    Case,
-    Job,
-    NotApplicable,
-    Outputs,
-    Variables,
-    job_into,
-    path_of,
-    shape_of,
-)
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of, shape_of
 from lowp_sycl.check.cases.elementwise import FP8, WIDE
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, bits_of, judge, same
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.request import Blank, Job, Outputs, Request
 from lowp_sycl.check.rounding import Tensor, round_once, spacing, widen
 from lowp_sycl.check.samples import Random, Range, Source
 from lowp_sycl.check.tensor_files import Part
@@ -62,7 +53,9 @@ def _converted(x: Tensor, target: DType, saturate: bool, toward_zero: bool) -> T
     return np.where(np.isnan(values), bits_of(by_ml_dtypes), bits_of(rounded)).view(target.numpy)
 
 
-class Cast(Case):
+class Cast(Portable):
+    function = "cast"
+
     def __init__(
         self,
         dtype: DType,
@@ -76,16 +69,17 @@ class Cast(Case):
         self.dtype, self.target, self.within = dtype, target, within
         self.saturate: bool = variables.get("saturate", False)
         self.rounding: str = variables.get("rounding", "nearest_even")
+        self.ggml_max_nmse = 0 if dtype is target else 1e-6
 
     def path(self, context: Context) -> str:
         return path_of(context, "cast", self.dtype, to=self.target)
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        x, out = guarded.put(inputs[0]), guarded.output(inputs[0].shape, self.target)
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
         options: dict[str, Any] = {"saturate": self.saturate, "rounding": self.rounding}
         if self.rounding == "stochastic":
             options["seed"] = _STOCHASTIC_SEED
-        return job_into(guarded, out, lambda: cast(x, self.target, **options, out=out), x)
+        result = Blank(inputs[0].shape, self.target)
+        return Request("cast", (inputs[0], self.target), options, {"output": result})
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         x, actual = inputs[0], outputs["output"]
@@ -93,7 +87,9 @@ class Cast(Case):
             return self._judge_stochastic(x, actual)
         expected = _converted(x, self.target, self.saturate, self.rounding == "toward_zero")
         exact = widen(x) if self.target.computes else None
-        return judge(actual, Expectation(expected, exact), inputs, self.ordinary(inputs))
+        return judge(
+            actual, self.allowing(Expectation(expected, exact)), inputs, self.ordinary(inputs)
+        )
 
     def _judge_stochastic(self, x: Tensor, actual: Tensor) -> Verdict:
         """Each result is one of two neighbours, and the farther one as often as it should be."""
@@ -114,14 +110,6 @@ class Cast(Case):
             problem = f"biased: {count} went to the farther neighbour, expected about {mean:.0f}"
             return dataclasses.replace(verdict, problem=problem)
         return verdict
-
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        if self.saturate or self.rounding != "nearest_even" or {self.dtype, self.target} - {*WIDE}:
-            raise NotApplicable("ggml has no such cast")
-        max_nmse = 0 if self.dtype is self.target else 1e-6
-        return lambda inputs, outputs: self.beside_ggml(
-            outputs["output"], ggml.cast(inputs[0], self.target), inputs, max_nmse
-        )
 
 
 class Bitcast(Case):
@@ -155,7 +143,7 @@ class Bitcast(Case):
         return judge(bits_of(actual), Expectation(bits_of(operands[0])), operands)
 
 
-def _with_ties(source: Source, target: DType) -> Source:
+def with_ties(source: Source, target: DType) -> Source:
     """A quarter of the float32 values become midpoints of `target`, or their neighbours."""
 
     def make(random: Random) -> Tensor:
@@ -184,7 +172,7 @@ def _seeded(
     ne = (256, 2, 3, 4) if any(permutation) else (256, 4, 4, 4)
     source = samples.seeded(shape_of(ne), dtype, _RANGE)
     if dtype in (FLOAT32, FLOAT64) and target in _NARROW:
-        source = _with_ties(source, target)
+        source = with_ties(source, target)
     if any(permutation):
         # ggml says where each axis goes, fastest first; NumPy says where each comes from.
         source = samples.transposed(source, tuple(3 - permutation.index(k) for k in (3, 2, 1, 0)))

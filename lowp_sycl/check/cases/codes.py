@@ -9,9 +9,10 @@ import numpy as np
 
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.check import quant_references
-from lowp_sycl.check.cases.case import Case, Job, Outputs, path_of, shape_of
+from lowp_sycl.check.cases.case import Case, path_of, shape_of
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Verdict, judge_parts
+from lowp_sycl.check.request import Job, Outputs
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.check.samples import Random
 from lowp_sycl.dtypes.formats import DTYPES, DType

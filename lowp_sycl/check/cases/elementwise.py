@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-import lowp_sycl as lp
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.cases.case import (
-    Case,
-    Job,
-    NotApplicable,
-    Outputs,
-    Variables,
-    job_into,
-    path_of,
-    shape_of,
-)
-from lowp_sycl.check.guards import Guarded
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of, shape_of
 from lowp_sycl.check.judge import Expectation, Verdict, judge
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.request import Blank, Outputs, Request
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Range, Source
 from lowp_sycl.check.tensor_files import Part
@@ -36,7 +25,6 @@ WIDE = (FLOAT16, BFLOAT16, FLOAT32)
 FP8 = DTYPES["float8_e4m3fn"]
 FUNCTIONS = (*OPS, *PREDICATES)
 
-_GGML_MAX_NMSE = 1e-7
 _UNARY_SHAPES = ((128, 2, 2, 2), (5, 7, 11, 13))
 #: The parameters of ggml's tests, where a case does not choose others.
 _PARAMETERS: dict[str, dict[str, float]] = {
@@ -78,19 +66,19 @@ def op_name(function: str) -> str:
     return "CLAMP" if function == "clip" else function.upper()
 
 
-def _family(function: str) -> str:
+def family(function: str) -> str:
     return OPS[function].family if function in OPS else "predicate"
 
 
-def _input_count(function: str) -> int:
+def input_count(function: str) -> int:
     return OPS[function].inputs if function in OPS else 1
 
 
 def expectation(function: str, operands: Sequence[Tensor], parameters: list[float]) -> Expectation:
     """The reference, with the error that the op's promise allows."""
-    dtype, family = operands[0].dtype, _family(function)
+    dtype, kind = operands[0].dtype, family(function)
     expected = references.expected(function, *operands, *parameters)
-    if family == "predicate":
+    if kind == "predicate":
         return Expectation(expected)
     parameters = references.float32_parameters(function, dtype, tuple(parameters))
     exact = references.exact(function, *operands, *parameters)
@@ -100,7 +88,7 @@ def expectation(function: str, operands: Sequence[Tensor], parameters: list[floa
         if function == "xielu":
             largest = np.abs([exact, *references.xielu_terms(x, *parameters)]).max(axis=0)
             return Expectation(expected, exact, ulps, ulp_at=largest)
-        if family == "gated" and function != "reglu":
+        if kind == "gated" and function != "reglu":
             if function == "swiglu_oai":
                 activation = references.oai_activation(x, *parameters)
                 factor = np.abs(np.clip(widen(operands[1]), -parameters[1], parameters[1]) + 1)
@@ -111,10 +99,10 @@ def expectation(function: str, operands: Sequence[Tensor], parameters: list[floa
             tiny = float(np.finfo(np.float32).smallest_normal)
             slack = np.where((np.abs(activation) < tiny) & ~np.isnan(factor), tiny * factor, 0)
             return Expectation(expected, exact, ulps, slack=slack)
-    return Expectation(expected, exact, 4 if family == "tabled" and dtype == np.float32 else 0)
+    return Expectation(expected, exact, 4 if kind == "tabled" and dtype == np.float32 else 0)
 
 
-class Elementwise(Case):
+class Elementwise(Portable):
     """`function` of one or two arrays of the same type, which broadcast."""
 
     def __init__(
@@ -144,37 +132,26 @@ class Elementwise(Case):
             return inputs
         return np.split(inputs[0], 2, axis=-1)[:: -1 if self.swapped else 1]
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
         shape = np.broadcast_shapes(*(x.shape for x in self.operands(inputs)))
-        dtype = BOOL if self.function in PREDICATES else self.dtype
-        out = guarded.output(shape, dtype, inputs[0] if self.in_place else None)
-        arrays = [out] if self.in_place else [guarded.put(x) for x in inputs]
+        result = Blank(shape, BOOL if self.function in PREDICATES else self.dtype)
         keywords = {**self.parameters, **({"swapped": True} if self.swapped else {})}
-        function = getattr(lp, self.function)
-        return job_into(guarded, out, lambda: function(*arrays, **keywords, out=out), *arrays)
+        return Request(
+            self.function, tuple(inputs), keywords, {"output": result}, in_place=self.in_place
+        )
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         operands = self.operands(inputs)
         wanted = expectation(self.function, operands, list(self.parameters.values()))
+        wanted = self.allowing(wanted, self.dtype.itemsize <= 2)
         return judge(outputs["output"], wanted, operands, self.ordinary(operands))
 
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        if not ggml.has(self.function, self.dtype):
-            raise NotApplicable(f"ggml has no {self.op} for {self.dtype}")
 
-        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
-            operands = self.operands(inputs)
-            theirs = ggml.compute(self.function, operands, list(self.parameters.values()))
-            return self.beside_ggml(outputs["output"], theirs, operands, _GGML_MAX_NMSE)
-
-        return compare
-
-
-class Mixed(Case):
+class Mixed(Portable):
     """Arithmetic between a narrow array and a float32 array, or an array and a Python scalar."""
 
     def __init__(self, function: str, dtype: DType, other: DType | float) -> None:
-        ne, self.within = _UNARY_SHAPES[1], _range_of(function, dtype)
+        ne, self.within = _UNARY_SHAPES[1], range_of(function, dtype)
         self.scalars = [] if isinstance(other, DType) else [other]
         dtypes = (dtype, other) if isinstance(other, DType) else (dtype,)
         sources = [samples.seeded(shape_of(ne), t, self.within) for t in dtypes]
@@ -187,20 +164,20 @@ class Mixed(Case):
     def path(self, context: Context) -> str:
         return path_of(context, self.function, self.narrowest)
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        arrays, out = [guarded.put(x) for x in inputs], guarded.output(inputs[0].shape, self.result)
-        function = getattr(lp, self.function)
-        return job_into(guarded, out, lambda: function(*arrays, *self.scalars, out=out), *arrays)
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        result = Blank(inputs[0].shape, self.result)
+        return Request(self.function, (*inputs, *self.scalars), {}, {"output": result})
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         operands: list[Any] = [round_once(widen(x), np.float32) for x in (*inputs, *self.scalars)]
         value = widen(references.expected(self.function, *operands))
         wanted = Expectation(round_once(value, self.result.numpy), value)
+        wanted = self.allowing(wanted, self.result.itemsize <= 2)
         return judge(outputs["output"], wanted, inputs, self.ordinary(inputs))
 
 
-def _range_of(function: str, dtype: DType) -> Range:
-    if _family(function) == "arithmetic":
+def range_of(function: str, dtype: DType) -> Range:
+    if family(function) == "arithmetic":
         return (0.9, 1.1) if function in ("mul", "div") else (-1, 1)
     return (-10, 10) if function in ("exp", "expm1") and dtype is FLOAT16 else (-150, 150)
 
@@ -236,7 +213,7 @@ def _own_variables(function: str, ne: Shape, **changes: Any) -> Variables:
 def _one_input_cases(function: str, dtype: DType) -> Iterator[Case]:
     if function not in _OWN_TESTS or function in ("floor", "ceil", "round", "trunc"):
         for layout in _layouts(dtype):
-            yield _seeded(function, dtype, layout, _range_of(function, dtype), 1, (4, 5, 2, 3))
+            yield _seeded(function, dtype, layout, range_of(function, dtype), 1, (4, 5, 2, 3))
     if function not in _OWN_TESTS:
         return
     ne, within = _OWN_TESTS[function]
@@ -249,7 +226,7 @@ def _one_input_cases(function: str, dtype: DType) -> Iterator[Case]:
 
 
 def _gated_cases(function: str, dtype: DType) -> Iterator[Case]:
-    within = _range_of(function, dtype)
+    within = range_of(function, dtype)
     for layout in _layouts(dtype):
         if function != "swiglu_oai":
             yield _seeded(function, dtype, {**layout, "split": None}, within, 2)
@@ -269,7 +246,7 @@ def _repeat_variables(ne: Shape, nr: Shape) -> Variables:
 
 
 def _arithmetic_cases(function: str, dtype: DType) -> Iterator[Case]:
-    within = _range_of(function, dtype)
+    within = range_of(function, dtype)
     for ne, nr in _BROADCASTS[: None if dtype in WIDE else 2]:
         # ggml's repetition is broadcasting once each axis is split into (repeats, size).
         sizes, repeats = shape_of(ne), shape_of(nr)
@@ -287,32 +264,32 @@ def _arithmetic_cases(function: str, dtype: DType) -> Iterator[Case]:
 def standard() -> Iterator[Case]:
     makers = {"gated": _gated_cases, "arithmetic": _arithmetic_cases}
     for function, dtype in itertools.product(FUNCTIONS, COMPUTING):
-        yield from makers.get(_family(function), _one_input_cases)(function, dtype)
+        yield from makers.get(family(function), _one_input_cases)(function, dtype)
 
 
 def exhaustive() -> Iterator[Case]:
     for function, dtype in itertools.product(FUNCTIONS, COMPUTING):
         if dtype is not FLOAT32:
-            sources = samples.exhaustive(dtype, _input_count(function))
+            sources = samples.exhaustive(dtype, input_count(function))
             yield Elementwise(function, dtype, {"exhaustive": None}, sources)
 
 
 def timed(ne: Shape) -> Iterator[Case]:
     for function, dtype in itertools.product(FUNCTIONS, (*WIDE, FP8)):
         variables: Variables = {"ne_a": ne, "v": 0}
-        if _family(function) == "arithmetic":
+        if family(function) == "arithmetic":
             variables = _repeat_variables(ne, (1, 1, 1, 1))
-        elif _family(function) == "gated":
+        elif family(function) == "gated":
             variables.update(_PARAMETERS.get(function, {"split": None}))
         elif function in _OWN_TESTS:
             variables = _own_variables(function, ne)
         source = samples.gaussian(shape_of(ne), dtype, positive=function in ("sqrt", "log"))
-        yield Elementwise(function, dtype, variables, [source] * _input_count(function))
+        yield Elementwise(function, dtype, variables, [source] * input_count(function))
 
 
 def on_part(part: Part) -> Iterator[Case]:
     """A second input is the same tensor, shuffled."""
     for function, dtype in itertools.product(FUNCTIONS, dict.fromkeys((*WIDE, *part.own_type))):
         first = part.source(dtype)
-        sources = [first, samples.shuffled(first)][: _input_count(function)]
+        sources = [first, samples.shuffled(first)][: input_count(function)]
         yield Elementwise(function, dtype, part.variables, sources)

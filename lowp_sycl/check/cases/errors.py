@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl.check import samples
-from lowp_sycl.check.cases.case import Case, Job, Outputs, Variables, path_of, shape_of
+from lowp_sycl.check.cases.case import Case, Variables, path_of, shape_of
 from lowp_sycl.check.cases.elementwise import FP8, WIDE
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
+from lowp_sycl.check.request import Job, Outputs
 from lowp_sycl.check.rounding import Tensor, widen
 from lowp_sycl.check.samples import Random, Source
 from lowp_sycl.dtypes.formats import FLOAT32, DType

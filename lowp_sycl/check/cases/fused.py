@@ -12,10 +12,11 @@ from lowp_sycl.array.casts import bitcast, cast
 from lowp_sycl.array.functions import clip, silu, sqr
 from lowp_sycl.array.fuse import fuse
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.cases.case import Case, Job, Outputs, Variables, job_into, path_of, shape_of
+from lowp_sycl.check.cases.case import Case, Variables, job_into, path_of, shape_of
 from lowp_sycl.check.cases.elementwise import FP8, WIDE
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
+from lowp_sycl.check.request import Job, Outputs
 from lowp_sycl.check.rounding import Tensor, Values, round_once, widen
 from lowp_sycl.check.samples import Range, Source
 from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType

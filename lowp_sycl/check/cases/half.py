@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from lowp_sycl._constants import ENUMS
 from lowp_sycl.array.call import Call
 from lowp_sycl.check import references, samples
-from lowp_sycl.check.cases.case import Case, Job, NotApplicable, Outputs, job_into
+from lowp_sycl.check.cases.case import Case, job_into
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge
+from lowp_sycl.check.request import Job, NotApplicable, Outputs
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Source
 from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, DType

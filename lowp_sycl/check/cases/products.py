@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-import lowp_sycl as lp
 from lowp_sycl.check import samples
-from lowp_sycl.check.cases.case import (
-    Case,
-    Job,
-    NotApplicable,
-    Outputs,
-    Variables,
-    path_of,
-    shape_of,
-)
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of, shape_of
 from lowp_sycl.check.cases.stored import Stored, WeightType, type_name
-from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge, nmse
-from lowp_sycl.check.libggml import Blocks, Ggml
+from lowp_sycl.check.request import Blank, Outputs, Request
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Source
 from lowp_sycl.dtypes.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, VALUE_TYPES, DType
@@ -49,10 +41,8 @@ def _weight_types() -> Iterator[WeightType]:
     yield FORMATS["int8"], {"axis": 1}
 
 
-class _OnWeights(Case):
+class _OnWeights(Portable):
     """The first input is the weights' values."""
-
-    function: str
 
     def __init__(
         self,
@@ -69,29 +59,44 @@ class _OnWeights(Case):
         super().__init__(op, {**variables, **weights[1]}, sources)
 
     def path(self, context: Context) -> str:
-        return path_of(context, self.function, self.dtype, format=self.stored_as.name)
+        return path_of(
+            context,
+            self.function.replace("matmul", "linear"),
+            self.dtype,
+            format=self.stored_as.name,
+        )
 
-    def _for_ggml(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Tensor | Blocks]:
-        """What gives the weights as ggml takes them."""
-        fmt = self.stored_as
-        if fmt in VALUE_TYPES and self.dtype is FLOAT32:
-            return lambda inputs, _: np.resize(inputs[0], self.shape)
-        type_id = fmt.ggml_type if isinstance(fmt, Format) else None
-        if type_id is None or not ggml.has_type(type_id) or self.dtype is not FLOAT32:
-            raise NotApplicable(f"ggml has no {self.op} of {fmt.name} with {self.dtype}")
-        return lambda _, stored: Blocks(stored["data"], type_id, self.shape)
+    def beside_ggml(self, inputs: list[Tensor], ours: Outputs, theirs: Outputs) -> Verdict:
+        return _nmse_verdict(ours["output"], theirs["output"], _GGML_MAX_NMSE, "ggml")
 
 
-def nmse_verdict(actual: Tensor, wanted: Tensor, bound: float, reference: str) -> Verdict:
-    error = nmse(actual, wanted) if np.isfinite(actual).all() else math.inf
+def _nmse_verdict(actual: Tensor, wanted: Tensor, bound: float, reference: str) -> Verdict:
+    error = nmse(actual, wanted) if np.isfinite(widen(actual)).all() else math.inf
     passes = error is not None and error <= bound
     return Verdict("" if passes else f"the NMSE is not within {bound:g}", None, error, reference)
+
+
+def sums_verdict(
+    case: Portable, actual: Tensor, exact: Tensor, bound: float, reference: str
+) -> Verdict:
+    """`bound` is for the NMSE before the result is rounded to its type."""
+    if not case.is_foreign:
+        return _nmse_verdict(actual, exact, bound, reference)
+    largest = np.broadcast_to(np.abs(exact).max(axis=-1, keepdims=True), exact.shape)
+    wanted = Expectation(round_once(exact, actual.dtype), exact, 2.0**30, largest)
+    verdict = judge(actual, case.allowing(wanted), reference=reference)
+    if case.max_ulp is not None:
+        return verdict
+    bound += float(ml_dtypes.finfo(actual.dtype).eps) ** 2 / 4 * (actual.dtype != np.float32)
+    problem = _nmse_verdict(actual, exact, bound, reference).problem
+    return dataclasses.replace(
+        verdict, problem=problem and f"{problem}; the worst is {verdict.worst}"
+    )
 
 
 class MulMat(_OnWeights):
     """With batches, or with weights that are `transposed`, it is lp.matmul; otherwise lp.linear."""
 
-    function = "linear"
     is_reproducible = False
 
     def __init__(
@@ -103,6 +108,7 @@ class MulMat(_OnWeights):
         repeats: int = 1,
         transposed: bool = False,
         outliers: bool = False,
+        **more: Any,
     ) -> None:
         """`repeats` matrices of activations share each matrix of weights. With `outliers`, some
         activations are huge and meet weights of zero, so rounding must not drown the others."""
@@ -116,12 +122,14 @@ class MulMat(_OnWeights):
             },
             **{"k_v": 0, "o": 1},
             **({"outliers": 1} if outliers else {}),
+            **more,
         }
         outer = () if (*batches, repeats) == (1, 1, 1) else shape_of(batches)
         shape = (*outer, 1, m, k) if outer else (m, k)
         x = samples.uniform((*outer, repeats, n, k) if outer else (n, k), dtype)
         super().__init__("MUL_MAT", variables, weights, shape, dtype, x)
         self.transposed, self.outliers = transposed, outliers
+        self.function = "matmul" if transposed or outer else "linear"
 
     def inputs(self, seed: int) -> list[Tensor]:
         values, x = super().inputs(seed)
@@ -129,40 +137,23 @@ class MulMat(_OnWeights):
             values[..., 7::256], x[..., 7::256] = 0, 3e6
         return [values, x]
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        values, x = inputs[0], guarded.put(inputs[1])
-        out = guarded.output((*x.shape[:-1], self.shape[-2]), FLOAT32)
-        function: Callable[..., Any] = lp.linear
-        stored: Outputs
-        if self.transposed or len(self.shape) > 2:
-            b = np.resize(values, self.shape).swapaxes(-1, -2)
-            function, w, stored = lp.matmul, guarded.put(b.copy() if self.transposed else b), {}
-        else:
-            w, stored = self.weights.put(guarded, values)
-        return Job(
-            lambda: function(x, w, dtype="float32", out=out),
-            lambda: {**stored, "output": guarded.read(out)},
-            x.nbytes + w.nbytes + out.nbytes,
-            out.size * self.shape[-1],
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        """Ours is judged before its rounding. Another library's gives the type of `x`."""
+        (values, x), dtype = inputs, self.dtype if self.is_foreign else FLOAT32
+        w, stored = self.weights.made(context, values)
+        if isinstance(w, np.ndarray) and self.function == "matmul":
+            w = w.swapaxes(-1, -2).copy() if self.transposed else w.swapaxes(-1, -2)
+        result = Blank((*x.shape[:-1], self.shape[-2]), dtype)
+        keywords = {} if dtype is self.dtype else {"dtype": dtype}
+        elements = math.prod(result.shape) * self.shape[-1]
+        return Request(
+            self.function, (x, w), keywords, {"output": result}, stored=stored, elements=elements
         )
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         values, reference = self.weights.values(context, inputs[0], outputs)
         exact = widen(inputs[1]) @ values.swapaxes(-1, -2)
-        return nmse_verdict(outputs["output"], exact, _MAX_NMSE, reference)
-
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        weights_of = self._for_ggml(ggml)
-
-        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
-            ours, w, x = outputs["output"], weights_of(inputs, outputs), inputs[1]
-            if isinstance(w, np.ndarray):
-                # ggml repeats each matrix of weights by itself.
-                w, x = w.reshape(-1, *w.shape[-2:]), x.reshape(-1, *x.shape[-2:])
-            theirs = ggml.apply("mul_mat", [w, x], like=ours)
-            return nmse_verdict(ours, theirs, _GGML_MAX_NMSE, "ggml")
-
-        return compare
+        return sums_verdict(self, outputs["output"], exact, _MAX_NMSE, reference)
 
 
 class MulMatId(_OnWeights):
@@ -187,33 +178,24 @@ class MulMatId(_OnWeights):
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        (w, stored), (x, experts) = (
-            self.weights.put(guarded, inputs[0]),
-            map(guarded.put, inputs[1:]),
-        )
-        out = guarded.output((*experts.shape, self.shape[1]), FLOAT32)
-        return Job(
-            lambda: lp.linear(x, w, experts=experts, out=out),
-            lambda: {**stored, "output": guarded.read(out)},
-            x.nbytes + w.nbytes * np.unique(inputs[2]).size // self.shape[0] + out.nbytes,
-            out.size * self.shape[-1],
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        (w, stored), (x, experts) = self.weights.made(context, inputs[0]), inputs[1:]
+        result, size = Blank((*experts.shape, self.shape[1]), FLOAT32), experts.size * self.shape[1]
+        nbytes = x.nbytes + w.nbytes * np.unique(experts).size // self.shape[0] + 4 * size
+        return Request(
+            "linear",
+            (x, w),
+            {"experts": experts},
+            {"output": result},
+            stored=stored,
+            elements=size * self.shape[-1],
+            nbytes=nbytes,
         )
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         values, reference = self.weights.values(context, inputs[0], outputs)
         exact = (values[inputs[2]] @ widen(inputs[1])[..., None])[..., 0]
-        return nmse_verdict(outputs["output"], exact, _MAX_NMSE, reference)
-
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        weights_of = self._for_ggml(ggml)
-
-        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
-            arrays = [weights_of(inputs, outputs), *inputs[1:]]
-            theirs = ggml.apply("mul_mat_id", arrays, like=outputs["output"])
-            return nmse_verdict(outputs["output"], theirs, _GGML_MAX_NMSE, "ggml")
-
-        return compare
+        return sums_verdict(self, outputs["output"], exact, _MAX_NMSE, reference)
 
 
 class GetRows(_OnWeights):
@@ -235,33 +217,29 @@ class GetRows(_OnWeights):
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        (w, stored), indices = self.weights.put(guarded, inputs[0]), inputs[1]
-        out = guarded.output((indices.size, self.shape[1]), self.dtype)
-        return Job(
-            lambda: lp.get_rows(w, indices, self.dtype, out=out),
-            lambda: {**stored, "output": guarded.read(out)},
-            w.nbytes * indices.size // self.shape[0] + out.nbytes,
-            out.size,
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        (w, stored), indices = self.weights.made(context, inputs[0]), inputs[1]
+        result = Blank((indices.size, self.shape[1]), self.dtype)
+        nbytes = indices.size * (w.nbytes // self.shape[0] + self.shape[1] * self.dtype.itemsize)
+        return Request(
+            "get_rows",
+            (w, indices, self.dtype),
+            {},
+            {"output": result},
+            stored=stored,
+            nbytes=nbytes,
         )
 
     def _beside(self, outputs: Outputs, values: Tensor, reference: str) -> Verdict:
         wanted = Expectation(round_once(values, self.dtype.numpy), values)
-        return judge(outputs["output"], wanted, reference=reference)
+        return judge(outputs["output"], self.allowing(wanted), reference=reference)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         values, reference = self.weights.values(context, inputs[0], outputs)
         return self._beside(outputs, values[inputs[1]], reference)
 
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        weights_of = self._for_ggml(ggml)
-
-        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
-            arrays = [weights_of(inputs, outputs), inputs[1]]
-            theirs = ggml.apply("get_rows", arrays, like=outputs["output"])
-            return self._beside(outputs, widen(theirs), "ggml")
-
-        return compare
+    def beside_ggml(self, inputs: list[Tensor], ours: Outputs, theirs: Outputs) -> Verdict:
+        return self._beside(ours, widen(theirs["output"]), "ggml")
 
 
 def standard() -> Iterator[Case]:

@@ -15,20 +15,11 @@ import numpy as np
 
 import lowp_sycl as lp
 from lowp_sycl.check import ggml_hashes, quant_references, samples
-from lowp_sycl.check.cases.case import (
-    Case,
-    Job,
-    NotApplicable,
-    Outputs,
-    Variables,
-    job_into,
-    path_of,
-    shape_of,
-)
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of, shape_of
 from lowp_sycl.check.cases.elementwise import WIDE
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import Expectation, Verdict, judge, judge_parts, nmse
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.request import Blank, Job, NotApplicable, Outputs, Packed, Request
 from lowp_sycl.check.results import ROUND_TRIP
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Random, Source
@@ -36,9 +27,8 @@ from lowp_sycl.check.tensor_files import Part
 from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.operand import Shape
-from lowp_sycl.quant.format import Format
+from lowp_sycl.quant.format import Format, Options
 from lowp_sycl.quant.formats import FORMATS
-from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.runtime.context import Context
 
 _OPTIONS = (
@@ -52,7 +42,7 @@ _OPTIONS = (
     "seed",
 )
 #: Nine blocks of 256 to a row, and a shape with no multiple of a block or of a vector.
-_WHOLE_BLOCKS, _RAGGED = (2304, 4, 2, 1), (77, 11, 3, 1)
+WHOLE_BLOCKS, _RAGGED = (2304, 4, 2, 1), (77, 11, 3, 1)
 
 
 def _by_gguf(direction: str, x: Tensor, fmt: Format) -> Tensor | None:
@@ -98,8 +88,7 @@ def _importance(columns: int) -> Tensor:
     return ((np.arange(columns) * 11 % 61 + 4) / 16).astype(np.float32)
 
 
-class Coding(Case):
-    function: str
+class Coding(Portable):
     #: The output that a ggml format has.
     output: str
 
@@ -114,14 +103,8 @@ class Coding(Case):
     def path(self, context: Context) -> str:
         return path_of(context, self.function, self.dtype, format=self.fmt.name)
 
-    def _type_id(self, ggml: Ggml) -> int:
-        if self.fmt.ggml_type is None or not ggml.has_type(self.fmt.ggml_type):
-            raise NotApplicable(f"ggml has no {self.fmt.name}")
-        return self.fmt.ggml_type
-
-    @abc.abstractmethod
-    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
-        """From the inputs to libggml's output. Raises NotApplicable if it lacks the format."""
+    def beside_ggml(self, inputs: list[Tensor], ours: Outputs, theirs: Outputs) -> Verdict:
+        return judge_parts(ours, {self.output: theirs[self.output]}, reference="ggml")
 
     @abc.abstractmethod
     def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
@@ -156,26 +139,34 @@ class Quantize(Coding):
     def _weights_for(self, x: Tensor) -> Tensor | None:
         return _importance(x.shape[-1]) if self.is_weighted else None
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        x = guarded.put(inputs[0])
-        if not np.isfinite(inputs[0]).all():
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        (x,) = inputs
+        if not np.isfinite(x).all():
             raise NotApplicable("the tensor holds NaN or infinity, which have no scale")
-        options = {**self.options, "importance": self._weights_for(inputs[0])}
-        try:
-            model = lp.quantize(x, self.fmt.name, **options)
-        except LowpValueError as error:
+        options = {**self.options, "importance": self._weights_for(x)}
+        if np.abs(x).max() > 65504:
             # A user's tensor may be past what the format's scales hold. Ours are not.
-            if np.abs(widen(inputs[0])).max() > 65504:
+            try:
+                lp.quantize(x, self.fmt.name, **options, device=context.queue)
+            except LowpValueError as error:
                 raise NotApplicable(str(error)) from error
-            raise
-        arrays = {name: guarded.output(a.shape, a.dtype) for name, a in model._arrays.items()}
-        out = assemble(model._layout, arrays, guarded.context.queue)
-        return Job(
-            lambda: lp.quantize(x, self.fmt.name, **options, check=False, out=out),
-            lambda: {name: guarded.read(array) for name, array in arrays.items()},
-            x.nbytes + out.nbytes,
-            x.size,
+        layout = self.fmt.layout(x.shape, *self.blocking).with_scale_dtype(
+            options.get("scale_dtype")
         )
+        is_asymmetric = self.fmt.computes_zero_point(Options(self.options.get("symmetric", True)))
+        arrays = self.fmt.arrays(layout, is_asymmetric and "scale" not in options)
+        results = {name: Blank(*array) for name, array in arrays.items()}
+        return Request("quantize", (x, self.fmt.name), options, results, layout, elements=x.size)
+
+    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+        """The job skips the check for bad values, which would wait. So it is made once here."""
+        request = self.request(guarded.context, inputs)
+        lp.quantize(guarded.put(inputs[0]), self.fmt.name, **request.keywords)
+        return guarded.job(request)
+
+    def ggml_request(self, context: Context, inputs: list[Tensor]) -> Request:
+        request = self.request(context, [_where_ggml_is_defined(inputs[0], self.fmt)])
+        return dataclasses.replace(request, function="quantize_rightly")
 
     def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
         x, data, fmt = inputs[0], outputs["data"], self.fmt
@@ -198,20 +189,6 @@ class Quantize(Coding):
         q = lp.Quantized.from_bytes(data, fmt.name, x.shape, device=context.queue)
         return _round_trip(x, lp.dequantize(q), fmt, "on the device")
 
-    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
-        type_id = self._type_id(ggml)
-        return lambda inputs: ggml.quantize_rightly(
-            _where_ggml_is_defined(inputs[0], self.fmt),
-            type_id,
-            importance=self._weights_for(inputs[0]),
-        )
-
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        theirs = self.by_ggml(ggml)
-        return lambda inputs, outputs: judge_parts(
-            outputs, {"data": theirs(inputs)}, reference="ggml"
-        )
-
 
 class Dequantize(Coding):
     """Its source gives the bytes of a ggml format, or values for the reference to quantize."""
@@ -229,26 +206,33 @@ class Dequantize(Coding):
         third = "tensor_scale" if "tensor_scale" in self.fmt.takes else "zero_point"
         return dict(zip(("codes", "scale", third), inputs, strict=False))
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
         *outer, columns = inputs[0].shape
         if self.fmt.element is None:
             size = self.fmt.block_size or 1
-            shape = (*outer, 8 * columns // self.fmt.data_bits(size) * size)
-            q = lp.Quantized.from_bytes(guarded.put(inputs[0]), self.fmt.name, shape)
+            layout = self.fmt.layout((*outer, 8 * columns // self.fmt.data_bits(size) * size))
+            fields = {"data": inputs[0]}
         else:
             fields = self._fields(inputs)
-            layout = self.fmt.layout(inputs[0].shape, *self.blocking).keeping(
-                BY_NUMPY[fields["scale"].dtype]
-            )
-            fields["data"] = quant_references.pack(fields.pop("codes")).reshape(layout.data_shape)
-            arrays = {name: guarded.put(array) for name, array in fields.items()}
-            q = assemble(layout, arrays, guarded.context.queue)
-        out = guarded.output(q.shape, self.dtype)
-        return job_into(guarded, out, lambda: lp.dequantize(q, self.dtype, out=out), q)
+            layout = self.fmt.layout(inputs[0].shape, *self.blocking)
+            layout = layout.keeping(BY_NUMPY[fields["scale"].dtype])
+            data = quant_references.pack(fields.pop("codes")).reshape(layout.data_shape)
+            fields = {"data": data, **fields}
+        arguments = Packed(layout, fields), self.dtype
+        return Request("dequantize", arguments, {}, {"output": Blank(layout.shape, self.dtype)})
+
+    def ggml_request(self, context: Context, inputs: list[Tensor]) -> Request:
+        """ggml decodes to float32."""
+        request = self.request(context, inputs)
+        result = request.results["output"]._replace(dtype=FLOAT32)
+        return Request("dequantize", (request.arguments[0], FLOAT32), {}, {"output": result})
+
+    def beside_ggml(self, inputs: list[Tensor], ours: Outputs, theirs: Outputs) -> Verdict:
+        return self._beside(ours, theirs["output"], "ggml")
 
     def _beside(self, outputs: Outputs, values: Tensor, reference: str) -> Verdict:
         wanted = Expectation(round_once(widen(values), self.dtype.numpy), widen(values))
-        return judge(outputs["output"], wanted, reference=reference)
+        return judge(outputs["output"], self.allowing(wanted), reference=reference)
 
     def _exactly(self, inputs: list[Tensor], outputs: Outputs) -> Verdict | None:
         fmt = self.fmt
@@ -265,18 +249,8 @@ class Dequantize(Coding):
     def _loosely(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         raise NotApplicable("with this seed, its reference is the gguf package: pip install gguf")
 
-    def by_ggml(self, ggml: Ggml) -> Callable[[list[Tensor]], Tensor]:
-        type_id, dtype = self._type_id(ggml), self.dtype.numpy
-        return lambda inputs: round_once(widen(ggml.dequantize(inputs[0], type_id)), dtype)
 
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        type_id = self._type_id(ggml)
-        return lambda inputs, outputs: self._beside(
-            outputs, ggml.dequantize(inputs[0], type_id), "ggml"
-        )
-
-
-def _weights(ne: Shape, dtype: DType, fmt: Format) -> Source:
+def weights(ne: Shape, dtype: DType, fmt: Format) -> Source:
     """Rows of different kinds in turn: ggml's uniform, Gaussian, heavy-tailed, full of ties,
     small, zero, constant, and of one sign."""
 
@@ -298,7 +272,7 @@ def _weights(ne: Shape, dtype: DType, fmt: Format) -> Source:
     return make
 
 
-def _bytes(ne: Shape, fmt: Format) -> Source:
+def any_bytes(ne: Shape, fmt: Format) -> Source:
     shape = fmt.layout(shape_of(ne)).data_shape
     return lambda random: samples.Portable(random).bytes(math.prod(shape)).reshape(shape)
 
@@ -311,7 +285,7 @@ def _plain_bytes(ne: Shape, fmt: Format) -> Source:
 
 def _variants(fmt: Format, dtype: DType) -> Iterator[Variables]:
     """Every type gets the usual layouts, and float32 the other options too."""
-    usual: Variables = {"ne": _WHOLE_BLOCKS, "v": 0}
+    usual: Variables = {"ne": WHOLE_BLOCKS, "v": 0}
     ragged: Variables = {"ne": _RAGGED, "v": 1}
     yield {**usual, "axis": 2} if "scale" in fmt.takes else usual
     if dtype is not FLOAT32:
@@ -339,16 +313,21 @@ def _variants(fmt: Format, dtype: DType) -> Iterator[Variables]:
 def standard() -> Iterator[Coding]:
     for fmt, dtype in itertools.product(FORMATS.values(), WIDE):
         for variables in _variants(fmt, dtype):
-            source = _weights(variables["ne"], dtype, fmt)
+            source = weights(variables["ne"], dtype, fmt)
             viewed = samples.viewed(source, (1, 1, 2, 3)) if variables["v"] else source
             yield Quantize(fmt, dtype, variables, viewed)
-            if fmt.uses_importance and not fmt.needs_importance and dtype is FLOAT32:
+            if (
+                fmt.ggml_type
+                and fmt.uses_importance
+                and not fmt.needs_importance
+                and dtype is FLOAT32
+            ):
                 yield Quantize(fmt, dtype, {**variables, "importance": 1}, viewed)
     for fmt, dtype in itertools.product(FORMATS.values(), WIDE):
         for variables in _variants(fmt, dtype):
             if not {"scale", "scale_mode", "rounding"} & variables.keys():
                 ne = variables["ne"]
-                source = _bytes(ne, fmt) if fmt.element is None else _weights(ne, FLOAT32, fmt)
+                source = any_bytes(ne, fmt) if fmt.element is None else weights(ne, FLOAT32, fmt)
                 shown = {name: value for name, value in variables.items() if name != "v"}
                 yield Dequantize(fmt, dtype, shown, source)
 

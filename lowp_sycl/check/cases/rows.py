@@ -4,52 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
-from ctypes import c_float, c_int
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-import lowp_sycl as lp
 from lowp_sycl.check import row_references, samples
-from lowp_sycl.check.cases.case import (
-    Case,
-    Job,
-    NotApplicable,
-    Outputs,
-    Variables,
-    job_into,
-    path_of,
-    shape_of,
-)
-from lowp_sycl.check.guards import Guarded
+from lowp_sycl.check.cases.case import Case, Portable, Variables, path_of, shape_of
 from lowp_sycl.check.judge import Expectation, Verdict, judge
-from lowp_sycl.check.libggml import Ggml
+from lowp_sycl.check.request import Blank, NotApplicable, Outputs, Request
 from lowp_sycl.check.rounding import Tensor, round_once, widen
 from lowp_sycl.check.samples import Random, Source, uniform
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.runtime.context import Context
 
-_FUNCTIONS = {"RMS_NORM": "rms_norm", "NORM": "layer_norm", "SOFT_MAX": "softmax", "ROPE": "rope"}
-OPS = tuple(_FUNCTIONS)
+FUNCTIONS = {"RMS_NORM": "rms_norm", "NORM": "layer_norm", "SOFT_MAX": "softmax", "ROPE": "rope"}
+OPS = tuple(FUNCTIONS)
 _TYPES = (FLOAT16, BFLOAT16, FLOAT32)
-#: The promise for a row of float32, and the bound of ggml's tests.
-_MAX_NMSE, _GGML_MAX_NMSE = 1e-12, 1e-7
+#: The promise for a row of float32.
+_MAX_NMSE = 1e-12
 #: ggml's `mode` for the two halves, and the context length of its tests.
 _NEOX, _CONTEXT = 2, 512
 
 
-class RowOp(Case):
+class RowOp(Portable):
     """`sources` has `x` first, then the function's further arrays by name."""
 
     def __init__(
         self, op: str, variables: Variables, sources: dict[str, Source], **options: Any
     ) -> None:
         super().__init__(op, variables, list(sources.values()))
-        self.function, self.names, self.options = _FUNCTIONS[op], list(sources), options
+        self.function, self.names, self.options = FUNCTIONS[op], list(sources), options
         self.dtype: DType = variables["type"]
-        self.mask_type: DType = variables["m_prec" if op == "SOFT_MAX" else "type"]
+        self.mask_type: DType = variables.get("m_prec", self.dtype)
         self.in_place: bool = variables.get("inplace", False)
         # Each launch shape sums in its own order.
         self.is_reproducible = op == "ROPE"
@@ -65,13 +53,11 @@ class RowOp(Case):
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return inputs[:1]
 
-    def prepare(self, guarded: Guarded, inputs: list[Tensor]) -> Job:
-        x, *others = inputs
-        out = guarded.output(x.shape, self.dtype, x if self.in_place else None)
-        arrays = [out if self.in_place else guarded.put(x), *map(guarded.put, others)]
-        keywords = {**dict(zip(self.names, arrays, strict=True)), **self.options, "out": out}
-        function = getattr(lp, self.function)
-        return job_into(guarded, out, lambda: function(**keywords), *arrays)
+    def request(self, context: Context, inputs: list[Tensor]) -> Request:
+        keywords = {**dict(zip(self.names, inputs, strict=True)), **self.options}
+        arguments = tuple(keywords.pop(name) for name in ("x", "positions") if name in keywords)
+        results = {"output": Blank(inputs[0].shape, self.dtype)}
+        return Request(self.function, arguments, keywords, results, in_place=self.in_place)
 
     def judge(self, context: Context, inputs: list[Tensor], outputs: Outputs) -> Verdict:
         """Errors are in ulps of the row's largest result. float32 is held to its NMSE instead."""
@@ -80,8 +66,8 @@ class RowOp(Case):
         largest = np.broadcast_to(np.abs(exact).max(axis=-1, keepdims=True), exact.shape)
         ulps = 2.0**24 if self.dtype is FLOAT32 else 1
         wanted = Expectation(round_once(exact, self.dtype.numpy), exact, ulps, largest)
-        verdict = judge(actual, wanted, inputs[:1])
-        if verdict.problem or self.dtype is not FLOAT32:
+        verdict = judge(actual, self.allowing(wanted), inputs[:1])
+        if verdict.problem or self.dtype is not FLOAT32 or self.max_ulp is not None:
             return verdict
         noise, signal = (np.square(x).sum(axis=-1) for x in (widen(actual) - exact, exact))
         if wrong := np.count_nonzero(noise > _MAX_NMSE * signal):
@@ -89,34 +75,10 @@ class RowOp(Case):
             return dataclasses.replace(verdict, problem=problem)
         return verdict
 
-    def _by_ggml(self, ggml: Ggml, arrays: dict[str, Tensor]) -> Tensor:
-        x, options = arrays["x"], self.options
-        if self.op == "ROPE":
-            integers = options["dims"], _NEOX * options["neox"], _CONTEXT
-            names = "freq_scale", "ext_factor", "attn_factor"
-            floats = 10000.0, *(options[name] for name in names), 32.0, 1.0
-            tensors = [x, arrays["positions"], arrays.get("freq_factors")]
-            return ggml.apply("rope_ext", tensors, *map(c_int, integers), *map(c_float, floats))
-        rows = x.reshape(-1, x.shape[-1])
-        if self.op != "SOFT_MAX":
-            return ggml.apply(self.op.lower(), [rows], c_float(options["eps"])).reshape(x.shape)
-        mask = arrays.get("mask")
-        if mask is not None:
-            mask = np.broadcast_to(mask, x.shape).reshape(rows.shape)
-        scalars = c_float(options["scale"]), c_float(0)
-        return ggml.apply("soft_max_ext", [rows, mask], *scalars).reshape(x.shape)
-
-    def ggml_judge(self, ggml: Ggml) -> Callable[[list[Tensor], Outputs], Verdict]:
-        if self.dtype is not FLOAT32 and (self.op, self.dtype) != ("ROPE", FLOAT16):
-            raise NotApplicable(f"ggml has no {self.op} for {self.dtype}")
-        if self.mask_type is BFLOAT16 or "weight" in self.names or not self.within:
+    def ggml_request(self, context: Context, inputs: list[Tensor]) -> Request:
+        if not self.within:
             raise NotApplicable(f"ggml's {self.op} does not cover these inputs")
-
-        def compare(inputs: list[Tensor], outputs: Outputs) -> Verdict:
-            theirs = self._by_ggml(ggml, dict(zip(self.names, inputs, strict=True)))
-            return self.beside_ggml(outputs["output"], theirs, inputs[:1], _GGML_MAX_NMSE)
-
-        return compare
+        return self.request(context, inputs)
 
 
 def _norm(
@@ -204,8 +166,12 @@ def _rope(
     if variables["ff"]:
         sources["freq_factors"] = uniform((dims // 2,), FLOAT32, (0.9, 1.1))
     scaling = {"freq_scale": variables["fs"], "ext_factor": variables["ef"]}
-    scaling |= {"attn_factor": variables["af"], "n_ctx_orig": _CONTEXT}
-    return RowOp("ROPE", variables, sources, dims=dims, neox=mode == _NEOX, **scaling)
+    scaling |= {
+        "attn_factor": variables["af"],
+        **({"n_ctx_orig": _CONTEXT} if variables["ef"] else {}),
+    }
+    scaling |= {"dims": dims} if dims < ne[0] else {}
+    return RowOp("ROPE", variables, sources, neox=mode == _NEOX, **scaling)
 
 
 def _ropes(dtype: DType) -> Iterator[Case]:

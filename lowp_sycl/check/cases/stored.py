@@ -11,14 +11,12 @@ import numpy as np
 
 import lowp_sycl as lp
 from lowp_sycl.check import quant_references, samples
-from lowp_sycl.check.cases.case import Outputs
-from lowp_sycl.check.guards import Guarded
+from lowp_sycl.check.request import Outputs, Packed
 from lowp_sycl.check.rounding import Tensor, widen
 from lowp_sycl.check.samples import Source
 from lowp_sycl.dtypes.formats import FLOAT32, DType
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.format import Format
-from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.runtime.context import Context
 
 #: A type or a format, with the options of lp.quantize.
@@ -43,29 +41,22 @@ class Stored(NamedTuple):
         dtype = self.stored_as if isinstance(self.stored_as, DType) else FLOAT32
         return samples.uniform((*stack, min(rows, distinct_rows), columns), dtype)
 
-    def put(self, guarded: Guarded, values: Tensor, is_output: bool = False) -> tuple[Any, Outputs]:
-        """It on the device, and if it is quantized, its arrays."""
-
-        def there(x: Tensor) -> Any:
-            return guarded.output(x.shape, x.dtype, x) if is_output else guarded.put(x)
-
+    def made(self, context: Context, values: Tensor) -> tuple[Tensor | Packed, Outputs]:
+        """It, and if it is quantized, its arrays."""
         fmt = self.stored_as
         if isinstance(fmt, DType):
-            return there(
-                values if values.shape == self.shape else np.resize(values, self.shape)
-            ), {}
+            return values if values.shape == self.shape else np.resize(values, self.shape), {}
         importance = np.ones(self.shape[-1], np.float32) if fmt.needs_importance else None
         options: dict[str, Any] = {**self.options, "importance": importance, "check": False}
         if fmt.element is not None and fmt.element.kind == "unsigned_int":
             options["symmetric"] = False  # or every zero point would be the same
-        part = lp.quantize(values, fmt.name, device=guarded.context.queue, **options)
+        part = lp.quantize(values, fmt.name, device=context.queue, **options)
         layout = part._layout._replace(shape=self.shape)
         arrays = {
             name: np.resize(part._arrays[name], shape)
             for name, (shape, _) in fmt.arrays(layout, part.zero_point is not None).items()
         }
-        on_device = {name: there(array) for name, array in arrays.items()}
-        return assemble(layout, on_device, guarded.context.queue), arrays
+        return Packed(layout, arrays), arrays
 
     def values(self, context: Context, values: Tensor, stored: Outputs) -> tuple[Tensor, str]:
         """In float64, and what decoded them."""

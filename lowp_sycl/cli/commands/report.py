@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from lowp_sycl.check import cases, page, results, timing
@@ -11,7 +10,7 @@ from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.runner import Runner, command_line
 from lowp_sycl.cli import runner_options
-from lowp_sycl.cli.long_job import notice, stoppable
+from lowp_sycl.cli.long_job import notice, progress_line, stoppable
 from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpValueError
 from lowp_sycl.models.output import check_output, whole_file
@@ -26,16 +25,13 @@ def _holds_nothing_else(path: Path) -> bool:
         return file.read(len(page.OPENING)) in (b"", page.OPENING.encode())
 
 
-def _run_all(runner: Runner, selected: list[Case]) -> list[results.Result]:
+def _run_all(runners: list[Runner], selected: list[Case]) -> list[results.Result]:
     found: list[results.Result] = []
-    for case in selected:
-        if sys.stderr.isatty():
-            progress = f"{runner.mode} {len(found) + 1}/{len(selected)} {case.op}"
-            print(f"\x1b[K{progress}\r", end="", file=sys.stderr, flush=True)
-        found.append(runner.run(case))
-    if sys.stderr.isatty():
-        print("\x1b[K", end="", file=sys.stderr, flush=True)
-    print(results.summary(runner.mode, found), flush=True)
+    with progress_line(f"{runners[0].mode} ") as show:
+        for number, case in enumerate(selected):
+            show(number / len(selected), case.op)
+            found += (runner.run(case) for runner in runners)
+    print(for_terminal(results.summary(runners[0].mode, found)), flush=True)
     return found
 
 
@@ -70,32 +66,46 @@ def run(arguments: argparse.Namespace) -> int:
     # The file is opened first, so that a folder which cannot be written is known before the long
     # part.
     with (
-        runner_options.contestants(arguments) as (context, rival),
+        runner_options.contestants(arguments) as contest,
         stoppable(),
         whole_file(path, arguments.baseline, replace) as file,
     ):
-        tester = Runner(
-            "test", context, seed, rival.reference, False, baselines.get("test"), rival.flags, True
-        )
-        found = {"test": _run_all(tester, picked["test"])}
-        head = results.heading("report", context, seed, against=rival.description)
+        context, rival = contest.context, contest.rival.reference
+        testers = [
+            Runner("test", backend, seed, rival, False, baselines.get("test"), flags, True)
+            for backend, flags in contest.backends.items()
+        ]
+        found = {"test": _run_all(testers, picked["test"])}
+        head = results.heading("report", context, seed, **contest.heading)
         try:
             head["copy_bytes_per_second"] = timing.copy_bandwidth(context, elements)
         except (DeviceError, LowpMemoryError) as error:
             notice(f"nothing was timed: {error}")
             picked["perf"] = []
         size = [f"--log2-elements={arguments.log2_elements}"]
-        timer = Runner(
-            "perf", context, seed, baseline=baselines.get("perf"), arguments=size, is_public=True
-        )
-        found["perf"] = _run_all(timer, picked["perf"])
+        twins = contest.twins(elements)
+        timers = [
+            Runner(
+                "perf",
+                backend,
+                seed,
+                None,
+                False,
+                baselines.get("perf"),
+                size + flags * (not rival),
+                True,
+                twins,
+            )
+            for backend, flags in contest.backends.items()
+        ]
+        found["perf"] = _run_all(timers, picked["perf"])
         conclusions = [for_terminal(old.conclusion(found[m])) for m, old in baselines.items()]
         evidence = page.Evidence(
             head,
             command_line(arguments.words, is_public=True),
             [results.describe_listed(caps) for caps in devices() if caps != context.caps],
             found,
-            {mode: len(own) for mode, own in listed.items()},
+            {mode: len(own) * len(testers) for mode, own in listed.items()},
             conclusions,
         )
         file.write(page.render(evidence).encode(errors="backslashreplace"))

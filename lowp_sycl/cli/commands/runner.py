@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from lowp_sycl.check import cases, results, tensor_files, timing
+from lowp_sycl.check.backends.base import Own
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.runner import Runner
 from lowp_sycl.cli import runner_options
@@ -46,20 +47,27 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.baseline, [mode], arguments.slowdown, selected
         )
     seed = arguments.seed if arguments.seed is not None else baseline.seed if baseline else 0
-    with runner_options.contestants(arguments) as (context, rival):
-        if rival.reference is context:
+    with runner_options.contestants(arguments) as contest:
+        context, rival, twins = contest.context, contest.rival.reference, None
+        if isinstance(rival, Own) and rival.context is context:
             _notice(f"--against names the device under test, {context.caps.filter_string}")
-        flags = list(rival.flags)
-        for flag in ("input", "require", "log2_elements"):
-            if value := getattr(arguments, flag, None):
-                flags.append(f"--{flag.replace('_', '-')}={value}")
-        head = results.heading(mode, context, seed, against=rival.description)
+        flags = [
+            f"--{flag.replace('_', '-')}={value}"
+            for flag in ("input", "require", "log2_elements")
+            if (value := getattr(arguments, flag, None))
+        ]
+        head = results.heading(mode, context, seed, **contest.heading)
         if mode == "perf":
             elements = 1 << arguments.log2_elements
             head["copy_bytes_per_second"] = timing.copy_bandwidth(context, elements)
+            twins = contest.twins(elements)
         native = arguments.require is not None
-        runner = Runner(mode, context, seed, rival.reference, native, baseline, flags)
-        found = PRINTERS[arguments.output](head, map(runner.run, selected))
+        runners = [
+            Runner(mode, backend, seed, rival, native, baseline, own + flags, twins=twins)
+            for backend, own in contest.backends.items()
+        ]
+        coming = (runner.run(case) for case in selected for runner in runners)
+        found = PRINTERS[arguments.output](head, coming)
     if baseline:
         stream = sys.stderr if arguments.output in ("csv", "json") else sys.stdout
         print(for_terminal(baseline.conclusion(found)), file=stream)

@@ -1,0 +1,139 @@
+"""What the command writes, transformers loads; and what it could not, is not written."""
+
+import json
+
+import pytest
+import torch
+from architectures import through_the_command, tiny_model
+from checkpoints import tiny_llama, values_of, write_folder
+from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from model_files import lowp, refusal
+from safetensors.torch import save_file
+
+import lowp_sycl as lp
+from lowp_sycl.models import values
+
+
+@pytest.fixture
+def through(tmp_path):
+    def through(kind, *arguments):
+        model = tiny_model(kind, tmp_path / "in")
+        return through_the_command(model, tmp_path / "in", tmp_path / "out", *arguments)
+
+    return through
+
+
+def scheme_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((kind, "float8_e4m3fn") for kind in ("modernbert", "distilbert", "t5gemma", "mixtral")),
+        *((kind, "int8") for kind in ("t5", "falcon", "mamba", "llama4_text")),
+        ("llama4_text", "nvfp4"),
+        ("qwen3_moe", "mxfp4"),
+        ("llama", "float8_e4m3fn:32x32"),
+        ("bert", "nvfp4"),
+    ],
+)
+def test_other_formats(through, tmp_path, kind, name):
+    assert through(kind, name) == ""
+    (group,) = scheme_in(tmp_path / "out")["config_groups"].values()
+    assert ("input_activations" in group) == (kind == "mixtral" or "32x32" in name)
+    if kind == "bert":
+        tensors, stem = lp.load_checkpoint(tmp_path / "out"), "bert.encoder.layer.0.attention.self"
+        scales = (
+            tensors[f"{stem}.{part}.weight"].tensor_scale for part in ("query", "key", "value")
+        )
+        assert len({float(lp.asnumpy(scale)) for scale in scales}) == 1
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "uint4:32", "float8_e4m3fn:32x32"])
+def test_experts_that_transformers_would_misread_are_refused(through, name):
+    message = through("mixtral", name)
+    assert f"decodes experts in {name} wrongly; use int4:128" in message
+
+
+def test_stacks_are_split_where_transformers_joins_them_again(tmp_path):
+    model = tiny_model("qwen3_moe", tmp_path / "in")
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert through_the_command(model, tmp_path / "stacked", tmp_path / "out", "int8") == ""
+    assert (
+        lp.load_checkpoint(tmp_path / "out")["model.layers.1.mlp.experts.3.up_proj.weight"].axis
+        == 0
+    )
+
+
+def test_the_config_ignores_all_that_stays_in_floats(tmp_path):
+    tiny_model("gpt_oss", tmp_path / "in")
+    save_file({"mtp.fc.weight": torch.ones(2, 32)}, tmp_path / "in" / "mtp.safetensors")
+    assert lowp("quantize", tmp_path / "in", tmp_path / "out", "int8") == 0
+    assert {"mtp.fc", "model.layers.0.mlp.experts", "lm_head"} <= {
+        *scheme_in(tmp_path / "out")["ignore"]
+    }
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_format_for_each_pattern(through, tmp_path, kind):
+    rules = "o_proj=uint8", "[qk]_proj=keep", "lm_head=float8_e4m3fn"
+    assert through(kind, "int4:32", *(f"--tensor-type={rule}" for rule in rules)) == ""
+    tensors = lp.load_checkpoint(tmp_path / "out")
+    found = {name.split(".")[-2]: getattr(x, "format", None) for name, x in tensors.items()}
+    wanted = {"o_proj": "int8", "q_proj": None, "v_proj": "int4", "lm_head": "float8_e4m3fn"}
+    assert found.items() >= wanted.items()
+
+
+def test_an_embedding_can_be_asked_for(through, tmp_path):
+    assert through("llama", "int8", "--tensor-type=embed_tokens=int8") == ""
+    assert lp.load_checkpoint(tmp_path / "out")["model.embed_tokens.weight"].format == "int8"
+
+
+def test_an_unknown_architecture_lists_its_well_known_layers(tmp_path):
+    names = "h.0.attn.q_proj.weight", "h.0.mystery.weight"
+    remote = {"model_type": "novel", "auto_map": {"AutoModel": "code.Model"}}
+    write_folder(tmp_path / "in", {name: torch.ones(4, 32) for name in names}, **remote)
+    (tmp_path / "in" / "code.py").write_text("raise SystemExit('remote code ran')")
+    assert lowp("quantize", tmp_path / "in", tmp_path / "out", "int8") == 0
+    assert scheme_in(tmp_path / "out")["config_groups"]["group_0"]["targets"] == ["h.0.attn.q_proj"]
+    assert isinstance(lp.load_checkpoint(tmp_path / "out")[names[1]], lp.Array)
+
+
+def test_plain_int4_is_as_good_as_llm_compressors(tmp_path):
+    w = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    assert (
+        lowp("quantize", write_folder(tmp_path, {"a.weight": w}), tmp_path / "out", "int4:128") == 0
+    )
+    arguments = QuantizationArgs(num_bits=4, strategy="channel")
+    scales = calculate_qparams(w.amin(1, True), w.amax(1, True), arguments)
+    ours, theirs = (
+        values_of(lp.load_checkpoint(tmp_path / "out")["a.weight"]),
+        fake_quantize(w, *scales, arguments),
+    )
+    assert (ours - w).square().sum() < (theirs - w).square().sum()
+
+
+def test_zero_points_span_the_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "CHUNK_ELEMENTS", 256 * 3)
+    model = tiny_llama(torch.float32)
+    model.save_pretrained(tmp_path / "in")
+    assert through_the_command(model, tmp_path / "in", tmp_path / "out", "uint4:32") == ""
+
+
+def test_a_name_on_the_hub(tmp_path, capsys, monkeypatch):
+    def download(name, **_):
+        if name != "Some/Model":
+            raise OSError("404")
+        return write_folder(tmp_path / "cache", {"a.weight": torch.ones(2, 32)})
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert lowp("quantize", "Some/Model", tmp_path / "out", "int8") == 0
+    assert lowp("compare", "Some/Model", "--formats", "int8") == 0
+    assert "the hub does not give" in refusal(
+        capsys, "quantize", "No/Model", tmp_path / "b", "int8"
+    )
+    assert "no such file or folder" in refusal(
+        capsys, "quantize", tmp_path / "x", tmp_path / "b", "int8"
+    )
