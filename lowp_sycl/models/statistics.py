@@ -1,6 +1,6 @@
 """What calibration finds: for each weight, the mean of outer(x, x) over the activations it met.
 
-docs/files.md defines the stored form. Files of every released version must go on loading.
+docs/checkpoints.md defines its file. Those of every released version must go on loading.
 """
 
 from __future__ import annotations

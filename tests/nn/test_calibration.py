@@ -6,13 +6,12 @@ import os
 import re
 import runpy
 
-import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 from architectures import tiny_model
-from checkpoints import save_with_tokenizer, tiny_llama, values_of, write_text
+from checkpoints import save_with_tokenizer, tiny_llama, values_of, write_f16, write_text
 from model_files import llama, lowp, refusal
 from toolkit import ROOT
 from torch.testing import assert_close
@@ -152,27 +151,6 @@ def test_the_figures_of_evaluate(home, tmp_path, evaluate, capsys):
         lowp("evaluate", home / "model", "--against", home / "model", "--text", home / "other") == 0
     )
     assert re.search(r"KL divergence +0.00000 \+- 0.00000", capsys.readouterr().out)
-
-
-def write_f16(folder, path):
-    """As llama.cpp's converter does, with the rows of q and k in its order."""
-    example = runpy.run_path(str(ROOT / "examples" / "quantize_smollm2.py"))
-    writer, names = (
-        gguf.GGUFWriter(path, "llama"),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
-    )
-    for name, x in loaded(folder).state_dict().items():
-        x = x.numpy().astype("f2" if x.ndim == 2 else "f4")
-        x = example["pair_rotary_rows"](x, 32) if re.search("[qk]_proj", name) else x
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), x)
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-    ):
-        write()
-    writer.close()
-    return path
 
 
 def test_a_gguf(home, tmp_path, evaluate, capsys):

@@ -1,32 +1,56 @@
 """The manual's code runs, and its tables agree with the product."""
 
 import re
+import shlex
 import subprocess
 
 import pytest
+from checkpoints import save_with_tokenizer, tiny_llama, write_f16, write_text
+from model_files import lowp
 from toolkit import ROOT, run_python
 
 import lowp_sycl as lp
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.ops.table import OPS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+NOTES = [ROOT / "tools" / "README.md", ROOT / "sycl_src" / "README.md"]
+GUIDES = ("ops", "device", "judge", "fast")
 
 
 def code_in(page, language):
     return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-def test_the_readmes_code_prints_what_it_says():
-    code = code_in("README.md", "python")
-    done = run_python("-c", code)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
+@pytest.mark.parametrize("page", ["README", *(f"docs/guides/{k}" for k in GUIDES)])
+def test_a_guides_code_prints_what_it_says(page, capsys):
+    code = code_in(f"{page}.md", "python")
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
 
 
-def test_the_interface_pages_code_runs():
-    done = run_python("-c", code_in("docs/interface.md", "python") + "\nprint(y.dtype)")
-    assert done.stdout == "float8_e4m3fn\n", done.stderr
+def run_commands(text):
+    commands = [shlex.split(line, comments=True) for line in text.splitlines()]
+    assert commands and [lowp(*words[1:]) for words in commands] == [0] * len(commands)
+
+
+@pytest.mark.parametrize("guide", ["device", "judge"])
+def test_a_guides_commands_succeed(guide, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kernels.py").write_text(code_in("docs/guides/judge.md", "py"))
+    run_commands(code_in(f"docs/guides/{guide}.md", "sh"))
+
+
+def test_the_guide_to_models_on_a_tiny_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny_llama(num_hidden_layers=2, max_position_embeddings=64)
+    folder = save_with_tokenizer(model, tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    write_f16(folder, tmp_path / "f16.gguf")
+    for seed, name in enumerate(["first.txt", "second.txt"]):
+        write_text(tmp_path / name, 300, seed)
+    run_commands(code_in("docs/guides/model.md", "sh"))
+    exec(code_in("docs/guides/model.md", "python"), {})
+    assert lp.load_checkpoint("saved")["model.embed_tokens.weight"].format == "q4_0"
 
 
 def test_the_cpp_example_compiles():
@@ -53,10 +77,14 @@ def test_every_op_and_public_name_is_documented():
     assert set(lp.__all__) - words == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + NOTES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_the_activation_example_is_correctly_rounded_on_a_real_model():

@@ -1,11 +1,15 @@
 """Small Hugging Face checkpoints: a random Llama of transformers, and folders of tensors."""
 
 import json
+import re
+import runpy
 
+import gguf
 import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
+from toolkit import ROOT
 
 import lowp_sycl as lp
 
@@ -31,6 +35,31 @@ def write_text(path, words, seed=0, vocabulary=90):
     ids = torch.randint(vocabulary, (words,), generator=torch.Generator().manual_seed(seed))
     path.write_text(" ".join(f"w{k}" for k in ids.tolist()))
     return ids
+
+
+def write_f16(folder, path):
+    """As llama.cpp's converter does, with the rows of q and k in its order."""
+    example = runpy.run_path(str(ROOT / "examples" / "quantize_smollm2.py"))
+    writer, names = (
+        gguf.GGUFWriter(path, "llama"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
+    )
+    for name, x in (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        .state_dict()
+        .items()
+    ):
+        x = x.numpy().astype("f2" if x.ndim == 2 else "f4")
+        x = example["pair_rotary_rows"](x, 32) if re.search("[qk]_proj", name) else x
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), x)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+    ):
+        write()
+    writer.close()
+    return path
 
 
 def write_folder(folder, tensors, quantization=None, **config):
