@@ -6,6 +6,7 @@ python cmake/build_modules.py ICPX SOURCE OUTPUT_DIR
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,18 @@ def run(*command: object) -> None:
         sys.exit(f"failed: {' '.join(map(str, command))}")
 
 
+def parameter_names(icpx: Path, source: Path) -> dict[str, list[str]]:
+    """Of each function that returns nothing, kernels among them. A module keeps no names, so they
+    are read from the preprocessed source. A buffer's pointer and offset have one name."""
+    command = [str(icpx), *FLAGS, f"-I{INCLUDE_DIR}", "-E", "-P", str(source)]
+    text = subprocess.check_output(command, text=True)
+    text = re.sub(r"(\w+)_base\s*,[^,()]*\b\1_offset", r"\1", text)
+    return {
+        name: re.findall(r"(\w+)\s*(?:,|$)", parameters)
+        for name, parameters in re.findall(r"\bvoid\s+(\w+)\s*\(([^()]*)\)\s*\{", text)
+    }
+
+
 def build(icpx: Path, source: Path, output: Path) -> None:
     tools = icpx.resolve().parent / "compiler"
     shutil.rmtree(output, ignore_errors=True)
@@ -48,6 +61,7 @@ def build(icpx: Path, source: Path, output: Path) -> None:
         bitcode, table = Path(scratch, "kernels.bc"), Path(scratch, "kernels.table")
         depfile = ["-MD", "-MF", f"{output}.d", "-MT", manifest_path]
         run(icpx, *FLAGS, f"-I{INCLUDE_DIR}", *depfile, source, "-o", bitcode)
+        names = parameter_names(icpx, source)
         split = ["-split=kernel", "-symbols", "-emit-only-kernels-as-entry-points"]
         run(tools / "sycl-post-link", *split, bitcode, "-o", table)
         for symbols in sorted(Path(scratch).glob("*.sym")):
@@ -57,7 +71,7 @@ def build(icpx: Path, source: Path, output: Path) -> None:
             portable = ["--spirv-max-version=1.2", "--spirv-ext=-all"]
             run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
             module.write_bytes(finish(entry, module.read_bytes()))
-            manifest[name] = describe(name, module.read_bytes())
+            manifest[name] = describe(name, module.read_bytes()) | {"names": names[name]}
     manifest_path.write_text(json.dumps(manifest, sort_keys=True))
 
 

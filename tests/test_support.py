@@ -113,8 +113,7 @@ def inspected(replan):
     def kernel(context, name):
         module = modules.manifest()[name]
         assert context.half_path == "native" or not module.half
-        converters = [modules.SCALARS[letter] for letter in module.arguments]
-        return SimpleNamespace(converters=converters, max_group=module.group or 256)
+        return SimpleNamespace(converters=module.converters, max_group=module.group or 256)
 
     replan(Context, "kernel", kernel)
     replan(Context, "submit", lambda *_: None)

@@ -149,7 +149,7 @@ def judge(
     if not actual.size:
         return verdict
     curve = None
-    if len(inputs) == 1 and (inputs[0].dtype, inputs[0].shape) == (np.float16, actual.shape):
+    if len(inputs) == 1 and inputs[0].dtype == np.float16 and inputs[0].shape == actual.shape:
         curve = np.full(256, -1.0)
         np.maximum.at(curve, bits_of(inputs[0]).ravel() >> 8, errors.ravel())
     place = int(np.argmax(np.where(passes, -1, errors) if problem else errors))

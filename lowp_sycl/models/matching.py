@@ -44,7 +44,7 @@ def _first_matrix(survey: Survey, tensor: FileTensor) -> npt.NDArray[Any]:
     """As (outputs, inputs)."""
     if isinstance(tensor, MatrixView):
         return tensor.elements
-    matrix = elements(tensor).reshape(-1, *tensor.shape[-2:])[0]
+    matrix: npt.NDArray[Any] = elements(tensor).reshape(-1, *tensor.shape[-2:])[0]
     return matrix.T if len(tensor.shape) == 3 and survey.place_of(tensor).is_transposed else matrix
 
 
@@ -58,9 +58,9 @@ def in_gguf(tensors: Iterable[FileTensor], survey: Survey, device: DeviceLike) -
     signs, by_key = {}, collections.defaultdict(list)
     for tensor in tensors:
         if tensor.size and values.is_readable(tensor):
-            row = np.asarray(values.read(tensor.chunk(0, (1, tensor.row_size)), device))
-            signs[tensor] = np.signbit(row[0])
-            by_key[int(_keys(row)[0])].append(tensor)
+            first = np.asarray(values.read(tensor.chunk(0, (1, tensor.row_size)), device))
+            signs[tensor] = np.signbit(first[0])
+            by_key[int(_keys(first)[0])].append(tensor)
     wanted, found = np.array(list(by_key), np.uint64), {}
     for source, (name, expert) in in_folder(survey).items():
         if expert or source.type not in WIDE_FLOATS or not source.size:

@@ -17,8 +17,10 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.rules.modules import tied_places
 
 #: The keys of a config that describe its files, or that could name code on the hub to run.
-_UNUSED_KEYS = ("quantization_config", "compression_config", "auto_map")
-_UNUSED_KEYS += tuple(f"{u}{k}_implementation" for u in ("", "_") for k in ("attn", "experts"))
+_UNUSED_KEYS = (
+    *("quantization_config", "compression_config", "auto_map"),
+    *(f"{prefix}{kind}_implementation" for prefix in ("", "_") for kind in ("attn", "experts")),
+)
 
 
 @contextlib.contextmanager

@@ -78,9 +78,9 @@ class _Recipe(ModuleRecipe[TensorInfo]):
     def notes(self, steps: list[Step[TensorInfo]]) -> Notes:
         notes: Notes = collections.defaultdict(list)
         every_name = [name for names in self.aliases.values() for name in names]
-        for override in self.overrides:
-            if not any(map(override.pattern.search, every_name)):
-                argument, _, pattern = override.option.partition(": ")
+        for given in self.overrides:
+            if not any(map(given.pattern.search, every_name)):
+                argument, _, pattern = given.option.partition(": ")
                 notes[f"no weight has a name that matches {argument}"].append(pattern)
         for step in steps:
             names = list(self.aliases[step.tensor])

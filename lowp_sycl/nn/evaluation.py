@@ -84,7 +84,8 @@ def evaluate(
     if not theirs.model.can_generate() or getattr(own, "is_encoder_decoder", False):
         raise LowpValueError(f"{original} is no language model that predicts each next token")
     chunks = chunks_of(text, home, own)[:most_chunks]
-    ours, samples = open_streamed(model, queue, config), []
+    ours = open_streamed(model, queue, config)
+    samples: list[torch.Tensor] = []
     length = chunks.shape[1]
     for batch in chunks.split(
         max(min(_BATCH_LOGITS // own.get_text_config().vocab_size, 2048) // length, 1)

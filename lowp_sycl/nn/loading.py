@@ -24,9 +24,9 @@ from lowp_sycl.quant.quantized import Quantized
 
 def _wanted_shape(place: Place, source: Any) -> tuple[int, ...]:
     """A Quantized is (..., outputs, inputs), however the module holds its floats."""
-    *rest, rows, columns = (1, 1, *place.held.shape)
-    is_turned = place.is_transposed and place.held.ndim > 1 and isinstance(source, Quantized)
-    return (*rest, columns, rows)[2:] if is_turned else tuple(place.held.shape)
+    shape = tuple(place.held.shape)
+    is_turned = place.is_transposed and len(shape) > 1 and isinstance(source, Quantized)
+    return (*shape[:-2], shape[-1], shape[-2]) if is_turned else shape
 
 
 def check_shape(place: Place, source: Any) -> None:

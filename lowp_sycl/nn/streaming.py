@@ -132,7 +132,7 @@ def _gguf_sources(path: Path, model: Any, config: Mapping[str, Any]) -> dict[str
     if {family, config.get("model_type")}.isdisjoint(reader.GGUF_SUPPORTED_ARCHITECTURES):
         raise LowpValueError(f"{path}: transformers cannot run a GGUF of the architecture {family}")
     processor = reader.TENSOR_PROCESSORS.get(family, reader.TensorProcessor)(config=config)
-    mapping = {}
+    mapping: dict[str, str] = {}
     for name, module in *model.named_children(), ("", model):
         # transformers would build its table of names again for each module further down.
         alone = SimpleNamespace(

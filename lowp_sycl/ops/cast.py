@@ -65,9 +65,9 @@ def _convert(
 ) -> None:
     """Any cast, by the general kernel, which uses no hardware half."""
     stem = f"convert_{x.dtype.bits_tag}_{out.dtype.bits_tag}"
-    words = x.dtype.word, out.dtype.word, options.word
+    words = {"source": x.dtype.word, "target": out.dtype.word, "options": options.word}
     lanes = gpu_lanes(max(2, x.dtype.itemsize, out.dtype.itemsize))
-    run_rows(plan, stem, out, [x], FIRST_INDEX, *words, seed, gpu_elements=GPU_STEPS * lanes)
+    run_rows(plan, stem, out, {"x": x}, GPU_STEPS * lanes, first=FIRST_INDEX, seed=seed, **words)
 
 
 def cast(
@@ -79,7 +79,8 @@ def cast(
         return
     stem = f"cast_{plan.context.element(source)}_{plan.context.element(target)}"
     if source.computes and target.computes and options.rounding == "nearest_even":
-        run_rows(plan, stem, out, [x], source.word, target.word, options.saturate)
+        words = {"source": source.word, "target": target.word}
+        run_rows(plan, stem, out, {"x": x}, saturate=options.saturate, **words)
     else:
         _convert(plan, out, x, options, seed)
 

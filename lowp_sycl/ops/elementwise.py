@@ -6,7 +6,7 @@ from lowp_sycl.dtypes.formats import BOOL, DType
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand
-from lowp_sycl.ops.plan import Number, Plan, run
+from lowp_sycl.ops.plan import Arguments, Number, Plan, run
 from lowp_sycl.ops.rows import SplatMask
 from lowp_sycl.ops.staging import run_rows
 from lowp_sycl.ops.table import Op
@@ -22,7 +22,7 @@ def table_length(dtype: DType) -> int:
 
 def _plan_table(plan: Plan, op: Op, dtype: DType) -> None:
     table = plan.output("table", (table_length(dtype),), dtype)
-    plan.launch(f"table_{op.name}", table.size, table, dtype.word)
+    plan.launch(f"table_{op.name}", table.size, table=table, word=dtype.word)
 
 
 def _table(context: Context, op: Op, dtype: DType) -> Operand:
@@ -44,13 +44,14 @@ def plan_unary(plan: Plan, op: Op) -> None:
     element = plan.context.element(x.dtype)
     stem = f"{op.name}_{element}"
     if op.family == "parametric":
-        run_rows(plan, stem, out, [x], x.dtype.word, *map(Number, range(4)))
+        parameters: Arguments = {f"p{k}": Number(k) for k in range(4)}
+        run_rows(plan, stem, out, {"x": x}, word=x.dtype.word, **parameters)
     elif op.family == "direct" or element == "f32":
-        run_rows(plan, stem, out, [x], x.dtype.word)
+        run_rows(plan, stem, out, {"x": x}, word=x.dtype.word)
     else:
         if plan.is_cpu or element not in ("f16", "bf16"):
             stem = f"lookup_{x.dtype.bits_tag}_{x.dtype.bits_tag}"
-        run_rows(plan, stem, out, [x], _table(plan.context, op, x.dtype))
+        run_rows(plan, stem, out, {"x": x}, table=_table(plan.context, op, x.dtype))
 
 
 def plan_predicate(plan: Plan, predicate: str) -> None:
@@ -58,7 +59,8 @@ def plan_predicate(plan: Plan, predicate: str) -> None:
     rules.require_computing(x.dtype, "x")
     out = plan.output("out", x.shape, BOOL, in_place=["x"])
     plan.context.element(x.dtype)
-    run_rows(plan, f"classify_{x.dtype.bits_tag}", out, [x], *rules.classifier(predicate, x.dtype))
+    members = rules.classifier(predicate, x.dtype)
+    run_rows(plan, f"classify_{x.dtype.bits_tag}", out, {"x": x}, **members)
 
 
 def _widened(plan: Plan, x: Operand, dtype: DType) -> Operand:
@@ -67,6 +69,11 @@ def _widened(plan: Plan, x: Operand, dtype: DType) -> Operand:
     wide = plan.temporary(x.shape, dtype)
     cast(plan, wide, x)
     return wide
+
+
+def _inputs_word(scalars: int, sign: int, byte_format: int) -> SplatMask:
+    """A binary kernel's `inputs`. These share one argument, since each adds to a launch's time."""
+    return SplatMask(scalars << 2 | (sign + 1) << 4 | byte_format << 6)
 
 
 def binary(plan: Plan, op: Op, out: Operand, a: Operand | None, b: Operand | None) -> None:
@@ -82,7 +89,7 @@ def binary(plan: Plan, op: Op, out: Operand, a: Operand | None, b: Operand | Non
             x = _widened(plan, x, dtype) if op.family == "gated" else x
             inputs.append(x.broadcast_to(shape))
     first, second = (plan.context.element(x.dtype) for x in inputs)
-    parameters = [Number(1 + k) for k in range(op.parameter_count)]
+    parameters: Arguments = {f"p{k}": Number(1 + k) for k in range(op.parameter_count)}
     if op.family == "gated":
         stem = f"{op.name}_{first}"
     elif op.name in _SIGNS:
@@ -91,8 +98,9 @@ def binary(plan: Plan, op: Op, out: Operand, a: Operand | None, b: Operand | Non
         stem = f"{op.name}_{first}_{second}"
     word = min((x.dtype for x in inputs), key=lambda dtype: dtype.itemsize).word
     scalar = Number(0) if scalar_mask else 0.0
-    bits = SplatMask(scalar_mask << 2 | (_SIGNS.get(op.name, 0) + 1) << 4 | word << 6)
-    run_rows(plan, stem, out, inputs, bits, scalar, *parameters)
+    bits = _inputs_word(scalars=scalar_mask, sign=_SIGNS.get(op.name, 0), byte_format=word)
+    named = dict(zip("ab", inputs, strict=True))
+    run_rows(plan, stem, out, named, inputs=bits, scalar=scalar, **parameters)
 
 
 def _plan_two(plan: Plan, op: Op, a: Operand | None, b: Operand | None) -> None:

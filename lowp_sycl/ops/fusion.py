@@ -35,8 +35,9 @@ def _inputs(program: Program, arguments: Sequence[Operand]) -> list[Operand]:
 def _interpret(plan: Plan, out: Operand, inputs: list[Operand], instructions: Operand) -> None:
     unused = [out.view(out.shape, (0,) * len(out.shape))] * (INPUTS - len(inputs))
     stem = "fused_f16" if plan.context.half_path == "native" else "fused_soft16"
-    arguments = SplatMask(), FIRST_INDEX, instructions
-    run_rows(plan, stem, out, inputs + unused, *arguments, gpu_elements=GPU_WIDE_LANES)
+    named = dict(zip("abcd", inputs + unused, strict=True))
+    arguments = {"splats": SplatMask(), "first_index": FIRST_INDEX, "program": instructions}
+    run_rows(plan, stem, out, named, GPU_WIDE_LANES, **arguments)
 
 
 def _plan_table(plan: Plan) -> None:
@@ -71,8 +72,7 @@ def plan_fused(plan: Plan, program: Program, names: tuple[str, ...]) -> None:
     out = plan.output("out", inputs[0].shape, program.result, in_place=names)
     loaded = _loaded(plan.context, program)
     if _is_tabled(program):
-        run_rows(
-            plan, f"lookup_{inputs[0].dtype.bits_tag}_{out.dtype.bits_tag}", out, inputs, loaded
-        )
+        stem = f"lookup_{inputs[0].dtype.bits_tag}_{out.dtype.bits_tag}"
+        run_rows(plan, stem, out, {"x": inputs[0]}, table=loaded)
     else:
         _interpret(plan, out, inputs, loaded)

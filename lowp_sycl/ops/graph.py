@@ -123,9 +123,8 @@ class Graph:
     def classify(self, predicate: str, x: Value) -> Value:
         real = _real(x, "x")
         self._step(x.dtype)
-        return _from_codes(
-            Node(OPCODES["classify"], (real,), rules.classifier(predicate, FLOAT32)), BOOL
-        )
+        members = tuple(map(int, rules.classifier(predicate, FLOAT32).values()))
+        return _from_codes(Node(OPCODES["classify"], (real,), members), BOOL)
 
     def cast(self, x: Value, target: DType, options: CastOptions) -> Value:
         _require_narrow(target, "dtype")

@@ -25,6 +25,9 @@ from lowp_sycl.runtime import loans, submission
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.modules import Kernel
 
+#: Some of a kernel's arguments, by the names of its parameters.
+Arguments = dict[str, Any]
+
 MAX_PLANS = 2048
 #: The operand with the words in which a run's kernels report, and what each holds until one does.
 REPORTS, NOTHING_FOUND = "reports", (1 << 32) - 1
@@ -164,12 +167,16 @@ class Plan:
         """The work-group size for a kernel whose items form teams."""
         return min(self.group_for(stem), CONSTANTS["MaxTeamGroup"])
 
-    def launch(self, stem: str, items: int, *arguments: Any, group: int | None = None) -> None:
+    def launch(self, stem: str, items: int, /, group: int | None = None, **arguments: Any) -> None:
         """Add the kernel `stem`_cpu or `stem`_gpu. `items` is rounded up to whole work-groups, so
-        the kernel checks its bounds. The argument for a buffer is an Operand."""
+        the kernel checks its bounds. `arguments` have the names of the kernel's parameters, and
+        that for a buffer is an Operand."""
         kernel, group = self.context.kernel(self._kernel_name(stem)), group or self.group_for(stem)
+        if wrong := arguments.keys() ^ kernel.converters.keys():
+            raise TypeError(f"{stem} lacks, or does not take, the arguments {sorted(wrong)}")
         launch = _Launch(kernel, [], [], [], ceil_div(items, group) * group, group)
-        for convert, argument in zip(kernel.converters, arguments, strict=True):
+        for name, convert in kernel.converters.items():
+            argument = arguments[name]
             if convert is None:
                 if isinstance(argument.memory, Slot):
                     place = len(launch.values), argument.memory.name, argument.offset

@@ -12,8 +12,8 @@ from lowp_sycl.dtypes.formats import BOOL
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules, staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes, upload
-from lowp_sycl.ops.plan import Number, Plan
-from lowp_sycl.ops.row_ops import rows_in_and_out, vector_arguments
+from lowp_sycl.ops.plan import Arguments, Number, Plan
+from lowp_sycl.ops.row_ops import grid_arguments, rows_in_and_out, vector_arguments
 from lowp_sycl.ops.rows import extent, item_count
 
 #: On a GPU, a token's heads are divided among more items only to give each compute unit this many.
@@ -117,21 +117,22 @@ def _fits(x: Operand) -> bool:
     return x.has_dense_rows and len(_batches(x).shape) == 1
 
 
-def _grid(x: Operand) -> tuple[Any, ...]:
-    return x, x.strides[-2], x.strides[-3], *_batches(x).strides
+def _grid(name: str, x: Operand) -> Arguments:
+    return grid_arguments(name, x, (x.strides[-2], x.strides[-3], *_batches(x).strides))
 
 
-def _launch(plan: Plan, x: Operand, pairs: int, *arguments: Any) -> None:
+def _launch(plan: Plan, out: Operand, x: Operand, pairs: int, **arguments: Any) -> None:
     stem, (tokens, heads, columns) = f"rope_{plan.context.element(x.dtype)}", x.shape[-3:]
     rows = x.size // columns
-    arguments = extent(rows, columns), extent(tokens, heads), *arguments
+    arguments |= {"extent": extent(rows, columns), "sizes": extent(tokens, heads), "pairs": pairs}
+    arguments |= _grid("out", out) | _grid("x", x)
     if plan.is_cpu:
-        plan.launch(stem, min(item_count(plan, rows, columns), rows), *arguments)
+        plan.launch(stem, min(item_count(plan, rows, columns), rows), **arguments)
         return
     items = rows // heads * ceil_div(pairs, CONSTANTS["GpuWideLanes"])
     wanted = _ITEMS_PER_COMPUTE_UNIT * plan.context.caps.compute_units
     heads_per_item = ceil_div(heads, ceil_div(wanted, items))
-    plan.launch(stem, items * ceil_div(heads, heads_per_item), *arguments, heads_per_item)
+    plan.launch(stem, items * ceil_div(heads, heads_per_item), heads=heads_per_item, **arguments)
 
 
 def plan_rope(plan: Plan, angles: Angles, dims: int | None, neox: bool, count: int | None) -> None:
@@ -144,7 +145,8 @@ def plan_rope(plan: Plan, angles: Angles, dims: int | None, neox: bool, count: i
     factors = vector_arguments(plan, "freq_factors", pairs, "one for each pair that is turned")
     if not x.size:
         return
-    table = _frequencies(plan, angles, pairs)
+    turning: Arguments = {"table": _frequencies(plan, angles, pairs), "magnitude": angles.magnitude}
+    turning |= {"neox": neox, **factors}
     tokens, heads, columns = x.shape[-3:]
     if positions:
         positions = positions.broadcast_to(x.shape[:-2])
@@ -153,21 +155,16 @@ def plan_rope(plan: Plan, angles: Angles, dims: int | None, neox: bool, count: i
         (starts,) = merge_axes([positions.view(x.shape[:-3], positions.strides[:-1])])
     for first, (target, source) in staging.in_parts(plan, [out], [x], _fits, whole=columns):
         sequence, token = divmod(first // (heads * columns), tokens)
-        where: tuple[Any, ...] = source, 0, Number(1), 0, Number(0), token
+        where: Arguments = {"positions": source, "positions_word": 0, "sequence_stride": 0}
+        where |= {"positions_stride": Number(1), "first_position": Number(0), "first_token": token}
         if positions:
-            strides = positions.strides[-1], starts.strides[0]
-            start = positions.at(token * strides[0] + sequence * strides[1])
-            where = start, positions.dtype.word, *strides, 0, 0
-        _launch(
-            plan,
-            source,
-            pairs,
-            *_grid(target),
-            *_grid(source),
-            *where,
-            table,
-            pairs,
-            *factors,
-            angles.magnitude,
-            neox,
-        )
+            stride, sequence_stride = positions.strides[-1], starts.strides[0]
+            where = {
+                "positions": positions.at(token * stride + sequence * sequence_stride),
+                "positions_word": positions.dtype.word,
+                "positions_stride": stride,
+                "sequence_stride": sequence_stride,
+                "first_position": 0,
+                "first_token": 0,
+            }
+        _launch(plan, target, source, pairs, **where, **turning)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from lowp_sycl.dtypes.formats import BOOL, FLOAT32, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
-from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent, gpu_lanes, item_count
 
 NAMES = ("rms_norm", "layer_norm", "softmax", "rope")
@@ -57,19 +56,19 @@ def rows_in_and_out(plan: Plan) -> tuple[Operand, Operand]:
     return x, plan.output("out", x.shape, x.dtype, in_place=["x"])
 
 
-def vector_arguments(plan: Plan, name: str, length: int, why: str) -> tuple[Operand, int]:
+def vector_arguments(plan: Plan, name: str, length: int, why: str) -> Arguments:
     """The buffer and the word of an optional input of shape (length,)."""
     vector = plan.optional(name)
     if vector is None:
         # The kernel needs a buffer, though it does not read it.
-        return plan.input("x"), 0
+        return {name: plan.input("x"), f"{name}_word": 0}
     element_of(plan, vector, name)
     if vector.shape != (length,):
         raise LowpValueError(
             f"{name} has shape {vector.shape}, but x has {plan.input('x').shape}; it must be "
             f"({length},), {why}"
         )
-    return staging.densified(plan, vector), vector.dtype.word
+    return {name: staging.densified(plan, vector), f"{name}_word": vector.dtype.word}
 
 
 def _outer_axes(operands: Sequence[Operand]) -> list[Operand]:
@@ -77,10 +76,15 @@ def _outer_axes(operands: Sequence[Operand]) -> list[Operand]:
     return merge_axes([x.view(x.shape[:-1], x.strides[:-1]) for x in operands])
 
 
-def _grids(
-    plan: Plan, out: Operand, inputs: list[Operand]
-) -> Iterator[tuple[int, int, list[tuple[Any, ...]]]]:
-    """For each launch: its rows, lowp::Grid's `sizes`, and each operand's buffer and strides."""
+def grid_arguments(name: str, x: Operand, strides: Sequence[int]) -> Arguments:
+    """An operand's buffer and its strides on lowp::Grid's axes, the fastest first."""
+    padded = (*strides, *(0,) * (_GRID_AXES - len(strides)))
+    return {name: x} | {f"{name}_{axis}": stride for axis, stride in enumerate(padded)}
+
+
+def _grids(plan: Plan, out: Operand, **named: Operand) -> Iterator[tuple[int, Arguments]]:
+    """For each launch: its rows, and the arguments for lowp::Grid's `sizes` and the operands."""
+    inputs = list(named.values())
     usable = [x for x in (out, *inputs) if x.has_dense_rows]
     axes_fit = not usable or len(_outer_axes(usable)[0].shape) <= _GRID_AXES
 
@@ -90,37 +94,36 @@ def _grids(
     for _, parts in staging.in_parts(plan, [out], inputs, fits, whole=out.shape[-1]):
         merged = _outer_axes(parts)
         inner, middle, *_ = *reversed(merged[0].shape), 1
-        unused = (0,) * (_GRID_AXES - len(merged[0].shape))
-        buffers = [(x, *reversed(x.strides), *unused) for x in merged]
-        yield merged[0].size, extent(middle, inner), buffers
+        arguments: Arguments = {"sizes": extent(middle, inner)}
+        for name, x in zip(("out", *named), merged, strict=True):
+            arguments |= grid_arguments(name, x, x.strides[::-1])
+        yield merged[0].size, arguments
 
 
-def _launch(plan: Plan, op: str, rows: int, x: Operand, *arguments: Any) -> None:
+def _launch(plan: Plan, op: str, rows: int, x: Operand, arguments: Arguments) -> None:
     columns, stem = x.shape[-1], f"{op}_{plan.context.element(x.dtype)}"
-    arguments = extent(rows, columns), *arguments
+    arguments = {"extent": extent(rows, columns), "number": Number(0), **arguments}
     if not plan.is_cpu:
         # The team's size fixes the order of sums, so it must not depend on the number of rows.
         spans = ceil_div(columns, gpu_lanes(x.dtype.itemsize))
         group = plan.team_group(stem)
         wanted = min(spans, max(ceil_div(spans, SPANS_PER_ITEM), _SMALL_TEAM), group)
         team_bits = math.ceil(math.log2(wanted))
-        plan.launch(stem, rows << team_bits, *arguments, team_bits, group=group)
+        plan.launch(stem, rows << team_bits, group=group, team_bits=team_bits, **arguments)
     elif columns < CPU_LANES:
-        plan.launch(f"{op}_short", item_count(plan, rows, columns), *arguments, x.dtype.word)
+        plan.launch(f"{op}_short", item_count(plan, rows, columns), word=x.dtype.word, **arguments)
     else:
-        plan.launch(stem, min(item_count(plan, rows, columns), rows), *arguments)
+        plan.launch(stem, min(item_count(plan, rows, columns), rows), **arguments)
 
 
 def plan_norm(plan: Plan, op: str) -> None:
     """rms_norm or layer_norm. The call's number is eps."""
     x, out = rows_in_and_out(plan)
-    vectors = [
-        argument
-        for name in (("weight", "bias") if op == "layer_norm" else ("weight",))
-        for argument in vector_arguments(plan, name, x.shape[-1], "as long as a row")
-    ]
-    for rows, sizes, (target, source) in _grids(plan, out, [x]):
-        _launch(plan, op, rows, x, sizes, *target, *source, Number(0), *vectors)
+    vectors: Arguments = {}
+    for name in ("weight", "bias") if op == "layer_norm" else ("weight",):
+        vectors |= vector_arguments(plan, name, x.shape[-1], "as long as a row")
+    for rows, arguments in _grids(plan, out, x=x):
+        _launch(plan, op, rows, x, arguments | vectors)
 
 
 def _broadcast_mask(plan: Plan, mask: Operand, x: Operand) -> Operand:
@@ -138,7 +141,7 @@ def _broadcast_mask(plan: Plan, mask: Operand, x: Operand) -> Operand:
     return mask.broadcast_to(x.shape)
 
 
-def _launch_split_softmax(plan: Plan, rows: int, x: Operand, *arguments: Any) -> None:
+def _launch_split_softmax(plan: Plan, rows: int, x: Operand, arguments: Arguments) -> None:
     """The cuts fix the order of sums, so they must not depend on the number of rows."""
     columns, element = x.shape[-1], plan.context.element(x.dtype)
     stems = [f"softmax_{step}_{element}" for step in ("sum", "write")]
@@ -148,20 +151,22 @@ def _launch_split_softmax(plan: Plan, rows: int, x: Operand, *arguments: Any) ->
     part_columns = turn * max(SPANS_PER_ITEM, ceil_div(columns, turn * group))
     parts = ceil_div(columns, part_columns)
     sums = plan.temporary((rows, parts, 2), FLOAT32, "sums of parts")
-    arguments = extent(rows, columns), *arguments, sums, parts, part_columns
+    arguments = {"extent": extent(rows, columns), "number": Number(0), **arguments}
+    arguments |= {"sums": sums, "parts": parts, "part_columns": part_columns}
     for stem in stems:
-        plan.launch(stem, rows * parts * group, *arguments, group=group)
+        plan.launch(stem, rows * parts * group, group=group, **arguments)
 
 
 def plan_softmax(plan: Plan) -> None:
     """The call's number is the scale."""
     x, out = rows_in_and_out(plan)
     mask = plan.optional("mask")
-    inputs = [x, _broadcast_mask(plan, mask, x)] if mask else [x]
-    for rows, sizes, (target, source, *masks) in _grids(plan, out, inputs):
-        added = (*masks[0], mask.dtype.word) if mask else (source[0], *(0,) * _GRID_AXES, 0)
-        arguments = sizes, *target, *source, Number(0), *added
+    masks = {"mask": _broadcast_mask(plan, mask, x)} if mask else {}
+    for rows, arguments in _grids(plan, out, x=x, **masks):
+        arguments["mask_word"] = mask.dtype.word if mask else 0
+        if not mask:
+            arguments |= grid_arguments("mask", arguments["x"], ())
         if plan.is_cpu or x.shape[-1] <= LONGEST_UNSPLIT:
-            _launch(plan, "softmax", rows, x, *arguments)
+            _launch(plan, "softmax", rows, x, arguments)
         else:
-            _launch_split_softmax(plan, rows, x, *arguments)
+            _launch_split_softmax(plan, rows, x, arguments)

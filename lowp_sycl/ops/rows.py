@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 
 CPU_LANES, GPU_LANES = CONSTANTS["CpuLanes"], CONSTANTS["GpuLanes"]
 GPU_WIDE_LANES, GPU_STEPS = CONSTANTS["GpuWideLanes"], CONSTANTS["GpuSteps"]
@@ -28,8 +29,8 @@ class SplatMask(NamedTuple):
     other_bits: int = 0
 
 
-def allows_splats(arguments: tuple[Any, ...]) -> bool:
-    return any(isinstance(argument, SplatMask) for argument in arguments)
+def allows_splats(arguments: Arguments) -> bool:
+    return any(isinstance(argument, SplatMask) for argument in arguments.values())
 
 
 def extent(rows: int, columns: int) -> int:
@@ -50,14 +51,14 @@ def item_count(plan: Plan, rows: int, columns: int, gpu_elements: int = GPU_LANE
     return rows * ceil_div(columns, gpu_elements)
 
 
-class Matrices(NamedTuple):
+class Strides(NamedTuple):
     rows: int
     columns: int
     row_strides: list[int]
     splat_mask: int
 
 
-def as_matrices(operands: list[Operand], splats: bool = False) -> Matrices | None:
+def as_matrices(operands: list[Operand], splats: bool = False) -> Strides | None:
     """The output and inputs as a kernel sees them, or None if their strides do not allow that."""
     merged = merge_axes(operands)
     *outer, columns = merged[0].shape
@@ -71,33 +72,35 @@ def as_matrices(operands: list[Operand], splats: bool = False) -> Matrices | Non
             mask |= 1 << (k - 1)
         elif x.strides[-1] != 1:
             return None
-    return Matrices(outer[0] if outer else 1, columns, [x.strides[0] for x in merged], mask)
+    return Strides(outer[0] if outer else 1, columns, [x.strides[0] for x in merged], mask)
 
 
 def launch_rows(
     plan: Plan,
     stem: str,
     first: int,
-    operands: list[Operand],
-    arguments: tuple[Any, ...] = (),
+    operands: Mapping[str, Operand],
+    arguments: Arguments,
     gpu_elements: int | None = None,
 ) -> None:
-    """Launch `stem` as (extent, operands..., arguments...), on operands that `as_matrices` takes.
+    """Launch `stem` on operands that `as_matrices` takes, with their extent and strides.
 
     `gpu_elements` are an item's, for a kernel where they do not follow from the operands' types.
     """
-    matrices = as_matrices(operands, allows_splats(arguments))
+    matrices = as_matrices(list(operands.values()), allows_splats(arguments))
     assert matrices is not None
     rows, columns, strides, mask = matrices
-    gpu_elements = gpu_elements or GPU_STEPS * gpu_lanes(max(x.dtype.itemsize for x in operands))
-    filled: list[Any] = [first if a is FIRST_INDEX else a for a in arguments]
-    plan.launch(
-        stem,
-        item_count(plan, rows, columns, gpu_elements),
-        extent(rows, columns),
-        *[value for pair in zip(operands, strides, strict=True) for value in pair],
-        *[mask | a.other_bits if isinstance(a, SplatMask) else a for a in filled],
-    )
+    widest_bytes = max(x.dtype.itemsize for x in operands.values())
+    filled: Arguments = {
+        f"{name}_stride": stride for name, stride in zip(operands, strides, strict=True)
+    }
+    for name, argument in arguments.items():
+        if argument is FIRST_INDEX:
+            filled[name] = first
+        elif isinstance(argument, SplatMask):
+            filled[name] = mask | argument.other_bits
+    items = item_count(plan, rows, columns, gpu_elements or GPU_STEPS * gpu_lanes(widest_bytes))
+    plan.launch(stem, items, **{**arguments, **filled, **operands}, extent=extent(rows, columns))
 
 
 def task_items(plan: Plan, tasks: int, elements: int) -> int:

@@ -158,7 +158,7 @@ def functor_parameters(op: Op, dtype: DType, given: tuple[float | None, ...]) ->
     return values + [0.0] * (4 - len(values))
 
 
-def classifier(predicate: str, dtype: DType) -> tuple[int, int, int, int]:
+def classifier(predicate: str, dtype: DType) -> dict[str, Any]:
     """The members of lowp::op::classify. The codes past the largest are infinity, then NaN."""
     if dtype.kind == "fnuz":
         mask, first, infinities, nans = 0xFF, 0x80, 0, 1
@@ -168,10 +168,9 @@ def classifier(predicate: str, dtype: DType) -> tuple[int, int, int, int]:
         infinities = int(dtype.kind == "ieee")
         nans = mask + 1 - first - infinities
     if predicate == "isnan":
-        return mask, first + infinities, nans, 0
-    if predicate == "isinf":
-        return mask, first, infinities, 0
-    return mask, first, infinities + nans, 1
+        first += infinities
+    count = {"isnan": nans, "isinf": infinities, "isfinite": infinities + nans}[predicate]
+    return {"mask": mask, "first": first, "count": count, "inverted": predicate == "isfinite"}
 
 
 def finite_float32(x: Any, name: str) -> float:

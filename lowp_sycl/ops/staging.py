@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes, split
-from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.ops.rows import (
     FIRST_INDEX,
     MIN_COLUMNS,
@@ -51,7 +51,13 @@ def _transpose(plan: Plan, out: Operand, x: Operand, axes: list[_Axis]) -> bool:
         plan.launch(
             stem,
             stack[0] * ceil_div(down[0], height) * ceil_div(across[0], width) * group,
-            *(extent(down[0], across[0]), target, down[1], source, across[2], *stack[1:]),
+            extent=extent(down[0], across[0]),
+            out=target,
+            out_stride=down[1],
+            out_step=stack[1],
+            x=source,
+            x_stride=across[2],
+            x_step=stack[2],
             group=group,
         )
     return True
@@ -74,11 +80,19 @@ def _gather(plan: Plan, out: Operand, x: Operand, axes: list[_Axis]) -> None:
     launched, looped = outer[: _AXES - 1], outer[_AXES - 1 :]
     rows = math.prod(size for size, _, _ in launched)
     axes = [inner, *launched] + [_UNIT] * (_AXES - 1 - len(launched))
+    named_axes: Arguments = {
+        f"{name}{k}": number
+        for k, axis in enumerate(axes)
+        for name, number in zip(("size", "out", "in"), axis, strict=True)
+    }
     for target, source in _corners(out, x, looped):
         plan.launch(
             f"gather_{out.dtype.bits_tag}",
             item_count(plan, rows, inner[0], gpu_elements=1),
-            *(extent(rows, inner[0]), target, source, *itertools.chain.from_iterable(axes)),
+            extent=extent(rows, inner[0]),
+            out=target,
+            x=source,
+            **named_axes,
         )
 
 
@@ -86,7 +100,9 @@ def copy(plan: Plan, out: Operand, x: Operand) -> None:
     """Copy the bits of `x` to `out`, which has its shape."""
     for first, parts in split(_in_memory_order([out, x]), LAUNCH_ELEMENTS):
         if as_matrices(parts) is not None:
-            launch_rows(plan, f"copy_{out.dtype.bits_tag}", first, parts)
+            launch_rows(
+                plan, f"copy_{out.dtype.bits_tag}", first, {"out": parts[0], "x": parts[1]}, {}
+            )
             continue
         target, source = merge_axes(parts)
         axes = list(zip(target.shape, target.strides, source.strides, strict=True))[::-1]
@@ -166,12 +182,14 @@ def run_rows(
     plan: Plan,
     stem: str,
     out: Operand,
-    inputs: Sequence[Operand],
-    *arguments: Any,
+    named_inputs: Mapping[str, Operand],
+    /,
     gpu_elements: int | None = None,
+    **arguments: Any,
 ) -> None:
     """`launch_rows` for operands of one shape, with any strides."""
-    if FIRST_INDEX not in arguments:
+    names, inputs = ("out", *named_inputs), list(named_inputs.values())
+    if FIRST_INDEX not in arguments.values():
         out, *inputs = _in_memory_order([out, *inputs])
     splats = allows_splats(arguments)
     all_fit = as_matrices([out, *inputs], splats) is not None
@@ -180,12 +198,14 @@ def run_rows(
         return all_fit or x.is_dense or (splats and not any(x.strides))
 
     for first, parts in in_parts(plan, [out], inputs, fits):
-        launch_rows(plan, stem, first, parts, arguments, gpu_elements)
+        launch_rows(
+            plan, stem, first, dict(zip(names, parts, strict=True)), arguments, gpu_elements
+        )
 
 
 def fill(plan: Plan, out: Operand, code: int | Number) -> None:
     """Set every element of `out` to the bit pattern `code`."""
-    run_rows(plan, f"fill_{out.dtype.bits_tag}", out, [], code)
+    run_rows(plan, f"fill_{out.dtype.bits_tag}", out, {}, code=code)
 
 
 def plan_copy(plan: Plan) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import FLOAT32, UINT8, VALUE_TYPES
@@ -11,7 +11,7 @@ from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, each_batch
-from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.ops.rows import GPU_LANES
 from lowp_sycl.products import indices, launch, steps
 from lowp_sycl.products.planners import broadcast, check_values
@@ -42,19 +42,24 @@ class _Cache(NamedTuple):
     #: Of its shape. For a quantized one, its strides and its offset count rows.
     places: Operand
     #: The Reader's arguments, if it is quantized.
-    stored: tuple[Any, ...] = ()
+    stored: Arguments | None = None
 
-    def arguments(self, places: Operand) -> tuple[Any, ...]:
+    def arguments(self, name: str, places: Operand) -> Arguments:
         """LOWP_CACHE_ARGUMENTS for one launch's `places`, which starts at the first row."""
         batch_step, head_step, stride = places.strides[:3]
-        head = self.kind, batch_step, head_step
+        own: Arguments = {"kind": self.kind, "batch": batch_step, "head": head_step}
+        own |= dict.fromkeys(("stride", "extent", "grouping", "height", "element", "options"), 0)
         if not self.stored:
-            return *head, stride, 0, 0, 0, places, places, places, places.dtype.word, 0
-        if self.family == "scaled":
-            return *head, 0, *self.stored
-        data, row_bytes, _ = self.stored
-        data = data.at(places.offset * row_bytes)
-        return *head, row_bytes, 0, 0, 0, data, data, data, 0, 0
+            own |= {"stride": stride, "data": places, "element": places.dtype.word}
+        elif self.family == "scaled":
+            own |= self.stored
+        else:
+            row_bytes = self.stored["row_bytes"]
+            own |= {"stride": row_bytes, "data": self.stored["data"].at(places.offset * row_bytes)}
+        # The data stands in for the buffers that the kernel does not read.
+        data = own.pop("data")
+        own = {"scales": data, "extra": data, **own}
+        return {name: data} | {f"{name}_{field}": value for field, value in own.items()}
 
 
 def _cache(
@@ -135,8 +140,11 @@ def _lengths(plan: Plan, batch: Shape) -> Operand | None:
     return lengths.view((*batch, 1, 1, 1), (*lengths.strides, 0, 0, 0))
 
 
-def _heads(x: Operand) -> tuple[Any, ...]:
-    return x, *x.strides[:3], x.dtype.word
+def _heads(name: str, x: Operand | None, stand_in: Operand | None = None) -> Arguments:
+    """An array of heads. The kernel needs a buffer even for one that is absent."""
+    numbers = (*x.strides[:3], x.dtype.word) if x else (0, 0, 0, 0)
+    fields = (f"{name}_{field}" for field in ("batch", "head", "query", "type"))
+    return {name: x or stand_in, **dict(zip(fields, numbers, strict=True))}
 
 
 class _Cut(NamedTuple):
@@ -199,19 +207,33 @@ def plan_attention(
         partials = out
         if cut.sections > 1:
             partials = plan.temporary((rows, cut.sections, size + 2), FLOAT32, "partials")
-        where = *_heads(out), partials, heads, queries, cut.sections, size
+        where = _heads("out", out) | {"heads": heads, "queries": queries, "value_size": size}
+        where |= {"partials": partials, "sections": cut.sections}
         plan.launch(
             stem,
             cut.tasks * cut.group,
-            *(*where, *_heads(q), *(_heads(added) if mask else (q, 0, 0, 0, 0))),
-            *(counts, counts.strides[0], counts.dtype.itemsize if lengths else 0, LENGTH, report),
-            *(kv_heads, capacity, key_size, cut.rows, cut.columns, causal, SCALE),
-            *(*k.arguments(keys), *v.arguments(values)),
+            **where,
+            **_heads("q", q),
+            **_heads("mask", added if mask else None, q),
+            **k.arguments("k", keys),
+            **v.arguments("v", values),
+            lengths=counts,
+            lengths_step=counts.strides[0],
+            length_bytes=counts.dtype.itemsize if lengths else 0,
+            length=LENGTH,
+            report=report,
+            kv_heads=kv_heads,
+            capacity=capacity,
+            key_size=key_size,
+            task_rows=cut.rows,
+            task_columns=cut.columns,
+            causal=causal,
+            scale=SCALE,
             group=cut.group,
         )
         if cut.sections > 1:
             items = min(rows, plan.context.caps.compute_units) if plan.is_cpu else out.size
-            plan.launch("attention_combine", items, *where, rows)
+            plan.launch("attention_combine", items, **where, rows=rows)
     if target is not result:
         staging.copy(plan, result, target)
     return findings

@@ -35,7 +35,13 @@ def _sorted(
     plan.launch(
         "route_experts",
         experts.matrices + 1,
-        *(experts.chosen, pairs, experts.matrices, pairs_in_row, batches, rows, slots),
+        experts=experts.chosen,
+        pairs=pairs,
+        expert_count=experts.matrices,
+        pairs_in_row=pairs_in_row,
+        batches=batches,
+        rows=rows,
+        slots=slots,
     )
     sums = plan.temporary((rows.size, m), FLOAT32, "sorted sums")
     in_slots = Matrices(sums, _gathered(plan, x, rows, "sorted x"), None)

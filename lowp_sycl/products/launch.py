@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent
 from lowp_sycl.products import onemkl, steps
 from lowp_sycl.products.weights import BatchAxes, FloatWeights, Reading, Weights
@@ -130,7 +130,7 @@ def launch(
     x_parts = rows // n * ceil_div(n, _ROWS_OF_X)
     part = _parts(plan, reading.stem, m, k, x_parts)
     shares, sections = ceil_div(m, part.rows), ceil_div(k, part.columns) or 1
-    digits: tuple[Any, ...] = ()
+    digits: Arguments = {}
     if not plan.is_cpu and reading.digit_order:
         x, digits = steps.with_digits(plan, x, reading.digit_order)
     elif not plan.is_cpu and "by_columns" not in reading.stem:
@@ -139,16 +139,17 @@ def launch(
     plan.launch(
         reading.stem,
         x_parts * shares * sections * part.group,
-        *(extent(m, k), extent(rows // n, n)),
-        *(extent(part.rows, part.columns), extent(shares, sections)),
-        *(
-            *steps.values(sums),
-            *steps.values(x),
-            *steps.optional(bias if sections == 1 else None, x),
-        ),
-        *((experts.chosen, extent(experts.matrices, experts.rows)) if experts else (x, 0)),
-        *reading.arguments,
-        *digits,
+        weights_extent=extent(m, k),
+        x_extent=extent(rows // n, n),
+        part_extent=extent(part.rows, part.columns),
+        parts_extent=extent(shares, sections),
+        **steps.values("out", sums),
+        **steps.values("x", x),
+        **steps.optional("bias", bias if sections == 1 else None, x),
+        experts=experts.chosen if experts else x,
+        experts_extent=extent(experts.matrices, experts.rows) if experts else 0,
+        **reading.arguments,
+        **digits,
         group=part.group,
     )
     if sections > 1:

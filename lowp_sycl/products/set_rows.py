@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from lowp_sycl.dtypes.formats import UINT8, UINT32, VALUE_TYPES
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, each_batch
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_SHARE, extent, item_count
 from lowp_sycl.products import indices, launch
 from lowp_sycl.products.planners import broadcast, check_values
@@ -49,14 +47,14 @@ def _with_dense_rows(x: Operand) -> Operand:
     return x.view((*(x.shape[k] for k in order), 1), (*(x.strides[k] for k in order), 1))
 
 
-def _scatter(plan: Plan, w: Operand, x: Operand, where: tuple[Any, ...]) -> None:
+def _scatter(plan: Plan, w: Operand, x: Operand, where: Arguments) -> None:
     """The two have one type, or two of VALUE_TYPES."""
     if not w.has_dense_rows:
         w, x = _with_dense_rows(w), _with_dense_rows(x)
-    stem, types = "set_rows_values", [w.dtype.word, x.dtype.word]
+    stem, types = "set_rows_values", {"w_type": w.dtype.word, "x_type": x.dtype.word}
     if w.dtype is x.dtype:
         x = x if x.has_dense_rows else staging.densified(plan, x)
-        stem, types, w, x = "set_rows_bytes", [], _as_bytes(w), _as_bytes(x)
+        stem, types, w, x = "set_rows_bytes", {}, _as_bytes(w), _as_bytes(x)
     if (matrix_size := x.shape[-2] * x.shape[-1]) > staging.LAUNCH_ELEMENTS:
         raise LowpValueError("values has matrices of over 2**30 bytes; write fewer rows at a time")
     step = staging.LAUNCH_ELEMENTS // matrix_size
@@ -66,22 +64,27 @@ def _scatter(plan: Plan, w: Operand, x: Operand, where: tuple[Any, ...]) -> None
             plan.launch(
                 stem,
                 item_count(plan, *rows.shape),
-                extent(*rows.shape),
-                *(stack.sliced(0, first, first), stack.strides[1], stack.strides[0]),
-                *(rows, rows.strides[0], *where, *types),
+                extent=extent(*rows.shape),
+                w=stack.sliced(0, first, first),
+                w_stride=stack.strides[1],
+                matrix_step=stack.strides[0],
+                x=rows,
+                x_stride=rows.strides[0],
+                **(where | types),
             )
 
 
-def _destinations(plan: Plan, limit: int, findings: Findings) -> tuple[Any, ...]:
+def _destinations(plan: Plan, limit: int, findings: Findings) -> Arguments:
     """The kernel's arguments for its Destinations."""
     rows = indices.for_kernels(plan, "indices")
     owners = plan.temporary((limit,), UINT32) if rows.size > 1 else rows
-    arguments = rows, rows.dtype.itemsize, rows.size, limit, owners
+    arguments: Arguments = {"indices": rows, "index_bytes": rows.dtype.itemsize, "count": rows.size}
+    arguments |= {"limit": limit, "owners": owners}
     if rows.size > 1:
         staging.fill(plan, owners, 0)
         items = ceil_div(rows.size, CPU_SHARE) if plan.is_cpu else rows.size
-        plan.launch("set_rows_owners", items, *arguments)
-    return *arguments, findings.word(plan, range(rows.size))
+        plan.launch("set_rows_owners", items, **arguments)
+    return arguments | {"report": findings.word(plan, range(rows.size))}
 
 
 def _checked_values(plan: Plan, shape: Shape) -> Operand:

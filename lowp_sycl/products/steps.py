@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT32
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
 from lowp_sycl.products.weights import Reading
 
@@ -17,14 +15,16 @@ from lowp_sycl.products.weights import Reading
 PIECE = 32
 
 
-def values(matrix: Operand) -> tuple[Operand, int, int]:
+def values(name: str, matrix: Operand) -> Arguments:
     """The arguments that a lowp::linear::Values is made from."""
-    return matrix, matrix.strides[0], matrix.dtype.word
+    return {name: matrix, f"{name}_stride": matrix.strides[0], f"{name}_type": matrix.dtype.word}
 
 
-def optional(matrix: Operand | None, stand_in: Operand) -> tuple[Operand, int, int]:
+def optional(name: str, matrix: Operand | None, stand_in: Operand) -> Arguments:
     """The same for a matrix that may be absent. The kernel needs a buffer even then."""
-    return values(matrix) if matrix else (stand_in, 0, 0)
+    if matrix:
+        return values(name, matrix)
+    return {name: stand_in, f"{name}_stride": 0, f"{name}_type": 0}
 
 
 def _wide(plan: Plan, x: Operand) -> Operand:
@@ -38,11 +38,11 @@ def as_float32(plan: Plan, x: Operand) -> Operand:
     return wide
 
 
-def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, tuple[Any, ...]]:
+def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, Arguments]:
     """`x` as float32, and the LOWP_DIGITS_ARGUMENTS of a packed product with it. A device whose
     packed products are wrong gets no digits, and so multiplies in float32."""
     if not plan.context.has_packed_products:
-        return as_float32(plan, x), (x, 0, False)
+        return as_float32(plan, x), {"digits": x, "digits_stride": 0, "has_digits": False}
     (rows, k), team, wide = x.shape, CONSTANTS["SmallTeam"], _wide(plan, x)
     pieces = ceil_div(k, PIECE * team) * team
     words = pieces * CONSTANTS["PieceDigitBytes"] // 4
@@ -50,12 +50,17 @@ def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, tuple[Any,
     plan.launch(
         "product_digits",
         rows * pieces,
-        *(extent(rows, k), digits, words, wide, wide.strides[0], *values(x)),
-        ENUMS["DigitOrder"].index(order),
+        extent=extent(rows, k),
+        digits=digits,
+        digits_stride=words,
+        wide=wide,
+        wide_stride=wide.strides[0],
+        **values("x", x),
+        order=ENUMS["DigitOrder"].index(order),
         # There are few items, and small groups spread them over the card.
         group=32,
     )
-    return wide, (digits, words, True)
+    return wide, {"digits": digits, "digits_stride": words, "has_digits": True}
 
 
 def half_tile(plan: Plan, w: Operand) -> tuple[Operand, Operand]:
@@ -65,7 +70,13 @@ def half_tile(plan: Plan, w: Operand) -> tuple[Operand, Operand]:
     factors = plan.temporary(w.shape[:1], FLOAT32, "factors")
     group = plan.team_group("product_half_tile")
     plan.launch(
-        "product_half_tile", w.shape[0] * group, w.shape[1], halves, factors, w, group=group
+        "product_half_tile",
+        w.shape[0] * group,
+        columns=w.shape[1],
+        out=halves,
+        factors=factors,
+        w=w,
+        group=group,
     )
     return halves, factors
 
@@ -78,8 +89,14 @@ def finish(
     plan.launch(
         "product_finish",
         item_count(plan, out.shape[0], out.shape[1], GPU_WIDE_LANES),
-        *(extent(*out.shape), *values(out), sums, sums.strides[0], sums.shape[0] // out.shape[0]),
-        *(factors or sums, factors is not None, *optional(bias, sums)),
+        extent=extent(*out.shape),
+        **values("out", out),
+        sums=sums,
+        sums_stride=sums.strides[0],
+        sections=sums.shape[0] // out.shape[0],
+        factors=factors or sums,
+        has_factors=factors is not None,
+        **optional("bias", bias, sums),
     )
 
 
@@ -92,6 +109,10 @@ def copy_rows(plan: Plan, out: Operand, indices: Operand, m: int, reading: Readi
         plan.launch(
             reading.stem,
             item_count(plan, *part.shape),
-            *(extent(*part.shape), *values(part)),
-            *(indices.at(first), indices.dtype.itemsize, m, *reading.arguments),
+            out_extent=extent(*part.shape),
+            **values("out", part),
+            indices=indices.at(first),
+            index_bytes=indices.dtype.itemsize,
+            weight_rows=m,
+            **reading.arguments,
         )

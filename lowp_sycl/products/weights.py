@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape
-from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.ops.plan import Arguments, Operands, Plan
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.scaled.launch import widens_as_half
 
@@ -22,7 +22,7 @@ class Reading(NamedTuple):
     """A kernel's stem, and its arguments that describe the weights."""
 
     stem: str
-    arguments: tuple[Any, ...]
+    arguments: Arguments
     #: As in a format's Reader.
     digit_order: str | None = None
 
@@ -66,15 +66,20 @@ class FloatWeights(Weights):
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
         w, tag = self._w, plan.context.element(self._w.dtype)
         (_, outer_step), (inner, inner_step) = [(1, 0), (1, 0), *batch][-2:]
-        steps = inner, outer_step, inner_step
+        arguments = self._arguments | {"inner_batches": inner}
+        arguments |= {"outer_step": outer_step, "inner_step": inner_step}
         if not self._lies_by_rows:
-            return Reading(f"linear_by_columns_{tag}", (w, *w.strides, w.dtype.word, *steps))
-        if widens_as_half(plan, w.dtype):
-            tag = "half8"
-        return Reading(f"linear_{tag}", (w, w.strides[0], w.dtype.word, *steps))
+            return Reading(f"linear_by_columns_{tag}", arguments | {"column_stride": w.strides[1]})
+        return Reading(
+            "linear_half8" if widens_as_half(plan, w.dtype) else f"linear_{tag}", arguments
+        )
 
     def for_rows(self, plan: Plan) -> Reading:
-        return Reading("get_rows_floats", (self._w, *self._w.strides, self._w.dtype.word))
+        return Reading("get_rows_floats", self._arguments | {"column_stride": self._w.strides[1]})
+
+    @property
+    def _arguments(self) -> Arguments:
+        return {"w": self._w, "w_stride": self._w.strides[0], "word": self._w.dtype.word}
 
     def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
         rows = self._w.sliced(0, start, stop)

@@ -77,7 +77,12 @@ def find_outside(plan: Plan, findings: Findings, x: Operand, allowed: CodeRange)
         plan.launch(
             f"quant_find_{x.dtype.bits_tag}",
             item_count(plan, 1, part.size),
-            *(extent(1, part.size), word, part, mask, low, high - low),
+            extent=extent(1, part.size),
+            first=word,
+            x=part,
+            mask=mask,
+            lowest=low,
+            range=high - low,
         )
 
 

@@ -6,6 +6,8 @@ is an ordinary tensor of its format. feedback.cpp is the other half.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8
@@ -29,8 +31,18 @@ def _bands(rows: int, columns: int) -> range:
     return range(0, rows, ceil_div(_BAND_WEIGHTS // columns, STRIP) * STRIP)
 
 
-def _round(plan: Plan, x: Operand, places: range, *grid: Operand | int) -> None:
-    """Rounds these places of the dense float32 matrix `x`. `grid` is the kernel's Grid."""
+class _Grid(NamedTuple):
+    """The kernel's Grid: the values that each weight may become, and where its code goes."""
+
+    lowest: Operand
+    highest: Operand
+    levels: Operand
+    level_count: int
+    codes: Operand
+
+
+def _round(plan: Plan, x: Operand, places: range, grid: _Grid) -> None:
+    """Rounds these places of the dense float32 matrix `x`."""
     (rows, columns), factor = x.shape, plan.input("factor")
     size = factor.shape[0]
     errors = plan.temporary((ceil_div(rows, STRIP) * STRIP, size), FLOAT32, "fed errors")
@@ -39,8 +51,18 @@ def _round(plan: Plan, x: Operand, places: range, *grid: Operand | int) -> None:
         plan.launch(
             "feedback_round",
             items,
-            *(rows, first, min(first + _LAUNCH_PLACES, places.stop), factor, size),
-            *(plan.input("columns"), plan.input("units"), columns, x, errors, *grid),
+            rows=rows,
+            first=first,
+            end=min(first + _LAUNCH_PLACES, places.stop),
+            factor=factor,
+            size=size,
+            columns=plan.input("columns"),
+            units=plan.input("units"),
+            count=columns,
+            x=x,
+            errors=errors,
+            **grid._asdict(),
+            code_bytes=grid.codes.dtype.itemsize,
         )
 
 
@@ -72,9 +94,9 @@ def choose_codes(plan: Plan, layout: Layout, x: Operand, arrays: Operands) -> No
         limits = [plan.temporary(band.shape, FLOAT32, name) for name in ("lowest", "highest")]
         for end, limit in zip(ends, limits, strict=True):
             fmt.decode(plan, layout, end, limit, top * columns)
-        grid = *limits, table, count, codes.at(top * columns), codes.dtype.itemsize
+        grid = _Grid(limits[0], limits[1], table, count, codes.at(top * columns))
         places = range(plan.input("factor").shape[0])
-        _round(plan, as_dense_float32(plan, band, "fed values"), places, *grid)
+        _round(plan, as_dense_float32(plan, band, "fed values"), places, grid)
     fmt.set_codes(plan, arrays["data"], codes)
 
 
@@ -100,9 +122,9 @@ def quantize_by_blocks(
         for block in reversed(range(columns // width)):
             places = range(block * width, (block + 1) * width)
             own, weights = (a.sliced(1, places.start, places.stop) for a in (aims, importance))
-            _round(plan, band, places, aims, aims, one_level, 0, unused, 1)
+            _round(plan, band, places, _Grid(aims, aims, one_level, 0, unused))
             fmt.quantize(plan, part, Options(), own, blocks, findings, weights)
             fmt.decode(plan, part, blocks, own)
-            _round(plan, band, places, aims, aims, one_level, 1, unused, 1)
+            _round(plan, band, places, _Grid(aims, aims, one_level, 1, unused))
             target = data.sliced(0, top, bottom).sliced(1, block * nbytes, (block + 1) * nbytes)
             staging.copy(plan, target, blocks["data"])

@@ -13,7 +13,7 @@ from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div
-from lowp_sycl.ops.plan import Operands, Plan
+from lowp_sycl.ops.plan import Arguments, Operands, Plan
 from lowp_sycl.quant.faults import Findings
 from lowp_sycl.quant.grid import BlockSize
 from lowp_sycl.runtime.context import Context
@@ -131,7 +131,7 @@ class Reader(NamedTuple):
     #: The last part of a kernel's stem: in general, and for the fastest product that applies.
     tag: str
     product_tag: str
-    arguments: tuple[Any, ...]
+    arguments: Arguments
     #: If that product is a packed one in the GPU shape (see packed.hpp): the DigitOrder of its x.
     digit_order: str | None = None
 

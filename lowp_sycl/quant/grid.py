@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowp_sycl.ops.operand import Shape, ceil_div
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import extent
 
 #: The elements that share a scale: so many along one axis, or (rows, columns) of the last two.
@@ -35,9 +35,10 @@ class Tile(NamedTuple):
         return self.rows * ceil_div(self.columns, self.block)
 
     @property
-    def arguments(self) -> tuple[int, int, int]:
+    def arguments(self) -> Arguments:
         grouping = self.by_column << 63 | self.period << 32 | self.block
-        return extent(self.rows, self.columns), grouping, self.height
+        size = extent(self.rows, self.columns)
+        return {"extent": size, "grouping": grouping, "height": self.height}
 
     def team(self, plan: Plan, stem: str, elements: int) -> int:
         """The items that share a run, so that each gets about this many of its elements."""

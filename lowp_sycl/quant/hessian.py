@@ -17,7 +17,7 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import converted
 from lowp_sycl.ops.operand import Operand, ceil_div, download, refuse_if_recording, upload
-from lowp_sycl.ops.plan import Number, Operands, Plan, run
+from lowp_sycl.ops.plan import Arguments, Number, Operands, Plan, run
 from lowp_sycl.ops.rows import task_items
 from lowp_sycl.quant import faults
 from lowp_sycl.runtime.context import Context
@@ -50,18 +50,26 @@ def _plan_factor(plan: Plan) -> faults.Findings:
     plan.launch(
         "feedback_prepare",
         task_items(plan, size // width * size // STRIP, STRIP * STRIP),
-        *(factor, size, hessian, plan.input("columns"), plan.input("units"), count, Number(0)),
+        factor=factor,
+        size=size,
+        hessian=hessian,
+        columns=plan.input("columns"),
+        units=plan.input("units"),
+        count=count,
+        damping=Number(0),
     )
     for first in range(0, size, _BAND):
         end = min(first + _BAND, size)
-        band = factor, size, first, end
+        band: Arguments = {"factor": factor, "size": size, "first": first, "end": end}
         if first:
             tasks = (end - first) // ROWS * (size - first) // width
-            plan.launch("feedback_update", task_items(plan, tasks, first * ROWS), *band)
-        plan.launch("feedback_solve", 1, *band, True, OWN_DAMPING / 4, failed)
+            plan.launch("feedback_update", task_items(plan, tasks, first * ROWS), **band)
+        plan.launch(
+            "feedback_solve", 1, **band, is_square=True, least=OWN_DAMPING / 4, failed=failed
+        )
         if end < size:
             items = task_items(plan, (size - end) // width, _BAND * _BAND)
-            plan.launch("feedback_solve", items, *band, False, 0, failed)
+            plan.launch("feedback_solve", items, **band, is_square=False, least=0, failed=failed)
     return findings
 
 

@@ -135,9 +135,17 @@ def _plan_part(
         plan.launch(
             stem,
             items,
-            *(*tile.arguments, team, steps, sums, count),
-            # Without factors, the kernel does not read its last argument.
-            *(own[0], reference.dtype.word, own[1], x.dtype.word, own[-1]),
+            **tile.arguments,
+            team=team,
+            steps=steps,
+            out=sums,
+            row_size=count,
+            reference=own[0],
+            reference_type=reference.dtype.word,
+            x=own[1],
+            x_type=x.dtype.word,
+            # Without factors, the kernel does not read this.
+            factors=own[-1],
         )
         found.append((tile, lanes))
     return found

@@ -18,8 +18,13 @@ def _reorder(plan: Plan, out: Operand, x: Operand, order: Operand, is_inverse: b
         plan.launch(
             "reorder_columns",
             task_items(plan, size, 1),
-            *(size, order.size, out.at(first), x.at(first), order),
-            *(x.dtype.itemsize // 2, is_inverse),
+            size=size,
+            columns=order.size,
+            out=out.at(first),
+            x=x.at(first),
+            order=order,
+            halves=x.dtype.itemsize // 2,
+            is_inverse=is_inverse,
         )
 
 

@@ -44,9 +44,15 @@ class Module:
     name: str
     path: Path
     arguments: str
+    #: Those of the arguments, as the kernel's source has them.
+    names: list[str]
     half: bool
     exact_division: bool
     group: int | None
+
+    @property
+    def converters(self) -> dict[str, Any]:
+        return {n: SCALARS[letter] for n, letter in zip(self.names, self.arguments, strict=True)}
 
 
 @functools.cache
@@ -98,7 +104,7 @@ def context_refusal(queue: dpctl.SyclQueue) -> str | None:
 
 
 class Kernel:
-    """A built module. `converters` has a ctypes type for each argument, or None for a buffer."""
+    """A built module. `converters` has each argument's ctypes type, or None for a buffer."""
 
     def __init__(self, module: Module, queue: dpctl.SyclQueue) -> None:
         caps = probe(queue.sycl_device)
@@ -119,7 +125,7 @@ class Kernel:
                 "try a newer driver, or set DPCTL_VERBOSITY=error to see its error code"
             ) from None
         self.sycl = program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
-        self.converters: list[Any] = [SCALARS[letter] for letter in module.arguments]
+        self.converters = module.converters
         # A missing argument would silently keep its value from the launch before.
         if self.sycl.num_args != len(module.arguments) + module.arguments.count("b"):
             raise DeviceError(f"{module.name} does not match its manifest; reinstall lowp_sycl")

@@ -63,8 +63,8 @@ LOWP_INLINE void cast(Extent extent, Rows<typename To::Bits> out, Rows<const typ
 
 #define CAST_IN_SHAPE(from_tag, From, to_tag, To, shape)                                           \
   LOWP_KERNEL_##shape(cast_##from_tag##_##to_tag)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x), \
-                                                  u32 from, u32 target, u32 saturate) {            \
-    cast<shape>(Extent(extent), LOWP_ROWS(To::Bits, out), LOWP_ROWS(From::Bits, x), From(from),    \
+                                                  u32 source, u32 target, u32 saturate) {          \
+    cast<shape>(Extent(extent), LOWP_ROWS(To::Bits, out), LOWP_ROWS(From::Bits, x), From(source),  \
                 To(target), saturate != 0);                                                        \
   }
 #define CAST(...) LOWP_FOR_SHAPES(CAST_IN_SHAPE, __VA_ARGS__)

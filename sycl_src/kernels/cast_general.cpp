@@ -19,10 +19,10 @@ LOWP_INLINE void convert(Extent extent, Rows<Out> out, Rows<const In> x, u64 fir
 
 #define CONVERT_IN_SHAPE(In, Out, shape)                                                           \
   LOWP_KERNEL_##shape(convert_##In##_##Out)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x),       \
-                                            u64 first, u32 from, u32 target, u32 options,          \
+                                            u64 first, u32 source, u32 target, u32 options,        \
                                             u64 seed) {                                            \
     convert<shape>(Extent(extent), LOWP_ROWS(Out, out), LOWP_ROWS(In, x), first,                   \
-                   Cast(from, target, options, seed));                                             \
+                   Cast(source, target, options, seed));                                           \
   }
 #define CONVERT(In, Out) LOWP_FOR_SHAPES(CONVERT_IN_SHAPE, In, Out)
 #define CONVERT_FROM(In) CONVERT(In, u8) CONVERT(In, u16) CONVERT(In, u32) CONVERT(In, u64)

@@ -139,7 +139,7 @@ private:
 #define ARGUMENTS                                                                                  \
   u64 extent, u64 sizes, LOWP_GRID_OUT(out), LOWP_GRID_IN(x), LOWP_IN(positions),                  \
       u32 positions_word, i64 positions_stride, i64 sequence_stride, i64 first_position,           \
-      u32 first_token, LOWP_IN(table), u32 pairs, LOWP_IN(factors), u32 factors_word,              \
+      u32 first_token, LOWP_IN(table), u32 pairs, LOWP_IN(freq_factors), u32 freq_factors_word,    \
       float magnitude, u32 neox
 #define ROPE(E)                                                                                    \
   Rope<E>{Grid(extent, sizes),                                                                     \
@@ -149,7 +149,7 @@ private:
            first_position + first_token * positions_stride},                                       \
           {LOWP_AT(float, table),                                                                  \
            pairs,                                                                                  \
-           {{LOWP_AT(char, factors), {}, AnyValue(factors_word)}, 1.0F},                           \
+           {{LOWP_AT(char, freq_factors), {}, AnyValue(freq_factors_word)}, 1.0F},                 \
            magnitude},                                                                             \
           neox != 0}
 

@@ -89,8 +89,8 @@ class GgmlBackend(Foreign):
     ) -> Graph:
         family, dtype = OPS[function].family, _type_of(arrays[0])
         symbol = _SYMBOLS.get(function, function) + "_split" * (family == "gated" and not numbers)
-        types = TYPE_IDS if family == "arithmetic" else (FLOAT32, FLOAT16)
-        types = (FLOAT32,) if function in ("scale", "swiglu_oai") else types
+        types = list(TYPE_IDS) if family == "arithmetic" else [FLOAT32, FLOAT16]
+        types = [FLOAT32] if function in ("scale", "swiglu_oai") else types
         is_alike = all(isinstance(x, np.ndarray) and x.dtype == dtype.numpy for x in arrays)
         _require(
             self.ggml.has_symbol(symbol) and dtype in types and is_alike,
@@ -122,7 +122,7 @@ class GgmlBackend(Foreign):
 
     def _rope(self, x: Tensor, positions: Tensor, **options: Any) -> Graph:
         _require(_type_of(x) in (FLOAT32, FLOAT16) and positions.ndim == 1, "such rope")
-        integers = (
+        integers: tuple[Any, ...] = (
             options.get("dims", x.shape[-1]),
             _NEOX * options["neox"],
             options.get("n_ctx_orig", 0),
@@ -160,7 +160,8 @@ class GgmlBackend(Foreign):
         keys, values = self._weights(k), self._weights(v)
         (sequences, _, queries, size), count, mask = q.shape, keys.shape[-2], None
         if causal or more.keys() & {"mask", "length"}:
-            ends = np.broadcast_to(more.get("length", count), sequences)[:, None, None, None]
+            lengths: Any = more.get("length", count)
+            ends = np.broadcast_to(lengths, sequences)[:, None, None, None]
             is_seen = np.arange(count) < ends - causal * np.arange(queries)[::-1, None]
             mask = np.where(is_seen, more.get("mask", 0), -np.inf).astype(np.float16)
         scalars = map(c_float, (more.get("scale", size**-0.5), 0, 0))

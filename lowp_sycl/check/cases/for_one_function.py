@@ -72,14 +72,12 @@ def _elementwise(op: str, dtype: DType, given: Parameters) -> Iterator[Case]:
 
 def _casts(dtype: DType, to: Any, **options: Any) -> Iterator[Case]:
     target = resolve(to, "to")
-    lp.cast(
-        np.zeros(1, np.float32),
-        target,
-        **options,
-        **({"seed": 0} if options.get("rounding") == "stochastic" else {}),
-    )
+    # This call refuses options that make no sense.
+    seed = 0 if options.get("rounding") == "stochastic" else None
+    lp.cast(np.zeros(1, np.float32), target, seed=seed, **options)
     if dtype.itemsize <= 2:
-        yield casts.Cast(dtype, target, {**options, "exhaustive": None}, *samples.exhaustive(dtype))
+        (every_input,) = samples.exhaustive(dtype)
+        yield casts.Cast(dtype, target, {**options, "exhaustive": None}, every_input)
     for ne, v in [((1 << 18,), 0)] * (dtype.itemsize > 2) + _SHAPES:
         source = samples.seeded(shape_of(ne), dtype, (-150, 150))
         if dtype is FLOAT32 and target.computes and target is not FLOAT32:
@@ -121,7 +119,7 @@ def _row_ops(op: str, dtype: DType, given: Parameters) -> Iterator[Case]:
         if x is not None and x is not False
     }
     fixed = next((x.shape for x in arrays.values() if x is not True), ())
-    shapes = [(5, length) for length in _ROW_LENGTHS] + [(2, 3, 4, 100)]
+    shapes: list[tuple[int, ...]] = [*((5, length) for length in _ROW_LENGTHS), (2, 3, 4, 100)]
     if op == "rope":
         size = given.get("dims") or (2 * fixed[0] if fixed else 64)
         shapes = [(1, 1, size), (7, 3, size), (2, 33, 4, size + 16 * ("dims" in given))]
@@ -137,7 +135,7 @@ def _row_ops(op: str, dtype: DType, given: Parameters) -> Iterator[Case]:
             )
             drawn = samples.uniform(own, FLOAT32 if op == "rope" else dtype, (0.5, 2))
             sources[key] = drawn if x is True else lambda _, x=x: x  # type: ignore[misc]
-        variables = {"type": dtype, "ne": shape[::-1], **given, **dict.fromkeys(arrays)}
+        variables = {"type": dtype, "ne": shape[::-1], **given} | dict.fromkeys(arrays)
         yield rows.RowOp(name, variables, sources, **given)
 
 

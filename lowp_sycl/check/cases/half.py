@@ -32,8 +32,8 @@ def _signed(dtype: DType, smallest: float, largest: float) -> Source:
 
 def _plan(plan: Plan, probe: str) -> None:
     out = plan.output("out", (_COUNT,), plan.input("out").dtype)
-    buffers = out, plan.input("a"), plan.input("b")
-    plan.launch("half_probe_gpu", _COUNT, *buffers, _COUNT, _PROBES.index(probe))
+    a, b, which = plan.input("a"), plan.input("b"), _PROBES.index(probe)
+    plan.launch("half_probe_gpu", _COUNT, out=out, a=a, b=b, count=_COUNT, which=which)
 
 
 class RawHalf(Case):

@@ -37,7 +37,7 @@ class RowOp(Portable):
         super().__init__(op, variables, list(sources.values()))
         self.function, self.names, self.options = FUNCTIONS[op], list(sources), options
         self.dtype: DType = variables["type"]
-        self.mask_type: DType = variables.get("m_prec", self.dtype)
+        self.mask_type: DType = variables.get("m_prec") or self.dtype
         self.in_place: bool = variables.get("inplace", False)
         # Each launch shape sums in its own order.
         self.is_reproducible = op == "ROPE"

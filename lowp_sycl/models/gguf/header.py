@@ -38,7 +38,7 @@ MAX_AXES = 32
 
 #: The types of a key's value, in the order of their numbers. A scalar goes by its NumPy code.
 #: An array is its items' type (uint32), their count (uint64) and the items.
-VALUE_TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", "str", "array", "u8", "i8", "f8")
+FIELD_TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", "str", "array", "u8", "i8", "f8")
 
 _LENGTH = struct.Struct("<Q")
 #: The fewest bytes that a key with its value, and a tensor's description, can take.
@@ -56,7 +56,7 @@ def _decode(source: io.BytesIO, value_type: str, count: int = 1) -> list[Any]:
         return [string.decode(errors="surrogateescape") for string in strings]
     if value_type == "array":
         heads = (struct.unpack("<IQ", source.read(12)) for _ in range(count))
-        return [_decode(source, VALUE_TYPES[item_type], items) for item_type, items in heads]
+        return [_decode(source, FIELD_TYPES[item_type], items) for item_type, items in heads]
     dtype = np.dtype(value_type)
     return list(np.frombuffer(source.read(count * dtype.itemsize), dtype).tolist())
 
@@ -136,9 +136,9 @@ class _Reader:
 
     def value_type(self) -> str:
         number = self.number(4)
-        if number >= len(VALUE_TYPES):
+        if number >= len(FIELD_TYPES):
             raise self.error(f"has a key of the unknown type {number}; {INCOMPLETE}")
-        return VALUE_TYPES[number]
+        return FIELD_TYPES[number]
 
     def skip(self, value_type: str, count: int = 1, depth: int = 0) -> None:
         if value_type not in ("str", "array"):
@@ -238,7 +238,7 @@ def header_bytes(
     """A header without its padding. Each tensor is its name, shape, type and size."""
     parts: list[bytes | memoryview] = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(fields))]
     for key, field in fields.items():
-        parts += _string_bytes(key), struct.pack("<I", VALUE_TYPES.index(field.type)), field.encoded
+        parts += _string_bytes(key), struct.pack("<I", FIELD_TYPES.index(field.type)), field.encoded
     offset, alignment = 0, alignment_of(fields)
     for name, shape, type_name, nbytes in tensors:
         axes, type_id = len(shape), types.id_of(type_name)

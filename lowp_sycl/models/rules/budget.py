@@ -137,7 +137,7 @@ def _head_importance(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike)
         for part in parts
         if part and part.size == tensor.row_size and values.is_readable(part)
     ]
-    squares = sum(np.square(row) for row in rows)
+    squares: Floats = np.square(np.array(rows, np.float32)).sum(axis=0)
     return squares if np.any(squares) and np.isfinite(squares).all() else None
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.header import Field
 from lowp_sycl.models.mapped import FileTensor
+from lowp_sycl.quant.spec import FLOATS
 
 # A mixture's name, its general.file_type, and the type of the tensors that no rule takes.
 # Q2_0 is from a later build, and so are the traits "glm5" and "experts" below.
@@ -139,7 +140,7 @@ class Mixture(NamedTuple):
 
 
 MIXTURES = {
-    name: Mixture(name, int(number), default, default in types.FLOATS)
+    name: Mixture(name, int(number), default, default in FLOATS)
     for name, number, default in re.findall(r"(\S+) +(\d+) (\S+)", _NAMES)
 }
 COPY = Mixture("COPY", None, None, uniform=True)

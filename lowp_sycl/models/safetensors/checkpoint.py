@@ -52,7 +52,7 @@ _ACTIVATION_PART = re.compile(
 FP8_SCALES = (".weight_scale", ".scale_weight", ".scale")
 _MODELOPT = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4")
 
-Reader = Callable[[Parts], Iterator[CodedTensor]]
+CodedReader = Callable[[Parts], Iterator[CodedTensor]]
 
 
 def _read_fp8(block_size: BlockSize | None, parts: Parts) -> Iterator[CodedTensor]:
@@ -93,7 +93,7 @@ def _read_gpt_oss(parts: Parts) -> Iterator[CodedTensor]:
         )
 
 
-def _reader(config: Mapping[str, Any], parts: Parts) -> Reader:
+def _reader(config: Mapping[str, Any], parts: Parts) -> CodedReader:
     method = str(config.get("quant_method") or "").lower()
     if method.startswith("modelopt") or (not method and "quant_algo" in config):
         config = config.get("quantization") or config
@@ -104,7 +104,7 @@ def _reader(config: Mapping[str, Any], parts: Parts) -> Reader:
                 raise Unreadable(f"ModelOpt's {algorithm}" + f" in groups of {group}" * bool(group))
         return _read_modelopt
     if method in ("gptq", "awq"):
-        return gptq.Reader(method, config)
+        return gptq.GptqReader(method, config)
     if method == "mxfp8":
         return functools.partial(_read_fp8, (1, 32))
     if method in (compressed.METHOD, "compressed_tensors", "sparseml"):

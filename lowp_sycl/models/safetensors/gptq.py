@@ -25,7 +25,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _GPTQ_BITS = (2, 3, 4, 8)
 
 
-class Reader:
+class GptqReader:
     def __init__(self, method: str, config: Mapping[str, Any]) -> None:
         self._is_awq = method == "awq"
         self._bits = int(config.get("bits", config.get("w_bit", 4)))

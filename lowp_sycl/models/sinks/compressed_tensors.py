@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import numpy.typing as npt
 
 from lowp_sycl.array.kinds import ArrayLike
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8, DType
@@ -91,7 +92,8 @@ class Shard:
     def _pieces(self, step: FileStep, chunk: Chunk, arrays: Mapping[str, Host]) -> dict[str, Host]:
         """`arrays` are those of the chunk's Quantized, and may be overwritten."""
         assert step.target and step.target.format.element
-        tensor, element, data, once = step.tensor, step.target.format.element, arrays["data"], {}
+        tensor, element, data = step.tensor, step.target.format.element, arrays["data"]
+        once: dict[str, npt.NDArray[Any]] = {}
         if not element.is_float:
             if element.kind != "unsigned_int":
                 data ^= packing.sign_bits(element.width)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,6 +21,7 @@ def writing(
     """Gives a function that takes each chunk's Pieces. Two chunks at most are in memory. The file
     ends up with `size` bytes, and has zeros between its tensors."""
     places = dict(offsets)
+    pending: Future[None]
 
     def write(pieces: Pieces) -> None:
         for name, piece in pieces().items():

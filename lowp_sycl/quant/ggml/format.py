@@ -14,7 +14,7 @@ from lowp_sycl.dtypes.formats import UINT8, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, download, upload
-from lowp_sycl.ops.plan import Operands, Plan, run
+from lowp_sycl.ops.plan import Arguments, Operands, Plan, run
 from lowp_sycl.ops.rows import CPU_SHARE, GPU_LANES, GPU_STEPS, task_items
 from lowp_sycl.quant import faults
 from lowp_sycl.quant.format import Format, Layout, Levels, Options, Reader, rising
@@ -117,28 +117,32 @@ class GgmlFormat(Format):
         for first, (part,) in parts():
             blocks = range(first, first + part.size, self.block_size)
             report = findings.word(plan, blocks) if findings else data
-            weighing = (data, data, 0, 0, 0, 0)
-            if importance:
-                weighing = searches.importance_arguments(
-                    importance, squares, x.shape, self.block_size, first
+            searching: Arguments = {}
+            if is_search:
+                # Without importance, the kernel reads none of its arguments for that.
+                searching = {"neighbours": neighbours} | searches.importance_arguments(
+                    importance or data.view((1,)), squares, x.shape, self.block_size, first
                 )
             plan.launch(
                 stem,
                 ceil_div(part.size, cpu_share if plan.is_cpu else self.sub_block_size),
-                *(len(blocks), data.at(self.data_bits(first) // 8), part, x.dtype.word),
-                *(report, findings is not None),
-                *((neighbours, *weighing) if is_search else ()),
+                blocks=len(blocks),
+                data=data.at(self.data_bits(first) // 8),
+                x=part,
+                element=x.dtype.word,
+                report=report,
+                check=findings is not None,
+                **searching,
                 group=plan.team_group(stem),
             )
 
     def levels(self, context: Context) -> Levels:
         """They are read from blocks with equal scales, each of which is filled with one code."""
         ramp = np.tile(np.linspace(-1, 1, self.block_size, dtype=np.float32), (self._codes, 1))
-        codes = np.arange(self._codes, dtype=np.uint8).repeat(self.block_size)
-        inputs = {"x": upload(context, ramp), "codes": upload(context, codes)}
-        values, codes = rising(
-            download(context, run(context, _plan_levels, self, **inputs)[1]["out"])[:, 0]
-        )
+        fills = np.arange(self._codes, dtype=np.uint8).repeat(self.block_size)
+        x, filled = upload(context, ramp), upload(context, fills)
+        decoded = run(context, _plan_levels, self, x=x, codes=filled)[1]["out"]
+        values, codes = rising(download(context, decoded)[:, 0])
         # ggml never writes a code of -128, and not all of its products can negate one.
         kept = np.abs(values) < np.abs(values).max() if self._codes == 256 else slice(None)
         return values[kept], codes[kept]
@@ -146,7 +150,9 @@ class GgmlFormat(Format):
     def set_codes(self, plan: Plan, data: Operand, codes: Operand) -> None:
         blocks = codes.size // self.block_size
         items = task_items(plan, blocks, self.block_size)
-        plan.launch("ggml_set_codes", items, blocks, data, codes, self.ggml_type)
+        plan.launch(
+            "ggml_set_codes", items, blocks=blocks, data=data, codes=codes, ggml_type=self.ggml_type
+        )
 
     def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
         """`found` starts a block. If all its values are finite, its scale has overflowed."""
@@ -177,14 +183,16 @@ class GgmlFormat(Format):
             plan.launch(
                 f"ggml_dequantize_{self.name}_{element}",
                 ceil_div(part.size, CPU_SHARE) if plan.is_cpu else gpu_items,
-                *(blocks, part, data.at(self.data_bits(first + start) // 8)),
-                self.codebook(plan.context) or data,
+                blocks=blocks,
+                out=part,
+                data=data.at(self.data_bits(first + start) // 8),
+                grid=self.codebook(plan.context) or data,
             )
 
     def reader(self, plan: Plan, layout: Layout, arrays: Operands) -> Reader:
         layout.require_whole_rows()
         data, codebook = arrays["data"], self.codebook(plan.context)
-        arguments = data, layout.data_shape[-1], codebook or data
+        arguments = {"data": data, "row_bytes": layout.data_shape[-1], "grid": codebook or data}
         order = f"pairs_{self.sub_block_size // 2}" if self.name in _WITH_LEVELS else "natural"
         return Reader(self.name, self.name, arguments, order)
 

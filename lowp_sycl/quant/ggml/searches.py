@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_SHARE
 
 #: Values for each item in the CPU shape, where a search makes each at least 20 times dearer.
@@ -36,23 +36,30 @@ def row_squares(plan: Plan, shape: Shape, parts: Iterable[tuple[int, list[Operan
         plan.launch(
             "ggml_row_squares",
             min(rows, ceil_div(part.size, CPU_SHARE)) if plan.is_cpu else rows,
-            *(rows, length, sums.at(first // columns), part, part.dtype.word, first % columns > 0),
+            rows=rows,
+            length=length,
+            sums=sums.at(first // columns),
+            x=part,
+            element=part.dtype.word,
+            goes_on=first % columns > 0,
         )
     return sums
 
 
 def importance_arguments(
     importance: Operand, squares: Operand | None, shape: Shape, block_size: int, first: int
-) -> tuple[Operand, Operand, int, int, int, int]:
+) -> Arguments:
     """The fields of lowp::ggml::SearchArguments from `importance` on, for a launch that starts at
     the C-order index `first`. `importance` has one row, or a row for each matrix."""
     columns = shape[-1]
     row, column = divmod(first, columns)
     by_expert = importance.shape[0] > 1
     expert, rows_before = divmod(row, shape[-2]) if by_expert else (0, 0)
-    return (
-        importance.at(expert * columns),
-        squares.at(row) if squares else importance,
-        *(columns // block_size, column // block_size),
-        *(shape[-2] if by_expert else _ALL_ROWS, rows_before),
-    )
+    return {
+        "importance": importance.at(expert * columns),
+        "squares": squares.at(row) if squares else importance,
+        "row_blocks": columns // block_size,
+        "blocks_before": column // block_size,
+        "expert_rows": shape[-2] if by_expert else _ALL_ROWS,
+        "rows_before": rows_before,
+    }

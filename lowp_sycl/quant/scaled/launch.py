@@ -14,7 +14,7 @@ from lowp_sycl.dtypes.formats import BFLOAT16, UINT8, UINT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div
-from lowp_sycl.ops.plan import Number, Plan
+from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE, GPU_LANES, extent, item_count
 from lowp_sycl.quant import narrow
 from lowp_sycl.quant.format import SIGNED, Layout, Options, Reader
@@ -56,7 +56,7 @@ class Scheme(NamedTuple):
         """Whether a scale depends only on the largest magnitude, and not on its sign."""
         return self.options.symmetric and self.options.scale_mode != SIGNED
 
-    def arguments(self, first_scale: int, unpacked: bool = False) -> tuple[Any, ...]:
+    def arguments(self, first_scale: int, unpacked: bool = False) -> Arguments:
         """LOWP_SCHEME_ARGUMENTS. With `unpacked`, each code takes a byte."""
         word = ENUMS["Scaling"].index(self.scaling)
         mode = self.options.scale_mode
@@ -64,7 +64,12 @@ class Scheme(NamedTuple):
         word |= (self.zero_point is not None) << 4 | self.is_one_sided << 5 | unpacked << 6
         word |= (self.scale.dtype.itemsize == 2) << 7 | (self.scale.dtype is BFLOAT16) << 8
         extra = self.zero_point.at(first_scale) if self.zero_point else self.tensor_scale
-        return self.scale.at(first_scale), extra or self.scale, self.element.word, word
+        return {
+            "scales": self.scale.at(first_scale),
+            "extra": extra or self.scale,
+            "element": self.element.word,
+            "options": word,
+        }
 
 
 def _grid(layout: Layout) -> Grid:
@@ -100,13 +105,13 @@ def _is_byte_aligned(tiles: list[Tile], width: int) -> bool:
     )
 
 
-def _launch_coding(plan: Plan, stem: str, tile: Tile, *arguments: Any) -> None:
+def _launch_coding(plan: Plan, stem: str, tile: Tile, **arguments: Any) -> None:
     """For a kernel that uses for_each_scaled_span."""
     team = tile.team(plan, stem, GPU_LANES * CODING_STEPS)
     items = tile.walkers(GPU_LANES, team, CODING_STEPS)
     if plan.is_cpu:
         items = item_count(plan, tile.rows, tile.columns)
-    plan.launch(stem, items, *tile.arguments, team, *arguments)
+    plan.launch(stem, items, **tile.arguments, team=team, **arguments)
 
 
 def _has_whole_runs(plan: Plan, layout: Layout, grid: Grid, width: int, x: Operand) -> bool:
@@ -134,9 +139,12 @@ def _quantize_runs(plan: Plan, grid: Grid, scheme: Scheme, data: Operand, x: Ope
         plan.launch(
             stem,
             items,
-            *(*tile.arguments, share, repeats),
-            *(data.at(tile.first * scheme.element.width // 8), values),
-            *scheme.arguments(tile.first_scale),
+            **tile.arguments,
+            share=share,
+            repeats=repeats,
+            data=data.at(tile.first * scheme.element.width // 8),
+            x=values,
+            **scheme.arguments(tile.first_scale),
             group=plan.team_group(stem),
         )
 
@@ -157,8 +165,13 @@ def find_extremes(
         plan.launch(
             stem,
             tile.walkers(lanes, team, steps),
-            *(*tile.arguments, team, steps),
-            *(above.at(tile.first_scale), below.at(tile.first_scale), values, symmetric),
+            **tile.arguments,
+            team=team,
+            steps=steps,
+            above=above.at(tile.first_scale),
+            below=below.at(tile.first_scale),
+            x=values,
+            symmetric=symmetric,
             group=plan.team_group(stem),
         )
     return above, below
@@ -170,7 +183,10 @@ def choose_scales(plan: Plan, grid: Grid, scheme: Scheme, x: Operand) -> None:
         plan.launch(
             f"quant_scales_{scheme.codec}",
             item_count(plan, 1, size),
-            *(extent(1, size), above.at(first), below.at(first), *scheme.arguments(first)),
+            extent=extent(1, size),
+            above=above.at(first),
+            below=below.at(first),
+            **scheme.arguments(first),
         )
 
 
@@ -185,16 +201,18 @@ def encode(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Operand
     for tile, values in _read_tiles(plan, grid, x):
         tile, scales = _spread(plan, tile, scheme)
         stem = f"quant_encode_{scheme.codec}_{plan.context.element(x.dtype)}"
-        noise: tuple[Any, ...] = ()
+        noise: Arguments = {}
         if scheme.options.stochastic:
-            stem, noise = f"quant_stochastic_{scheme.codec}", (x.dtype.word, Number(0), tile.first)
+            stem = f"quant_stochastic_{scheme.codec}"
+            noise = {"x_type": x.dtype.word, "seed": Number(0), "first": tile.first}
         _launch_coding(
             plan,
             stem,
             tile,
-            *(codes.at(tile.first if unpacked else tile.first * width // 8), values),
-            *scales.arguments(tile.first_scale, unpacked),
-            *noise,
+            data=codes.at(tile.first if unpacked else tile.first * width // 8),
+            x=values,
+            **scales.arguments(tile.first_scale, unpacked),
+            **noise,
         )
     if unpacked:
         packing.pack(plan, data, codes, width)
@@ -230,9 +248,9 @@ def decode(
                 plan,
                 f"quant_decode_{scheme.codec}_{plan.context.element(out.dtype)}",
                 tile,
-                codes.at(tile.first - start) if codes else data.at(tile.first * width // 8),
-                part.at(tile.first - start),
-                *scales.arguments(tile.first_scale, not aligned),
+                data=codes.at(tile.first - start) if codes else data.at(tile.first * width // 8),
+                x=part.at(tile.first - start),
+                **scales.arguments(tile.first_scale, not aligned),
             )
 
 
@@ -259,7 +277,7 @@ def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
     width = scheme.element.width
     suits = not tile.by_column and tile.columns % 32 == 0
     suits &= plan.is_cpu or plan.is_word_aligned(data)
-    arguments = *tile.arguments, data, *scheme.arguments(0)
+    arguments = tile.arguments | scheme.arguments(0) | {"data": data}
     for run in 32, 16:
         tag = f"{codes}{width}_by{run}_{scheme.scaling}"
         is_built = f"linear_{tag}_{plan.context.launch_shape}" in manifest()

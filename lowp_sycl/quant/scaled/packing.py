@@ -21,8 +21,11 @@ def _repack(
         plan.launch(
             "quant_repack",
             item_count(plan, 1, size),
-            extent(1, size),
-            *(out.at(first * out_width // 8), out_width, codes.at(first * width // 8), width),
+            extent=extent(1, size),
+            out=out.at(first * out_width // 8),
+            out_width=out_width,
+            codes=codes.at(first * width // 8),
+            codes_width=width,
         )
 
 

@@ -6,7 +6,7 @@ quant_search.cpp is the other half.
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +14,7 @@ import numpy.typing as npt
 from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.ops.cast import as_dense_float32
 from lowp_sycl.ops.operand import Operand, ceil_div
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_LANES, task_items
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.grid import around, grid_of
@@ -43,19 +43,26 @@ def _stretches(scheme: launch.Scheme, is_long: bool) -> npt.NDArray[np.float32]:
     return np.array([[1, *others]] * 2, np.float32)
 
 
-def _boxes(layout: Layout) -> tuple[int, int, int, int]:
-    """The values as a stack of matrices: their rows and columns, and the height and width of the
-    boxes that share a scale."""
+class _Boxes(NamedTuple):
+    """The values as a stack of matrices, and the boxes in those that share a scale."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+
+
+def _boxes(layout: Layout) -> _Boxes:
     if isinstance(layout.block_size, tuple):
         (rows, columns), (height, width) = layout.shape[-2:], layout.block_size
-        return rows, columns, min(height, rows), min(width, columns)
+        return _Boxes(rows, columns, min(height, rows), min(width, columns))
     if layout.axis is None:
-        return 1, layout.size, 1, layout.size
+        return _Boxes(1, layout.size, 1, layout.size)
     outer, length, inner = around(layout.shape, layout.axis)
     if layout.block_size is None:
-        return outer, length * inner, outer, inner
+        return _Boxes(outer, length * inner, outer, inner)
     block = min(layout.block_size, length)
-    return (outer, length, 1, block) if inner == 1 else (length, inner, block, 1)
+    return _Boxes(outer, length, 1, block) if inner == 1 else _Boxes(length, inner, block, 1)
 
 
 def choose_scales(
@@ -65,10 +72,11 @@ def choose_scales(
     grid, count = grid_of(layout.shape, layout.axis, layout.block_size), scheme.scale.size
     above, below = launch.find_extremes(plan, grid, count, scheme.is_one_sided, x)
     values, boxes = as_dense_float32(plan, x, "searched values"), _boxes(layout)
-    box_size = math.prod(boxes[2:])
+    box_size = boxes.height * boxes.width
     stretches = _stretches(scheme, box_size > _SHORT_BLOCK)
     trials, parts = stretches.shape[1], ceil_div(box_size, _PART_VALUES)
-    shared = above, below, plan.table(stretches), trials, *scheme.arguments(0)
+    shared: Arguments = scheme.arguments(0) | {"above": above, "below": below, "parts": parts}
+    shared |= {"stretches": plan.table(stretches), "trials": trials}
     step = max(min(_LAUNCH_SUMS // parts, _LAUNCH_ROUNDINGS // box_size) // trials, 1)
     errors = plan.temporary((min(step, count), parts, trials), FLOAT32, "trials' errors")
     for first in range(0, count, step):
@@ -77,11 +85,21 @@ def choose_scales(
         plan.launch(
             f"quant_try_{scheme.codec}",
             task_items(plan, tasks, CPU_LANES * box_size // parts),
-            *(first, scales, parts, errors, *shared, values, *boxes),
-            *(importance, layout.shape[-1], layout.size // importance.shape[0]),
+            first=first,
+            count=scales,
+            errors=errors,
+            **shared,
+            x=values,
+            **boxes._asdict(),
+            importance=importance,
+            row_size=layout.shape[-1],
+            matrix_size=layout.size // importance.shape[0],
         )
         plan.launch(
             f"quant_pick_{scheme.codec}",
             task_items(plan, scales, parts * trials),
-            *(first, scales, parts, errors, *shared),
+            first=first,
+            count=scales,
+            errors=errors,
+            **shared,
         )
