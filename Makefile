@@ -7,6 +7,9 @@ CPP_SOURCES := $(shell find sycl_src tests -name '*.cpp' -o -name '*.hpp')
 RIG_SOURCES := $(shell find tools/rig -name '*.cpp' -o -name '*.hpp')
 # An editable install that keeps its build folder, so that only changed kernels are compiled.
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/kernels --editable
+# Most of a test's time is on one core, while the driver builds a module. So two processes share the
+# tests, each taking runs of neighbours, which use the same modules.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: run test test-slow test-sweep test-driver test-emulator test-packages nvidia-pack lint tidy gpu-code \
   ggml-hashes bench clean
@@ -17,14 +20,14 @@ run: $(VENV)/installed-models
 	$(BIN)/lowp-sycl test --output ops
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-slow: $(VENV)/installed-test
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) -m slow
 
 # Every architecture of transformers that can be made small.
 test-sweep: $(VENV)/installed-test
-	$(BIN)/python -m pytest -m sweep tests/nn
+	$(PYTEST) -m sweep tests/nn
 
 # Through Intel's GPU driver, with no GPU. It needs Debian's intel-opencl-icd.
 test-driver: $(VENV)/installed-test

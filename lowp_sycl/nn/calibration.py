@@ -106,7 +106,8 @@ class Recorder(TorchDispatchMode):
         columns = x.float().T.contiguous()
         for first in bands:
             band = slice(first, first + bands.step)
-            total[band, first:] += (columns[band] @ columns[first:].T).cpu()
+            # Inside a dispatch mode, `@` would not reach OneDnnProducts as `mm`.
+            total[band, first:] += torch.mm(columns[band], columns[first:].T).cpu()
         self._counts[slot] += len(x)
         return slot
 

@@ -45,7 +45,7 @@ def _checked_options(
     modes = ENUMS["ScaleMode"]
     if not isinstance(symmetric, int | np.bool_):
         raise LowpTypeError(f"symmetric must be True or False, not {symmetric!r}")
-    if scale_mode == SIGNED:
+    if str(scale_mode) == SIGNED:
         if not _can_be_signed(fmt, bool(symmetric), scale):
             raise LowpValueError(
                 f'scale_mode="{SIGNED}" is for the symmetric scales that a signed integer format '

@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import libggml
 import numpy as np
+import pytest
 import record_ggml_hashes
 
 from lowp_sycl.check import ggml_hashes, samples
 from lowp_sycl.check.cases import quantized
 
 
+@pytest.mark.slow
 def test_the_hashes_are_libggmls_and_need_only_numpys_raw_bits(monkeypatch):
     """If a case has changed, run `make ggml-hashes`."""
 

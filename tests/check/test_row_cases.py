@@ -66,7 +66,9 @@ def test_against_ggml(cases):
 @pytest.mark.parametrize(("dtype", "factor"), [("f32", 1 + 3e-6), ("bf16", 1.02)])
 def test_a_slightly_wrong_result_fails(cases, monkeypatch, dtype, factor):
     def spoiled(function):
-        return lambda out, **others: lp.mul(function(out=out, **others), factor, out=out)
+        return lambda *given, out, **others: lp.mul(
+            function(*given, out=out, **others), factor, out=out
+        )
 
     for name in "rms_norm", "layer_norm", "softmax", "rope":
         monkeypatch.setattr(lp, name, spoiled(getattr(lp, name)))

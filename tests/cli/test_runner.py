@@ -58,8 +58,8 @@ def tamper(replan):
     real = Plan.launch
 
     def install(change):
-        def launch(plan, name, *arguments, **options):
-            change(lambda n, *a: real(plan, n, *a, **options), name, *arguments)
+        def launch(plan, name, items, **arguments):
+            change(lambda name, arguments: real(plan, name, items, **arguments), name, arguments)
 
         replan(Plan, "launch", launch)
 
@@ -116,9 +116,10 @@ def test_a_wrong_kernel_fails_and_its_command_repeats_it(cli, abs_for_neg):
 
 @pytest.mark.parametrize(("skip", "side"), [(1, "after"), (-1, "before")])
 def test_a_write_outside_the_output_fails(run_json, tamper, skip, side):
-    def shifted_first(launch, name, items, extent, out, *rest):
-        launch(name, items, extent, out.view(out.shape, out.strides, skip), *rest)
-        launch(name, items, extent, out, *rest)
+    def shifted_first(launch, name, arguments):
+        out = arguments["out"]
+        launch(name, arguments | {"out": out.view(out.shape, out.strides, skip)})
+        launch(name, arguments)
 
     tamper(shifted_first)
     (case,) = run_json("test", "-o", NEG, status=1)["cases"]
@@ -391,7 +392,7 @@ def test_report(cli, tmp_path, monkeypatch):
     pattern = r"^type=f16,ne|src=f32,type_dst=f16|f32,format=q8_0|add_bitcast"
     assert cli("report", path, "-o", "GELU,CPY,QUANTIZE,FUSE", "-p", pattern, *SMALL)[0] == 0
     found = Page(path)
-    assert found.tags.count("svg") == 4
+    assert found.tags.count("svg") == 5  # One of speeds for each op, and GELU's errors.
     assert not {"src", "href"} & found.attributes and "script" not in found.tags
     assert GELU in found.text and lp.capabilities().name in found.text and "of copy" in found.text
 
@@ -499,8 +500,9 @@ def test_limits(cli):
 
 
 @pytest.mark.parametrize("pattern", ["(", "a{99999999999999999999}", "blk.[[:digit:]]"])
-def test_a_pattern_that_python_cannot_read_is_refused(cli, pattern):
-    quantize = "quantize", "in.gguf", "out.gguf", "q8_0", "--tensor-type", f"{pattern}=q4_0"
+def test_a_pattern_that_python_cannot_read_is_refused(cli, pattern, tmp_path):
+    (source := tmp_path / "in.gguf").touch()
+    quantize = "quantize", source, "out.gguf", "q8_0", "--tensor-type", f"{pattern}=q4_0"
     for command in quantize, ("test", "-p", pattern):
         status, _, err = cli(*command)
         assert status == 2 and "bad regular expression" in err

@@ -193,9 +193,11 @@ def test_formats_that_gguf_lacks(saved, compare, monkeypatch):
 
 def test_odd_and_empty_matrices(saved, compare):
     tensors = {"odd.weight": weights(2, 50), "empty.weight": np.zeros((0, 32), "f2")}
-    unfit, short_blocks = compare(saved(tensors), "q4_k,mxint8")["formats"]
-    assert (unfit["bytes"], unfit["snr_db"], unfit["fallbacks"]) == (200, None, 1)
-    assert short_blocks["bytes"] == 2 * (50 + 2) and short_blocks["snr_db"] > 30
+    # As in the files of `quantize`, rows that are not whole blocks stay in floats.
+    for unfit in compare(saved(tensors), "q4_k,mxint8")["formats"]:
+        assert (unfit["bytes"], unfit["snr_db"], unfit["fallbacks"]) == (200, None, 1)
+    (by_row,) = compare(saved(tensors), "int8")["formats"]
+    assert by_row["bytes"] == 2 * (50 + 2) and by_row["snr_db"] > 30
 
 
 def test_a_quantized_model_is_measured_against_its_own_values(tmp_path, capsys):

@@ -290,6 +290,7 @@ def peak_private_bytes(*arguments):
 
 
 @pytest.mark.parametrize("command", ["quantize", "compare"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_model(tmp_path, command):
     """Each row of the large model is 512 MiB, and its output 288 MiB."""
     peaks = []

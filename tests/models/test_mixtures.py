@@ -85,6 +85,7 @@ def test_the_names_are_llama_quantizes():
 
 
 @pytest.mark.parametrize("case", [*list(MODELS)[:4], *map(slow, list(MODELS)[4:])])
+@pytest.mark.slow
 def test_every_name_gives_llama_quantizes_types(tmp_path, case):
     source, matrix = model(tmp_path, **MODELS[case])
     for option in [], ["--imatrix", matrix]:

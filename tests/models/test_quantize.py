@@ -267,6 +267,7 @@ def test_progress_shows_on_a_terminal_and_names_stay_text(tmp_path, capsys):
     assert all(line.isprintable() for line in capsys.readouterr().out.split("\n"))
 
 
+@pytest.mark.slow
 def test_smollm2_equals_llama_quantize_and_generates_text(tmp_path):
     done = run_python("examples/quantize_smollm2.py", tmp_path, timeout=900, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr

@@ -138,6 +138,7 @@ def test_the_table_has_every_function_that_takes_an_array():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("transform", VALUES)
+@pytest.mark.slow
 def test_a_function_gives_its_values_or_our_error(transform):
     for name, function in FUNCTIONS.items():
         try:

@@ -36,6 +36,7 @@ def test_outliers_in_every_few_columns(name, shape):
 
 
 @pytest.mark.parametrize("name", GGML)
+@pytest.mark.slow
 def test_heavy_tails(name, shape):
     x = np.random.default_rng(3).standard_cauchy((3, 512)).astype("f4") ** 3
     w = lp.quantize(normal((32, 512)), name, importance=np.ones(512, "f4"))
@@ -64,6 +65,7 @@ def real_layers():
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+@pytest.mark.slow
 def test_every_layer_of_a_real_model(real_layers, name, shape):
     for values, x in real_layers:
         assert_each_row_is_exact(x, lp.quantize(values, name))

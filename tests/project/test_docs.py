@@ -30,7 +30,7 @@ def test_a_guides_code_prints_what_it_says(page, capsys):
 
 
 def run_commands(text):
-    commands = [shlex.split(line, comments=True) for line in text.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in text.splitlines() if line]
     assert commands and [lowp(*words[1:]) for words in commands] == [0] * len(commands)
 
 

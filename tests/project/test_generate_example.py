@@ -64,6 +64,7 @@ def smollm2(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_references_greedy_tokens(example, smollm2, capsys):
     path = smollm2[0]
     tensors = lp.load_gguf(path)
@@ -84,6 +85,7 @@ def test_a_cache_in_q8_0_gives_the_same_text(example, smollm2, capsys):
     assert capsys.readouterr().out == "The capital of France is Paris\n"
 
 
+@pytest.mark.slow
 def test_smollm2_in_q4_k_m_gives_the_references_text(example, smollm2, shape):
     path = smollm2[1]
     tensors = lp.load_gguf(path)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import quant_reference as ref
 from quant_checks import assert_holds
 from safetensors.numpy import save_file
@@ -35,6 +36,7 @@ def test_calling_your_own_kernel(tmp_path):
     assert LAUNCH.endswith("# [2.5 4.5 6.5]\n")
 
 
+@pytest.mark.slow
 def test_spreading_a_model_with_dask(tmp_path):
     tensors = {f"layer{k}": ref.weights((8, 64), seed=k) for k in range(4)}
     save_file({**tensors, "norm": np.ones(64, "f4")}, tmp_path / "model.safetensors")

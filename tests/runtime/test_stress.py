@@ -163,6 +163,7 @@ def test_host_input_is_the_callers_again_on_return():
 
 
 @pytest.mark.parametrize("switch_seconds", [1e-6, 1e-4, 5e-3])
+@pytest.mark.slow
 def test_eight_threads_from_a_cold_start(switch_seconds):
     script = """if True:
         import sys, threading, numpy as np, lowp_sycl as lp
@@ -186,6 +187,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_calls_keep_memory_flat():
     x, host = dpnp.ones(256, dtype="f2"), np.ones(256, "f2")
 

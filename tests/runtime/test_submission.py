@@ -80,6 +80,7 @@ INTERRUPTS = """if True:
 """
 
 
+@pytest.mark.slow
 def test_thousands_of_interrupts_leave_no_trace():
     done = run_python("-c", INTERRUPTS)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")

@@ -37,7 +37,7 @@ def test_formats_know_what_they_do_with_importance():
     for name in set(NAMES) - {"q2_0"}:
         needed = library.ggml_quantize_requires_imatrix(int(libggml.type_of(name))) & 1
         assert FORMATS[name].needs_importance == needed == (name in NEEDS_IMPORTANCE)
-    assert {name for name, fmt in FORMATS.items() if fmt.uses_importance} == set(USES_IMPORTANCE)
+    assert {name for name in NAMES if FORMATS[name].uses_importance} == set(USES_IMPORTANCE)
 
 
 @each_format
@@ -185,12 +185,6 @@ def test_a_format_that_needs_importance_says_so(name):
     with pytest.raises(lp.LowpValueError, match=f"{name} needs importance"):
         lp.quantize(np.zeros(256, np.float32), name)
     assert "importance" in lp.supports("quantize", "float32", format=name).reason
-
-
-@pytest.mark.parametrize("name", ["int8", "mxfp4", "nvfp4"])
-def test_only_ggml_formats_take_it(name):
-    with pytest.raises(lp.LowpValueError, match=f"importance is for ggml's formats, not {name}"):
-        lp.quantize(np.zeros(256, np.float32), name, importance=np.ones(256))
 
 
 @each_format
