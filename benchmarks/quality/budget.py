@@ -28,9 +28,7 @@ def main() -> None:
     parser.add_argument("judged", type=Path)
     parser.add_argument("--judged-chunks", type=int, default=4)
     parser.add_argument("--mixtures", nargs="*", default=MIXTURES.split())
-    parser.add_argument(
-        "--bits", nargs="*", default=["2.5", "3", "3.5", "4", "4.5", "4.8", "5.5", "6.2", "7", "8"]
-    )
+    parser.add_argument("--bits", nargs="*", default=BITS.split())
     given = parser.parse_args()
     source, out = located(given.model), given.folder / "budget.gguf"
     f16, imatrix = str(given.folder / "f16.gguf"), str(given.folder / "imatrix.gguf")
