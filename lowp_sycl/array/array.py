@@ -14,7 +14,7 @@ from lowp_sycl._torch import uncompiled
 # Importing `tensors` adds its adapters, which an unpickled Array may be the first to need.
 from lowp_sycl.array import by_dpnp, indexing, tensors, transfer  # noqa: F401
 from lowp_sycl.array.casts import cast
-from lowp_sycl.array.kinds import Adapter, ArrayLike, DpnpAdapter
+from lowp_sycl.array.kinds import Adapter, DpnpAdapter, OfKind
 from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.storage import OnDevice, OnHost, moved
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
@@ -53,7 +53,7 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
         *,
         keepdims: bool = False,
         dtype: DTypeLike = None,
-        out: ArrayLike = None,
+        out: OfKind = None,
     ) -> Any:
         result = self._finished(array_of(by_dpnp.reduce(name, self._storage(), axis, keepdims)))
         if dtype is None and out is None:
@@ -319,7 +319,7 @@ class ArrayAdapter(Adapter):
     def usm_type(self, x: Array) -> str:
         return interop.usm_type(x._bits.get_array())
 
-    def make(self, storage: OnDevice) -> ArrayLike:
+    def make(self, storage: OnDevice) -> OfKind:
         return array_of(storage)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import dpctl
 
 from lowp_sycl.array import overlap
-from lowp_sycl.array.kinds import NUMPY, Adapter, ArrayLike, adapter_of, refuse_foreign
+from lowp_sycl.array.kinds import NUMPY, Adapter, OfKind, adapter_of, refuse_foreign
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.operand import Operand, download, new_operand, refuse_if_recording, upload
@@ -21,7 +21,7 @@ class Bundle(NamedTuple):
     """Several arrays as one argument `q`, whose operands are called "q.data" and so on."""
 
     #: The first stands for the kind of them all.
-    arrays: Mapping[str, ArrayLike]
+    arrays: Mapping[str, OfKind]
     #: Where the call runs if nothing else says.
     queue: dpctl.SyclQueue
 
@@ -45,16 +45,16 @@ class Call:
     def __init__(
         self,
         device: DeviceLike,
-        inputs: Mapping[str, ArrayLike],
-        out: ArrayLike = None,
+        inputs: Mapping[str, OfKind],
+        out: OfKind = None,
         *,
         as_data: bool = False,
         updated: str | None = None,
     ) -> None:
         #: After `run`, also the outputs.
         self.operands: Operands = {}
-        self._arguments: dict[str, ArrayLike] = {}
-        self._first_of_kind: dict[Adapter, ArrayLike] = {}
+        self._arguments: dict[str, OfKind] = {}
+        self._first_of_kind: dict[Adapter, OfKind] = {}
         self._inputs: dict[str, Storage] = {}
         self._outputs: dict[str, Storage] = {}
         self._staged: list[tuple[Operand, OnHost]] = []
@@ -78,7 +78,7 @@ class Call:
             )
         self.context = context_of(self._queue)
 
-    def _add(self, name: str, x: ArrayLike, to: dict[str, Storage]) -> Adapter:
+    def _add(self, name: str, x: OfKind, to: dict[str, Storage]) -> Adapter:
         if type(x) is Bundle:
             self._queue = self._queue if self._placed_by else x.queue
             kinds = [self._add(f"{name}.{field}", array, to) for field, array in x.arrays.items()]
@@ -145,7 +145,7 @@ class Call:
 
     def run(
         self, planner: Planner, *options: Hashable, numbers: Sequence[Any] = ()
-    ) -> dict[str, ArrayLike]:
+    ) -> dict[str, OfKind]:
         """The plan's outputs by name. The plan is left in `plan`.
 
         Everything is checked before anything is written. Host arrays and tensors are the caller's
@@ -185,7 +185,7 @@ class Call:
             if not (in_place and self._arguments[name] is self._arguments[output.name]):
                 overlap.check_apart(storage, source, name, in_place)
 
-    def _new(self, output: Output) -> tuple[ArrayLike, Storage]:
+    def _new(self, output: Output) -> tuple[OfKind, Storage]:
         if self.adapter.on_host:
             refuse_if_recording("a result on the host", "pass device arrays")
             return self.adapter.new_on_host(output.shape, output.dtype)
@@ -195,13 +195,13 @@ class Call:
 
 def result_of(
     device: DeviceLike,
-    inputs: Mapping[str, ArrayLike],
-    out: ArrayLike,
+    inputs: Mapping[str, OfKind],
+    out: OfKind,
     planner: Planner,
     options: tuple[Hashable, ...],
     numbers: Sequence[Any] = (),
     never_in_place: Sequence[str] = (),
-) -> ArrayLike:
+) -> OfKind:
     """The planner's output "out". An input that is `never_in_place` is copied if it is `out`."""
     call = Call(device, inputs, out)
     call.copy_if_output(*never_in_place)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import result_of
-from lowp_sycl.array.kinds import ArrayLike, adapter_of, storage_of
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, adapter_of, storage_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError
@@ -22,9 +22,9 @@ def cast(
     saturate: bool = False,
     rounding: str = "nearest_even",
     seed: int | None = None,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """The values of `x` in `dtype`, rounded once.
 
     `saturate` sends overflow and infinities to the largest finite value. `rounding` is
@@ -40,7 +40,7 @@ def cast(
 
 
 @uncompiled
-def bitcast(x: ArrayLike, dtype: DTypeLike) -> ArrayLike:
+def bitcast(x: OfKind, dtype: DTypeLike) -> OfKind:
     """A view of the bits of `x` as `dtype`, which has the same width. Nothing is copied."""
     target = resolve(dtype)
     source = x.value if isinstance(x, Traced) else storage_of(x, "x")

@@ -13,8 +13,8 @@ from lowp_sycl.array import transfer
 from lowp_sycl.array.array import Array, array_of
 from lowp_sycl.array.kinds import (
     NUMPY,
-    ArrayLike,
     NumPyAdapter,
+    OfKind,
     adapter_of,
     refuse_foreign,
     storage_of,
@@ -32,7 +32,7 @@ from lowp_sycl.runtime.devices import DeviceLike
 
 
 @uncompiled
-def asnumpy(x: ArrayLike) -> npt.NDArray[Any]:
+def asnumpy(x: OfKind) -> npt.NDArray[Any]:
     """The values of any kind of array in NumPy, with ml_dtypes' types. Waits for the device."""
     if adapter_of(x) is NUMPY:
         # This passes types that no kernel takes, too.
@@ -41,7 +41,7 @@ def asnumpy(x: ArrayLike) -> npt.NDArray[Any]:
 
 
 @uncompiled
-def asarray(x: ArrayLike, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
+def asarray(x: OfKind, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
     """`x` as an Array, rounded once to `dtype` if that is given.
 
     An Array or a dpnp array that already has the type and the queue is viewed, not copied.

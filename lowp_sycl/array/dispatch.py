@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import result_of
-from lowp_sycl.array.kinds import ArrayLike, storage_of
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import elementwise, rules
@@ -16,8 +16,8 @@ _NOT_ARRAYS = Traced, *rules.SCALAR_TYPES
 
 @uncompiled
 def unary(
-    op: Op, x: ArrayLike, out: ArrayLike, device: DeviceLike, *parameters: float | None
-) -> ArrayLike:
+    op: Op, x: ArrayLike, out: AnyArray | None, device: DeviceLike, *parameters: float | None
+) -> OfKind:
     if isinstance(x, Traced):
         return x.derived(x.graph_for(out, device).unary(op, x.value, parameters))
     numbers = parameters and rules.functor_parameters(op, storage_of(x, "x").dtype, parameters)
@@ -25,7 +25,7 @@ def unary(
 
 
 @uncompiled
-def predicate(name: str, x: ArrayLike, out: ArrayLike, device: DeviceLike) -> ArrayLike:
+def predicate(name: str, x: ArrayLike, out: AnyArray | None, device: DeviceLike) -> OfKind:
     if isinstance(x, Traced):
         return x.derived(x.graph_for(out, device).classify(name, x.value))
     return result_of(device, {"x": x}, out, elementwise.plan_predicate, (name,))
@@ -33,8 +33,8 @@ def predicate(name: str, x: ArrayLike, out: ArrayLike, device: DeviceLike) -> Ar
 
 @uncompiled
 def binary(
-    op: Op, a: ArrayLike, b: ArrayLike, out: ArrayLike, device: DeviceLike, *parameters: float
-) -> ArrayLike:
+    op: Op, a: ArrayLike, b: ArrayLike, out: AnyArray | None, device: DeviceLike, *parameters: float
+) -> OfKind:
     arrays, scalar = {"a": a, "b": b}, 0.0
     if isinstance(a, _NOT_ARRAYS) or isinstance(b, _NOT_ARRAYS):
         for name, x in ("a", a), ("b", b):
@@ -50,12 +50,12 @@ def binary(
 def gated(
     op: Op,
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | None,
     swapped: bool,
-    out: ArrayLike,
+    out: AnyArray | None,
     device: DeviceLike,
     *parameters: float,
-) -> ArrayLike:
+) -> OfKind:
     """Without `b`, the two inputs are the halves of the last axis of `a`."""
     if b is not None and swapped:
         raise LowpValueError("swapped is for the halves of one array; with two, exchange a and b")

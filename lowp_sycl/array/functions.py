@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Protocol, TypeVar
 
 from lowp_sycl.array import dispatch
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind
 from lowp_sycl.ops.rules import number
 from lowp_sycl.ops.table import OPS
 from lowp_sycl.runtime.devices import DeviceLike
@@ -19,26 +19,26 @@ _Function = TypeVar("_Function")
 
 class _Unary(Protocol):
     def __call__(
-        self, x: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None
-    ) -> ArrayLike: ...
+        self, x: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None
+    ) -> OfKind: ...
 
 
 class _Binary(Protocol):
     def __call__(
-        self, a: ArrayLike, b: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None
-    ) -> ArrayLike: ...
+        self, a: ArrayLike, b: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None
+    ) -> OfKind: ...
 
 
 class _Gated(Protocol):
     def __call__(
         self,
         a: ArrayLike,
-        b: ArrayLike = None,
+        b: ArrayLike | None = None,
         *,
         swapped: bool = False,
-        out: ArrayLike = None,
+        out: AnyArray | None = None,
         device: DeviceLike = None,
-    ) -> ArrayLike: ...
+    ) -> OfKind: ...
 
 
 def _named(function: _Function, name: str, doc: str) -> _Function:
@@ -50,14 +50,14 @@ def _named(function: _Function, name: str, doc: str) -> _Function:
 def _unary(name: str, doc: str) -> _Unary:
     op = OPS[name]
 
-    def function(x: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None) -> ArrayLike:
+    def function(x: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None) -> OfKind:
         return dispatch.unary(op, x, out, device)
 
     return _named(function, name, doc)
 
 
 def _predicate(name: str, doc: str) -> _Unary:
-    def function(x: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None) -> ArrayLike:
+    def function(x: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None) -> OfKind:
         return dispatch.predicate(name, x, out, device)
 
     return _named(function, name, doc)
@@ -67,8 +67,8 @@ def _binary(name: str, formula: str) -> _Binary:
     op = OPS[name]
 
     def function(
-        a: ArrayLike, b: ArrayLike, *, out: ArrayLike = None, device: DeviceLike = None
-    ) -> ArrayLike:
+        a: ArrayLike, b: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None
+    ) -> OfKind:
         return dispatch.binary(op, a, b, out, device)
 
     return _named(function, name, f"{formula}, with broadcasting. One side may be a number.")
@@ -79,12 +79,12 @@ def _gated(name: str, activation: str) -> _Gated:
 
     def function(
         a: ArrayLike,
-        b: ArrayLike = None,
+        b: ArrayLike | None = None,
         *,
         swapped: bool = False,
-        out: ArrayLike = None,
+        out: AnyArray | None = None,
         device: DeviceLike = None,
-    ) -> ArrayLike:
+    ) -> OfKind:
         return dispatch.gated(op, a, b, swapped, out, device)
 
     halves = "Without b, they are the halves of a's last axis, in the other order if `swapped`."
@@ -136,8 +136,12 @@ swiglu = _gated("swiglu", "silu")
 
 
 def leaky_relu(
-    x: ArrayLike, negative_slope: float = 0.01, *, out: ArrayLike = None, device: DeviceLike = None
-) -> ArrayLike:
+    x: ArrayLike,
+    negative_slope: float = 0.01,
+    *,
+    out: AnyArray | None = None,
+    device: DeviceLike = None,
+) -> OfKind:
     """x where x > 0, else x * negative_slope."""
     return dispatch.unary(
         OPS["leaky_relu"], x, out, device, number(negative_slope, "negative_slope")
@@ -149,9 +153,9 @@ def scale(
     scale: float,
     bias: float = 0.0,
     *,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """x * scale + bias, as one fused multiply-add in float32."""
     return dispatch.unary(
         OPS["scale"], x, out, device, number(scale, "scale"), number(bias, "bias")
@@ -163,9 +167,9 @@ def clip(
     min: float | None = None,
     max: float | None = None,
     *,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """x raised to `min`, then lowered to `max`. An omitted bound is the type's finite limit."""
     low = None if min is None else number(min, "min")
     high = None if max is None else number(max, "max")
@@ -179,9 +183,9 @@ def xielu(
     beta: float,
     eps: float,
     *,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """softplus(alpha_p) x^2 + beta x where x > 0, and elsewhere
     (beta + softplus(alpha_n)) (expm1(min(x, eps)) - x) + beta x."""
     given = {"alpha_n": alpha_n, "alpha_p": alpha_p, "beta": beta, "eps": eps}
@@ -190,14 +194,14 @@ def xielu(
 
 def swiglu_oai(
     a: ArrayLike,
-    b: ArrayLike = None,
+    b: ArrayLike | None = None,
     *,
     swapped: bool = False,
     alpha: float = 1.702,
     limit: float = 7.0,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """g * sigmoid(alpha g) * (clip(b, -limit, limit) + 1), with g = min(a, limit)."""
     parameters = number(alpha, "alpha"), number(limit, "limit")
     return dispatch.gated(OPS["swiglu_oai"], a, b, swapped, out, device, *parameters)

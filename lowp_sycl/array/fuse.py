@@ -10,7 +10,7 @@ import numpy as np
 
 from lowp_sycl import _torch
 from lowp_sycl.array.call import Call
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind
 from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError
@@ -66,8 +66,8 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., ArrayLike]:
     @functools.wraps(fn)
     @_torch.uncompiled
     def fused(
-        *positional: Any, out: ArrayLike = None, device: DeviceLike = None, **keywords: Any
-    ) -> ArrayLike:
+        *positional: Any, out: AnyArray | None = None, device: DeviceLike = None, **keywords: Any
+    ) -> OfKind:
         given: dict[int | str, Any] = dict([*enumerate(positional), *keywords.items()])
         for x in given.values():
             if isinstance(x, Traced):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -18,8 +19,18 @@ from lowp_sycl.runtime import interop, recycling
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
 
-ArrayLike = Any
-"""A NumPy array, a torch.Tensor, a dpnp array or an lp.Array."""
+
+class AnyArray(Protocol):
+    """A NumPy array, a torch.Tensor, a dpnp array or an lp.Array."""
+
+    @property
+    def dtype(self) -> object: ...
+
+
+#: A function's input.
+ArrayLike = AnyArray | Sequence[Any] | float
+#: An array whose kind only its adapter knows. A result is one, since its kind follows the inputs'.
+OfKind = Any
 
 _KINDS = "a NumPy, PyTorch, dpnp or lp.Array array"
 
@@ -46,7 +57,7 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def recognises(self, array_type: type) -> bool: ...
 
-    def variant(self, x: ArrayLike) -> Adapter:
+    def variant(self, x: OfKind) -> Adapter:
         """The adapter for `x`, where that depends on more than its Python type."""
         return self
 
@@ -55,24 +66,24 @@ class Adapter(abc.ABC):
         return ADAPTERS["lowp_sycl"] if self.on_host else self
 
     @abc.abstractmethod
-    def read(self, x: ArrayLike, name: str) -> Storage:
+    def read(self, x: OfKind, name: str) -> Storage:
         """The elements of the argument `name`."""
 
-    def write(self, x: ArrayLike, name: str) -> Storage:
+    def write(self, x: OfKind, name: str) -> Storage:
         """As `read`, but never a copy."""
         return self.read(x, name)
 
-    def refuse_gradient(self, x: ArrayLike, name: str) -> None:  # noqa: B027
+    def refuse_gradient(self, x: OfKind, name: str) -> None:  # noqa: B027
         """Raise if an op on `x` would have to record a gradient."""
 
-    def note_write(self, x: ArrayLike) -> None:  # noqa: B027
+    def note_write(self, x: OfKind) -> None:  # noqa: B027
         """Tell the library of `x` that its elements are about to change."""
 
     @abc.abstractmethod
-    def make(self, storage: Any) -> ArrayLike:
+    def make(self, storage: Any) -> OfKind:
         """A view of `storage`. It is of another kind if this one cannot hold the type."""
 
-    def new_on_host(self, shape: Shape, dtype: DType) -> tuple[ArrayLike, OnHost]:
+    def new_on_host(self, shape: Shape, dtype: DType) -> tuple[OfKind, OnHost]:
         """An uninitialized array in host memory, and its storage."""
         try:
             host = recycling.empty_host(shape, dtype.numpy, math.prod(shape) * dtype.itemsize)
@@ -81,18 +92,18 @@ class Adapter(abc.ABC):
         storage = OnHost(host, dtype)
         return self.make(storage), storage
 
-    def usm_type(self, x: ArrayLike) -> str:
+    def usm_type(self, x: OfKind) -> str:
         return "device"
 
     def new_beside(
-        self, x: ArrayLike, context: Context, shape: Shape, dtype: DType
-    ) -> tuple[ArrayLike, Storage]:
+        self, x: OfKind, context: Context, shape: Shape, dtype: DType
+    ) -> tuple[OfKind, Storage]:
         """An uninitialized array on the queue of `x`, and its storage. As in dpnp, it is in the
         same sort of USM memory."""
         storage = OnDevice(new_operand(context, shape, dtype, self.usm_type(x)), context.queue)
         return self.make(storage), storage
 
-    def bitcast(self, x: ArrayLike, storage: Storage, dtype: DType) -> ArrayLike:
+    def bitcast(self, x: OfKind, storage: Storage, dtype: DType) -> OfKind:
         """A view of `x`, whose elements are `storage`, as another type of the same size."""
         return self.make(storage.viewed_as(dtype))
 
@@ -105,12 +116,12 @@ class NumPyAdapter(Adapter):
     def recognises(self, array_type: type) -> bool:
         return issubclass(array_type, np.ndarray)
 
-    def read(self, x: ArrayLike, name: str) -> Storage:
+    def read(self, x: OfKind, name: str) -> Storage:
         host = self.aligned(x, name)
         return OnHost(host, BY_NUMPY.get(host.dtype) or resolve(host.dtype, name))
 
     @staticmethod
-    def aligned(x: ArrayLike, name: str) -> npt.NDArray[Any]:
+    def aligned(x: OfKind, name: str) -> npt.NDArray[Any]:
         """`x` as an aligned NumPy array in native byte order."""
         if isinstance(x, np.ma.MaskedArray):
             raise LowpTypeError(
@@ -126,7 +137,7 @@ class NumPyAdapter(Adapter):
             host = host.astype(host.dtype.newbyteorder("="))
         return host
 
-    def write(self, x: ArrayLike, name: str) -> Storage:
+    def write(self, x: OfKind, name: str) -> Storage:
         if not isinstance(x, np.ndarray):
             raise LowpTypeError(f"{name} must be {_KINDS}, not {type(x).__name__}")
         if isinstance(x, np.ma.MaskedArray):
@@ -136,7 +147,7 @@ class NumPyAdapter(Adapter):
         except KeyError:
             raise LowpTypeError(f"{name} has dtype {x.dtype}, which no result has") from None
 
-    def make(self, storage: OnHost) -> ArrayLike:
+    def make(self, storage: OnHost) -> OfKind:
         return storage.array
 
 
@@ -151,12 +162,12 @@ class DpnpAdapter(Adapter):
             array_type, (dpnp.ndarray, dpnp.usm_ndarray)
         )
 
-    def read(self, x: ArrayLike, name: str) -> Storage:
+    def read(self, x: OfKind, name: str) -> Storage:
         array = x if isinstance(x, dpnp.usm_ndarray) else x.get_array()
         rules.check_rank(array.ndim, name)
         return OnDevice.of(array, BY_NUMPY.get(array.dtype) or resolve(array.dtype, name))
 
-    def usm_type(self, x: ArrayLike) -> str:
+    def usm_type(self, x: OfKind) -> str:
         return interop.usm_type(x if isinstance(x, dpnp.usm_ndarray) else x.get_array())
 
     @classmethod
@@ -165,7 +176,7 @@ class DpnpAdapter(Adapter):
             return context_of(queue).caps.fp16
         return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in cls._ALWAYS_HELD
 
-    def make(self, storage: OnDevice) -> ArrayLike:
+    def make(self, storage: OnDevice) -> OfKind:
         if self.holds(storage.dtype, storage.queue):
             return storage.to_dpnp(storage.dtype.numpy)
         return ADAPTERS["lowp_sycl"].make(storage)
@@ -183,21 +194,21 @@ class _ByType(dict[type, Adapter]):
 BY_TYPE = _ByType()
 
 
-def adapter_of(x: ArrayLike) -> Adapter:
+def adapter_of(x: OfKind) -> Adapter:
     return BY_TYPE[type(x)].variant(x)
 
 
-def storage_of(x: ArrayLike, name: str) -> Storage:
+def storage_of(x: OfKind, name: str) -> Storage:
     return adapter_of(x).read(x, name)
 
 
-def viewed_as(x: ArrayLike, dtype: DType) -> ArrayLike:
+def viewed_as(x: OfKind, dtype: DType) -> OfKind:
     """Unlike lp.bitcast, this also goes between a byte and a 4-bit code that has one to itself."""
     storage = storage_of(x, "x")
     return x if storage.dtype is dtype else adapter_of(x).bitcast(x, storage, dtype)
 
 
-def refuse_foreign(x: ArrayLike, name: str) -> None:
+def refuse_foreign(x: OfKind, name: str) -> None:
     """For an argument that is no device array of dpnp's or ours. A recording would not see it
     change, unless it is a number, which cannot."""
     if not isinstance(x, int | float | np.generic):

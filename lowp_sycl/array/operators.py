@@ -16,6 +16,10 @@ class Operators:
     # NumPy then leaves `ndarray + self` to __radd__.
     __array_ufunc__ = None
 
+    @property
+    def dtype(self) -> object:
+        raise NotImplementedError
+
     def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         """The values as `dtype`; the options are those of lp.cast."""
         return cast(self, dtype, **options)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import result_of
-from lowp_sycl.array.kinds import ArrayLike, refuse_foreign
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, refuse_foreign
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
@@ -24,7 +24,7 @@ from lowp_sycl.runtime.devices import DeviceLike
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def _inputs(op: str, x: ArrayLike, **others: ArrayLike) -> dict[str, ArrayLike]:
+def _inputs(op: str, x: ArrayLike, **others: ArrayLike | None) -> dict[str, ArrayLike]:
     inputs = {"x": x}
     for name, array in others.items():
         if array is not None:
@@ -48,12 +48,12 @@ def _eps(eps: Any) -> tuple[float]:
 @uncompiled
 def rms_norm(
     x: ArrayLike,
-    weight: ArrayLike = None,
+    weight: ArrayLike | None = None,
     *,
     eps: float = 1e-6,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """x / sqrt(mean(x^2) + eps) * weight, along the last axis. `weight` is as long as a row."""
     inputs = _inputs("rms_norm", x, weight=weight)
     return result_of(device, inputs, out, plan_norm, ("rms_norm",), _eps(eps))
@@ -62,13 +62,13 @@ def rms_norm(
 @uncompiled
 def layer_norm(
     x: ArrayLike,
-    weight: ArrayLike = None,
-    bias: ArrayLike = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     *,
     eps: float = 1e-5,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, along the last axis.
 
     The variance divides by the length of a row. `weight` and `bias` are as long as a row.
@@ -82,10 +82,10 @@ def softmax(
     x: ArrayLike,
     *,
     scale: float = 1.0,
-    mask: ArrayLike = None,
-    out: ArrayLike = None,
+    mask: ArrayLike | None = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """The softmax of x * scale + mask, along the last axis.
 
     `mask` broadcasts to the shape of `x`, and hides an element with -inf. A row that is all -inf
@@ -100,7 +100,7 @@ def _check_int64(*positions: int) -> None:
         raise LowpValueError("positions must lie in the range of int64")
 
 
-def _listed(positions: list[Any] | tuple[Any, ...]) -> ArrayLike:
+def _listed(positions: list[Any] | tuple[Any, ...]) -> OfKind:
     """NumPy alone would make floats of an empty list, and of integers past int64."""
     if not all(isinstance(p, (int, np.integer)) and type(p) is not bool for p in positions):
         return positions
@@ -118,16 +118,16 @@ def rope(
     base: float = 10000.0,
     dims: int | None = None,
     neox: bool = False,
-    freq_factors: ArrayLike = None,
+    freq_factors: ArrayLike | None = None,
     freq_scale: float = 1.0,
     ext_factor: float = 0.0,
     attn_factor: float = 1.0,
     n_ctx_orig: int | None = None,
     beta_fast: float = 32.0,
     beta_slow: float = 1.0,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """Rotary position embedding, as in ggml. `x` is (..., tokens, heads, head size).
 
     In the first `dims` elements of each head (all by default), pair k is turned by the angle
@@ -149,10 +149,11 @@ def rope(
         refuse_foreign(positions, "positions")
         positions = _listed(positions)
     count, numbers = None, (0, 0)
+    listed: ArrayLike | None = positions
     if type(positions) is range:
         start, stop, step = positions.start, positions.stop, positions.step
         # len() fails on a very long range.
-        count, numbers, positions = max(ceil_div(stop - start, step), 0), (start, step), None
+        count, numbers, listed = max(ceil_div(stop - start, step), 0), (start, step), None
         _check_int64(start, start + (count - 1) * step)
-    inputs = _inputs("rope", x, positions=positions, freq_factors=freq_factors)
+    inputs = _inputs("rope", x, positions=listed, freq_factors=freq_factors)
     return result_of(device, inputs, out, plan_rope, (angles, dims, bool(neox), count), numbers)

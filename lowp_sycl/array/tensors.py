@@ -17,7 +17,7 @@ import numpy as np
 
 from lowp_sycl import _torch
 from lowp_sycl._extras import require
-from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of
+from lowp_sycl.array.kinds import ADAPTERS, Adapter, OfKind, adapter_of
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import DTYPES, DType
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpTypeError, LowpValueError
@@ -134,13 +134,13 @@ class TensorAdapter(Adapter):
     def recognises(self, array_type: type) -> bool:
         return _torch.is_tensor_type(array_type)
 
-    def variant(self, x: ArrayLike) -> Adapter:
+    def variant(self, x: OfKind) -> Adapter:
         return _ON_XPU if x.is_xpu else _ON_CPU
 
     def for_devices(self) -> Adapter:
         return _ON_XPU
 
-    def read(self, x: ArrayLike, name: str) -> Storage:
+    def read(self, x: OfKind, name: str) -> Storage:
         if transform := _torch.transform():
             raise LowpTypeError(
                 f"{name} is a tensor under {transform}, which cannot see lowp_sycl's functions; "
@@ -162,21 +162,21 @@ class TensorAdapter(Adapter):
             return _InTensor(x, dtype, address)
         return OnHost(_as_integers(x, dtype).numpy().view(dtype.numpy), dtype)
 
-    def write(self, x: ArrayLike, name: str) -> Storage:
+    def write(self, x: OfKind, name: str) -> Storage:
         if x.is_neg():
             raise LowpValueError(
                 f"{name} is a view that negates its memory, such as .conj().imag; pass a plain one"
             )
         return self.read(x, name)
 
-    def refuse_gradient(self, x: ArrayLike, name: str) -> None:
+    def refuse_gradient(self, x: OfKind, name: str) -> None:
         _torch.refuse_gradient(x, name)
 
-    def note_write(self, x: ArrayLike) -> None:
+    def note_write(self, x: OfKind) -> None:
         # A backward pass that needs the old values then fails, instead of using the new ones.
         _library().torch.autograd.graph.increment_version(x)
 
-    def bitcast(self, x: ArrayLike, storage: Storage, dtype: DType) -> ArrayLike:
+    def bitcast(self, x: OfKind, storage: Storage, dtype: DType) -> OfKind:
         self.refuse_gradient(x, "x")
         if x.is_neg():
             raise LowpValueError("x is a view that negates its memory; pass its .resolve_neg()")
@@ -184,13 +184,13 @@ class TensorAdapter(Adapter):
         # torch's own view shares the version counter of `x`.
         return x.view(theirs[dtype]) if dtype in theirs else super().bitcast(x, storage, dtype)
 
-    def new_on_host(self, shape: Shape, dtype: DType) -> tuple[ArrayLike, OnHost]:
+    def new_on_host(self, shape: Shape, dtype: DType) -> tuple[OfKind, OnHost]:
         if dtype not in _library().theirs or 0 in shape:
             return super().new_on_host(shape, dtype)
         x = _empty(shape, dtype, "cpu")
         return x, _InTensor(x, dtype, x.data_ptr())
 
-    def make(self, storage: Any) -> ArrayLike:
+    def make(self, storage: Any) -> OfKind:
         torch, theirs, _, _ = _library()
         dtype = storage.dtype
         if dtype not in theirs:
@@ -226,14 +226,14 @@ class XpuTensorAdapter(TensorAdapter):
         return storage
 
     def new_beside(
-        self, x: ArrayLike, context: Context, shape: Shape, dtype: DType
-    ) -> tuple[ArrayLike, Storage]:
+        self, x: OfKind, context: Context, shape: Shape, dtype: DType
+    ) -> tuple[OfKind, Storage]:
         if dtype not in _library().theirs:
             return super().new_beside(x, context, shape, dtype)
         result = _empty(shape, dtype, x.device)
         return result, self.read(result, "out")
 
-    def make(self, storage: OnDevice) -> ArrayLike:
+    def make(self, storage: OnDevice) -> OfKind:
         """Memory that is not a tensor's is copied, unless it is the host's."""
         torch, theirs, _, _ = _library()
         x = storage.operand
@@ -260,7 +260,7 @@ _ON_CPU, _ON_XPU = ADAPTERS["torch"], ADAPTERS["torch_xpu"]
 
 
 @_torch.uncompiled
-def to_torch(x: ArrayLike) -> Any:
+def to_torch(x: OfKind) -> Any:
     """The values of any kind of array as a torch.Tensor of the same type. Waits for the device.
 
     It is a view of NumPy's memory or the CPU device's, if torch can write to that and follow its

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowp_sycl.array.casts import cast
 from lowp_sycl.array.functions import scale
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4
@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
 
 class Sink(Protocol):
-    def take(self, step: FileStep, chunk: Chunk, x: ArrayLike, result: Result | None) -> None:
+    def take(self, step: FileStep, chunk: Chunk, x: OfKind, result: Result | None) -> None:
         """`x` holds the chunk's values. A step with no target has no result, and perhaps no `x`."""
 
 
@@ -57,7 +57,7 @@ class Quantizer:
         importance = self.guide.of(tensor) if is_guided else None
         return values.chunks(tensor, self.device, importance, math.lcm(*heights) if heights else 0)
 
-    def result(self, chunk: Chunk, x: ArrayLike, spec: Spec) -> Result:
+    def result(self, chunk: Chunk, x: OfKind, spec: Spec) -> Result:
         tensor, device, factor = chunk.tensor, self.device, None
         if spec.is_float:
             rounded = cast(x, spec.name, device=device)

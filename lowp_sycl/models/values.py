@@ -11,7 +11,7 @@ import numpy as np
 from lowp_sycl.array.casts import cast
 from lowp_sycl.array.creation import asarray, asnumpy
 from lowp_sycl.array.functions import isfinite
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.mapped import LARGEST_BLOCK, Bytes, Chunk, FileTensor, Floats
@@ -69,7 +69,7 @@ def on_host(tensor: FileTensor, data: Bytes, shape: tuple[int, ...], device: Dev
     return data.view(DTYPES[tensor.type].numpy).reshape(shape)
 
 
-def read(chunk: Chunk, device: DeviceLike) -> ArrayLike:
+def read(chunk: Chunk, device: DeviceLike) -> OfKind:
     """A NumPy array that lp.quantize takes: the file's own memory, where its type allows."""
     if isinstance(chunk.tensor, CodedTensor):
         return chunk.tensor.values(chunk.first, chunk.shape, device)
@@ -79,7 +79,7 @@ def read(chunk: Chunk, device: DeviceLike) -> ArrayLike:
     return host if chunk.tensor.type in FLOATS else cast(host, "float32", device=device)
 
 
-def resident(chunk: Chunk, device: DeviceLike) -> ArrayLike:
+def resident(chunk: Chunk, device: DeviceLike) -> OfKind:
     """The values, checked to be finite, where several kernels can read them without a copy each."""
     values = read(chunk, device)
     if not (capabilities(device).shares_host_memory and values.flags.aligned):
@@ -88,14 +88,12 @@ def resident(chunk: Chunk, device: DeviceLike) -> ArrayLike:
     return values
 
 
-def first_not_finite(values: ArrayLike, device: DeviceLike) -> int | None:
+def first_not_finite(values: OfKind, device: DeviceLike) -> int | None:
     finite = asnumpy(isfinite(values, device=device))
     return None if finite.all() else int(finite.argmin())
 
 
-def bad_value(
-    chunk: Chunk, values: ArrayLike, index: int, too_large_for: str = ""
-) -> LowpValueError:
+def bad_value(chunk: Chunk, values: OfKind, index: int, too_large_for: str = "") -> LowpValueError:
     place = [int(k) for k in np.unravel_index(chunk.first + index, chunk.tensor.shape)]
     if too_large_for:
         return chunk.tensor.error(
@@ -105,7 +103,7 @@ def bad_value(
     return chunk.tensor.error(f"holds {value} at {place}; fetch or convert the model again")
 
 
-def check_finite(chunk: Chunk, values: ArrayLike, device: DeviceLike) -> None:
+def check_finite(chunk: Chunk, values: OfKind, device: DeviceLike) -> None:
     if (index := first_not_finite(values, device)) is not None:
         raise bad_value(chunk, values, index)
 

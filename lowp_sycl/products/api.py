@@ -7,7 +7,7 @@ from typing import Any
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Call, result_of
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpIndexError, LowpTypeError
 from lowp_sycl.ops import rules
@@ -38,14 +38,14 @@ def _layout(w: ArrayLike | Quantized) -> Layout | None:
 def linear(
     x: ArrayLike,
     w: ArrayLike | Quantized,
-    bias: ArrayLike = None,
+    bias: ArrayLike | None = None,
     *,
-    experts: ArrayLike = None,
+    experts: ArrayLike | None = None,
     dtype: DTypeLike = None,
     invariant: bool = False,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """x @ w.T + bias, for `x` of shape (..., k) and `w` of shape (m, k).
 
     `w` is a Quantized or an array of any signed float type, and is read as it is stored. `x`,
@@ -80,9 +80,9 @@ def matmul(
     b: ArrayLike,
     *,
     dtype: DTypeLike = None,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """a @ b by NumPy's rules, with sums in float32. Transposed views are read in place.
 
     `a` is float32, float16 or bfloat16, and `b` of any signed float type. The result has the wider
@@ -100,9 +100,9 @@ def get_rows(
     indices: ArrayLike,
     dtype: DTypeLike = "float32",
     *,
-    out: ArrayLike = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """The values of the rows of the matrix `w` that `indices` name, in shape (*indices.shape, k).
 
     An index that is negative or too large is an error. Indices on the host are checked there. To
@@ -124,7 +124,7 @@ def _rows_of(call: Call, shape: Shape) -> Indices:
 @uncompiled
 def set_rows(
     w: ArrayLike | Quantized, indices: ArrayLike, values: ArrayLike, *, device: DeviceLike = None
-) -> ArrayLike | Quantized:
+) -> OfKind | Quantized:
     """w[..., indices, :] = values, in place, and returns `w`.
 
     `w` is (..., t, d), `indices` is (n,) and `values` is (..., n, d). The values are rounded once
@@ -156,12 +156,12 @@ def attention(
     v: ArrayLike | Quantized,
     *,
     scale: float | None = None,
-    mask: ArrayLike = None,
+    mask: ArrayLike | None = None,
     causal: bool = False,
-    length: ArrayLike = None,
-    out: ArrayLike = None,
+    length: ArrayLike | None = None,
+    out: AnyArray | None = None,
     device: DeviceLike = None,
-) -> ArrayLike:
+) -> OfKind:
     """softmax(q @ k.mT * scale + mask) @ v, in float32, without a matrix of all the scores.
 
     `q` is (..., heads, n, d), and the result has its type. `k` and `v` are (..., kv_heads, t, d),
@@ -173,7 +173,7 @@ def attention(
     A query that sees nothing gives zeros.
     """
     k, v = unwrapped(k), unwrapped(v)
-    number = length if rules.is_scalar(length) else None
+    number: Any = length if rules.is_scalar(length) else None
     inputs = {"q": q, "k": bundled(k), "v": bundled(v)}
     call = Call(device, inputs | _given(mask=mask, length=length if number is None else None), out)
     call.copy_if_output("q")

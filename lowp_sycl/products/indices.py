@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl.array.call import Call
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.array.storage import OnHost, moved
 from lowp_sycl.dtypes.formats import BOOL, DTYPES
 from lowp_sycl.errors import LowpIndexError, LowpTypeError
@@ -18,7 +18,7 @@ from lowp_sycl.ops.plan import Plan
 from lowp_sycl.quant import faults
 
 
-def as_array(indices: ArrayLike) -> ArrayLike:
+def as_array(indices: OfKind) -> OfKind:
     """NumPy would make floats of an empty list."""
     is_empty = isinstance(indices, list | tuple | range) and len(indices) == 0
     return np.empty(0, np.int64) if is_empty else indices

@@ -12,7 +12,7 @@ from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.creation import asnumpy
-from lowp_sycl.array.kinds import ArrayLike, storage_of
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
@@ -99,7 +99,7 @@ def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) ->
     return findings
 
 
-def _calibrate(call: Call, layout: Layout, importance: ArrayLike, hessian: Any) -> None:
+def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian: Any) -> None:
     """Gives the call the operands of these two arguments, of which one is None."""
     if hessian is None:
         rows = checked_importance(storage_of(importance, "importance"), layout.shape)
@@ -135,8 +135,8 @@ def quantize(
     scale_dtype: DTypeLike = "float32",
     rounding: str = "nearest_even",
     seed: int | None = None,
-    importance: ArrayLike = None,
-    hessian: ArrayLike = None,
+    importance: ArrayLike | None = None,
+    hessian: ArrayLike | None = None,
     check: bool = True,
     out: Quantized | None = None,
     device: DeviceLike = None,
@@ -252,8 +252,12 @@ def dequantize_part(q: Quantized, first: int, shape: Shape) -> npt.NDArray[np.fl
 
 @uncompiled
 def dequantize(
-    q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike = None, device: DeviceLike = None
-) -> ArrayLike:
+    q: Quantized,
+    dtype: DTypeLike = "float32",
+    *,
+    out: AnyArray | None = None,
+    device: DeviceLike = None,
+) -> OfKind:
     """The values of `q` in float32, float16 or bfloat16, rounded once."""
     if getattr(q, "is_transposed", False) is True:
         # A weight of lowp_sycl.nn, such as a stack of experts that is (experts, inputs, outputs).

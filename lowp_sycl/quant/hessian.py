@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.array.call import Call
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.dtypes.formats import FLOAT32
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
@@ -77,7 +77,7 @@ class Hessian:
     """A checked matrix on a device. lp.quantize takes one in place of an array, so that the parts
     of a large tensor share the work of factoring it."""
 
-    def __init__(self, hessian: ArrayLike, device: DeviceLike, samples: int | None = None) -> None:
+    def __init__(self, hessian: OfKind, device: DeviceLike, samples: int | None = None) -> None:
         """`samples` is how many activations it is the mean of, if that is known."""
         refuse_if_recording("quantizing with a hessian", "do that before the block")
         call = Call(device, {"hessian": hessian}, as_data=True)

@@ -204,7 +204,7 @@ def error(
     x: ArrayLike | Quantized,
     *,
     axis: int | None = None,
-    importance: ArrayLike = None,
+    importance: ArrayLike | None = None,
     device: DeviceLike = None,
 ) -> ErrorStats:
     """The error of `x` against `reference`: overall, or for each index along `axis`.

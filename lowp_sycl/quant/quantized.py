@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import lowp_sycl.array.array  # noqa: F401
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Bundle, Call
-from lowp_sycl.array.kinds import ADAPTERS, Adapter, ArrayLike, adapter_of, storage_of, viewed_as
+from lowp_sycl.array.kinds import ADAPTERS, Adapter, OfKind, adapter_of, storage_of, viewed_as
 from lowp_sycl.array.storage import OnDevice, OnHost, moved, reshaped
 from lowp_sycl.dtypes.formats import UINT8, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -34,7 +34,7 @@ class Quantized:
     """
 
     __slots__ = ("__weakref__", "_arrays", "_layout", "_queue")
-    _arrays: dict[str, ArrayLike]
+    _arrays: dict[str, OfKind]
     _layout: Layout
     #: Where its kernels run, also when its arrays are NumPy's.
     _queue: Any
@@ -78,7 +78,7 @@ class Quantized:
         return sum(int(array.nbytes) for array in self._arrays.values())
 
     @property
-    def data(self) -> ArrayLike:
+    def data(self) -> OfKind:
         """The packed codes, as uint8 of shape (..., bytes per row).
 
         It is flat if a row of 4 or 6-bit codes would end inside a byte.
@@ -86,23 +86,23 @@ class Quantized:
         return self._arrays["data"]
 
     @property
-    def scale(self) -> ArrayLike:
+    def scale(self) -> OfKind:
         """The scales. None for a ggml format, which keeps them in `data`."""
         return self._arrays.get("scale")
 
     @property
-    def zero_point(self) -> ArrayLike:
+    def zero_point(self) -> OfKind:
         """The code of 0 for each scale, in the element's type. None stands for 0."""
         codes, element = self._arrays.get("zero_point"), self._layout.format.element
         return None if codes is None or element is None else viewed_as(codes, element)
 
     @property
-    def tensor_scale(self) -> ArrayLike:
+    def tensor_scale(self) -> OfKind:
         """nvfp4's second scale, a 0-d float32 array. None for other formats."""
         return self._arrays.get("tensor_scale")
 
     @property
-    def order(self) -> ArrayLike:
+    def order(self) -> OfKind:
         """None, unless this came from a checkpoint that stores its columns in another order. Then
         column j of the codes, and of the scales' blocks, is column order[j] of the values."""
         return self._arrays.get("order")
@@ -113,7 +113,7 @@ class Quantized:
         return dpnp.empty(0, dtype="u1", sycl_queue=self._queue).device
 
     @uncompiled
-    def codes(self) -> ArrayLike:
+    def codes(self) -> OfKind:
         """A new array with the code of each element, in the element's type."""
         element = self._layout.format.element
         if element is None:
@@ -147,7 +147,7 @@ class Quantized:
     @uncompiled
     def from_codes(
         cls,
-        codes: ArrayLike,
+        codes: OfKind,
         format: str,
         scale: Any,
         *,
@@ -264,13 +264,13 @@ class _Stranded(process.Stranded, Quantized):
     pass
 
 
-def assemble(layout: Layout, arrays: dict[str, ArrayLike], queue: Any) -> Quantized:
+def assemble(layout: Layout, arrays: dict[str, OfKind], queue: Any) -> Quantized:
     q = object.__new__(Quantized)
     q._layout, q._arrays, q._queue = layout, arrays, queue
     return q
 
 
-def assembled(layout: Layout, results: dict[str, ArrayLike], call: Call) -> Quantized:
+def assembled(layout: Layout, results: dict[str, OfKind], call: Call) -> Quantized:
     """From the results of a call whose planner used `plan_arrays`."""
     arrays = {name.removeprefix("out."): array for name, array in results.items()}
     return assemble(layout, arrays, call.context.queue)
@@ -320,7 +320,7 @@ def _plan_from_codes(plan: Plan, layout: Layout, element: DType) -> None:
 
 
 def _on_device(
-    layout: Layout, arrays: dict[str, ArrayLike], device: DeviceLike, adapter: Adapter
+    layout: Layout, arrays: dict[str, OfKind], device: DeviceLike, adapter: Adapter
 ) -> Quantized:
     """The arrays become what the adapter's kind is on a device."""
     refuse_if_recording("moving a Quantized", "move it before the block")

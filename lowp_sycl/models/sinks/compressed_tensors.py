@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.companions import Companions
@@ -83,7 +83,7 @@ class Shard:
         with writing(file, self.header.bytes, self.header.offsets, self.nbytes) as self._put:
             run([self.steps], quantizer, self, progress)
 
-    def take(self, step: FileStep, chunk: Chunk, x: ArrayLike, result: Result | None) -> None:
+    def take(self, step: FileStep, chunk: Chunk, x: OfKind, result: Result | None) -> None:
         if result is None:
             self._put(lambda: {step.tensor.name: chunk.data})
         else:

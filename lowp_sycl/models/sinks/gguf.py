@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.file import (
@@ -94,7 +94,7 @@ class OutputFile:
         with writing(file, self._header, offsets, end) as self._put:
             run([self.steps], quantizer, self, progress)
 
-    def take(self, step: FileStep, chunk: Chunk, x: ArrayLike, result: Result | None) -> None:
+    def take(self, step: FileStep, chunk: Chunk, x: OfKind, result: Result | None) -> None:
         tensor = step.tensor
         if result is None:
             data, once = chunk.data, {part.name: part.data for part in parts_of(tensor)[1:]}

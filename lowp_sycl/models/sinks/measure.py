@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lowp_sycl.array.kinds import ArrayLike
+from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.models import values
 from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress
 from lowp_sycl.models.recipe import FileStep, Guide, Recipe, Role, Step, nbytes
@@ -52,7 +52,7 @@ class _Meter:
         #: Formats that fall back to one type share its figures.
         self._last: tuple[Chunk, Result | None, ErrorStats] | None = None
 
-    def take(self, step: FileStep, chunk: Chunk, x: ArrayLike, result: Result | None) -> None:
+    def take(self, step: FileStep, chunk: Chunk, x: OfKind, result: Result | None) -> None:
         if step.wanted is None:
             return
         if not (self._last and self._last[0] is chunk and self._last[1] is result):
