@@ -91,6 +91,18 @@ def test_bits_go_where_the_error_is(tmp_path):
             assert kind == ("Q8_0" if name == delicate else "Q6_K")
 
 
+def test_an_outlier_in_the_last_norm_gives_the_output_matrix_more_bits(tmp_path):
+    """As in GPT-2. The two norms have the same sum of squares."""
+    sizes = []
+    for k, norm in enumerate([np.ones(256, "f4"), np.r_[15.92, [0.1] * 255].astype("f4")]):
+        tensors = {f"blk.{n}.ffn_up.weight": weights(64, 256) for n in range(4)}
+        tensors |= {"output.weight": weights(64, 256), "output_norm.weight": norm}
+        source, out = write_gguf(tmp_path / f"in{k}", tensors, layers=4), tmp_path / f"out{k}"
+        assert lowp("quantize", source, out, "--bits", "5") == 0
+        sizes.append(read_tensors(out)["output.weight"].n_bytes)
+    assert sizes[1] > 1.2 * sizes[0]
+
+
 def test_a_sample_of_many_experts_and_a_bad_value_in_it(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(budget, "_SAMPLE_WEIGHTS", 4096)
     tensors = {"blk.0.ffn_up_exps.weight": weights(20, 9, 256)}

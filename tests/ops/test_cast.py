@@ -53,12 +53,16 @@ def test_float32_midpoints_equal_ml_dtypes(name, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NARROW)
 def test_every_float32_equals_ml_dtypes(name):
-    steps = np.arange(1 << 24, dtype="u4")
-    for start in range(0, 1 << 32, 1 << 24):
-        x = (steps + np.uint32(start)).view("f4")
-        ours, theirs = lp.cast(x, name), x.astype(name)
-        differ = bits(ours) != bits(theirs)
-        assert_same(ours[differ], theirs[differ], x[differ])
+    """Rounding is monotonic. So where both ends of a run of equal results are right, all of it is,
+    and the slow reference need only see the ends."""
+    codes = np.arange(1 << 22, dtype="u4")
+    x, ours = codes.view("f4"), np.empty(codes.size, name)
+    for _ in range((1 << 32) // codes.size):
+        found = bits(lp.cast(x, name, out=ours))
+        changes = np.flatnonzero(found[1:] != found[:-1])
+        ends = np.r_[0, 1, changes, changes + 1, -1]
+        assert_same(ours[ends], x[ends].astype(name), x[ends])
+        codes += np.uint32(codes.size)
 
 
 @pytest.mark.parametrize("name", SIGNED)

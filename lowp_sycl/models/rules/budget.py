@@ -61,6 +61,9 @@ _LAYER_SENSITIVITY = {
 _EMBEDDING_SENSITIVITY = 0.3
 #: The divergence that errors in the logits cause, for each unit of their variance.
 _LOGIT_SENSITIVITY = 0.4
+#: A norm's largest weights meet its largest inputs. With this power, the activations estimated for
+#: the output matrix add up to the measured ones, in both distilgpt2 and SmolLM2-135M.
+_OUTLIER_POWER = 0.6
 #: Types with a minimum leave errors that add up to about zero in each block, so activations with a
 #: common mean hardly feel them. Importance cannot show that; llama-perplexity does.
 _DISCOUNTS = dict.fromkeys(("q4_1", "q5_1", "q2_k", "q4_k", "q5_k"), 0.8)
@@ -138,7 +141,10 @@ def _head_importance(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike)
         if part and part.size == tensor.row_size and values.is_readable(part)
     ]
     squares: Floats = np.square(np.array(rows, np.float32)).sum(axis=0)
-    return squares if np.any(squares) and np.isfinite(squares).all() else None
+    if not (np.any(squares) and np.isfinite(squares).all()):
+        return None
+    mean_squares: Floats = squares * (squares / squares.mean()) ** _OUTLIER_POWER
+    return mean_squares
 
 
 def _sample(recipe: GgufRecipe, tensor: FileTensor, device: DeviceLike) -> Iterator[Chunk]:

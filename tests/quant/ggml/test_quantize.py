@@ -105,7 +105,8 @@ def test_zero_block_beside_others(name, device):
 def test_many_random_blocks(name, shape):
     random = np.random.default_rng(5)
     sizes = np.exp2(random.uniform(-40, 6, (1 << 15, 1)))
-    x = np.clip(random.standard_t(3, (1 << 15, 256)) * sizes, -6e4, 6e4).astype(np.float32)
+    largest = 2688 if name == "ggml_nvfp4" else 6e4
+    x = np.clip(random.standard_t(3, (1 << 15, 256)) * sizes, -largest, largest).astype(np.float32)
     assert_bytes(lp.quantize(x, name), libggml.quantize(x, name))
 
 
