@@ -29,6 +29,7 @@ from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import digest
 from lowp_sycl.check.request import NotApplicable
+from lowp_sycl.quant.format import rising
 from lowp_sycl.runtime import modules, self_check, settings, submission
 from lowp_sycl.runtime.context import Context, context_for, overridden
 
@@ -106,6 +107,8 @@ def _watched_in_python(launched: set[str]) -> Iterator[None]:
     with (
         mock.patch.object(Context, "submit", noted),
         mock.patch.object(submission, "copy", overwritten),
+        # The levels of a format's codes are read from the device too.
+        mock.patch("lowp_sycl.quant.ggml.format.rising", lambda x: rising(np.arange(len(x)))),
         np.errstate(all="ignore"),
     ):
         yield

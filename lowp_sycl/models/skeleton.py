@@ -154,3 +154,9 @@ def stacks_experts(converter: Any) -> bool:
     """Whether it only stacks its matrices, and perhaps puts the rows of several stacks together."""
     steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def cuts_rows(converter: Any) -> bool:
+    """Whether it only deals the rows of one matrix out to several."""
+    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+    return steps in ([("Chunk", 0)], [("Split", 0)])

@@ -22,8 +22,8 @@ _STACKED = "transformers reads these experts only as one stack of floats"
 SPLIT_EXPERTS = "Llama4TextExperts"
 
 
-def _view(tensor: FileTensor, name: str, matrix: Any, number: int = 0) -> MatrixView:
-    data = tensor.data[number * matrix.nbytes :][: matrix.nbytes]
+def _view(tensor: FileTensor, name: str, matrix: Any, offset: int = 0) -> MatrixView:
+    data = tensor.data[offset:][: matrix.nbytes]
     return MatrixView(name, tensor.type, matrix.shape, data, tensor.path, matrix)
 
 
@@ -77,7 +77,30 @@ class Survey(ModuleRecipe[FileTensor]):
         elif is_as_held and role is Role.EXPERT and (split := self._split(tensor, destination)):
             yield from split
         else:
-            yield tensor, destination
+            yield from self._unfused(tensor, destination) or [(tensor, destination)]
+
+    def _unfused(
+        self, tensor: FileTensor, destination: Destination
+    ) -> list[tuple[FileTensor, Destination]]:
+        """The layers whose rows a matrix holds one after another, under the model's own names.
+        transformers cuts such a matrix as it loads floats, but not in a quantized checkpoint."""
+        converter = destination.converter
+        is_floats = len(tensor.shape) == 2 and tensor.type in WIDE_FLOATS
+        if not (is_floats and converter and skeleton.cuts_rows(converter)):
+            return []
+        first, *_ = ends = [re.sub(r"[\\$^]", "", end) for end in converter.target_patterns]
+        wanted = [destination.name.replace(first, end) for end in ends]
+        found = self._renamer.destinations(wanted)
+        if len(found) < len(wanted) or any(found[name] != Destination(name) for name in wanted):
+            return []
+        rows = np.cumsum([len(self.places[name][0][0].held) for name in wanted])
+        if rows[-1] != tensor.shape[0]:
+            return []
+        row_bytes, matrix = tensor.data.size // tensor.shape[0], elements(tensor)
+        return [
+            (_view(tensor, name, matrix[start:stop], start * row_bytes), found[name])
+            for name, start, stop in zip(wanted, [0, *rows], rows, strict=False)
+        ]
 
     def _split(
         self, tensor: FileTensor, destination: Destination
@@ -101,7 +124,7 @@ class Survey(ModuleRecipe[FileTensor]):
         split: list[tuple[FileTensor, Destination]] = []
         for expert, whole in enumerate(stack if ends else ()):
             for end, matrix in zip(ends, np.split(whole, len(ends)), strict=True):
-                view = _view(tensor, f"{stem}.{expert}.{end}", matrix, len(split))
+                view = _view(tensor, f"{stem}.{expert}.{end}", matrix, len(split) * matrix.nbytes)
                 split.append((view, found[f"{stem}.0.{end}"]))
         return split
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class Module:
     path: Path
     arguments: str
     #: Those of the arguments, as the kernel's source has them.
-    names: list[str]
+    names: list[str] = field(hash=False)
     half: bool
     exact_division: bool
     group: int | None

@@ -32,13 +32,12 @@ SAMPLE = [
     "gemma3",
     "qwen2_5_vl",
     "gpt_oss",
+    "hrm_text",
 ]
 #: The only reasons for which the command may refuse a model.
 REASONS = ("its layers are Conv1D", "has no layer to quantize", "holds no weights to quantize")
 #: transformers joins some of their float tensors as it loads, and fails to beside packed integers.
 ONLY_FP8 = ("glm5_next", "glm5_next_text", "kimi_linear", "minimax_m3_vl", "olmo_hybrid", "ovis2_5")
-#: It splits some of their tensors, and fails to in any compressed-tensors checkpoint.
-NEVER_PACKED = ("molmo2_text", "molmo3_text", "qianfan_ocr")
 
 
 def check(kind, folder, model):
@@ -46,8 +45,7 @@ def check(kind, folder, model):
     if kind in ONLY_FP8:
         assert "use float8_e4m3fn" in refusal
         refusal = through_the_command(model, folder / "floats", folder / "packed", "float8_e4m3fn")
-    reasons = ("transformers could not use",) if kind in NEVER_PACKED else REASONS
-    assert not refusal or any(reason in refusal for reason in reasons), refusal
+    assert not refusal or any(reason in refusal for reason in REASONS), refusal
     through_pytorch(model, folder / "ours", "q8_0")
     return refusal
 

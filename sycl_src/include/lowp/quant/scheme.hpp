@@ -109,6 +109,9 @@ public:
       const auto scale = math::divide(as<float>(extremes.above), 6.0F, tensor_scale_);
       return {narrow(lowp::max(scale, 0x1p-6F), kBlockScale, true), 0};
     }
+    if (kInteger && options_.signed_scales) {
+      return choose_signed(extremes);
+    }
     return choose_scaled(extremes);
   }
 
@@ -279,35 +282,41 @@ private:
     return options_.bfloat16_scales ? BFloat16::decode(codes) : SoftHalf::decode(codes);
   }
 
-  /// NaN or infinity among the values makes the scale NaN, and so does a scale past its type's
-  /// range.
-  template <class U> LOWP_INLINE ScaleCodes<U> choose_scaled(Extremes<U> extremes) const {
-    using F = Like<float, U>;
-    const F below = as<float>(extremes.below);
-    F range = as<float>(extremes.above);
-    F steps = codec_.largest() * (options_.scaling == Scaling::nvfp4_tensor ? 448.0F : 1.0F);
-    const bool is_signed = kInteger && options_.signed_scales;
-    if (is_signed) {
-      range = as<float>(lowp::max(extremes.above, extremes.below));
-      steps += 1.0F;
-    } else if (!symmetric()) {
-      // Halving both sides keeps the quotient when the range passes float32's.
-      const F half = range + below < kInfinity ? F(1) : F(0.5F);
-      range = range * half + below * half;
-      steps = (2.0F * steps + 1.0F) * half;
-    }
+  /// The scale that covers `range` in so many steps. NaN or infinity among the values makes it NaN,
+  /// and so does a scale past its type's range.
+  template <class F> LOWP_INLINE F scale_for(F range, F steps) const {
     F scale = math::divide(range, steps);
     scale = scale == 0.0F ? F(1) : scale;
     if (options_.short_scales) {
       // One that would round to zero becomes the smallest of its type.
       scale = widened(lowp::max(shortened(scale), 1U));
     }
-    const F with_sign = is_signed ? (extremes.above > extremes.below ? -scale : scale) : scale;
-    scale = scale < kInfinity ? with_sign : F(kQuietNan);
+    return scale < kInfinity ? scale : F(kQuietNan);
+  }
+
+  template <class U> LOWP_INLINE ScaleCodes<U> choose_signed(Extremes<U> extremes) const {
+    using F = Like<float, U>;
+    const F range = as<float>(lowp::max(extremes.above, extremes.below));
+    const F size = scale_for(range, F(codec_.largest() + 1.0F));
+    const F with_sign = extremes.above > extremes.below ? -size : size;
+    return {as<u32>(size < kInfinity ? with_sign : size), 0};
+  }
+
+  template <class U> LOWP_INLINE ScaleCodes<U> choose_scaled(Extremes<U> extremes) const {
+    using F = Like<float, U>;
+    const F below = as<float>(extremes.below);
+    F range = as<float>(extremes.above);
+    F steps = codec_.largest() * (options_.scaling == Scaling::nvfp4_tensor ? 448.0F : 1.0F);
+    if (!symmetric()) {
+      // Halving both sides keeps the quotient when the range passes float32's.
+      const F half = range + below < kInfinity ? F(1) : F(0.5F);
+      range = range * half + below * half;
+      steps = (2.0F * steps + 1.0F) * half;
+    }
+    const F scale = scale_for(range, steps);
     if constexpr (kInteger) {
       const F middle = codec_.highest_code() - codec_.largest();
-      const F zero_point =
-          symmetric() || is_signed ? middle : codec_.lowest_code() + math::divide(below, scale);
+      const F zero_point = symmetric() ? middle : codec_.lowest_code() + math::divide(below, scale);
       return {as<u32>(scale), codec_.encode(zero_point, 0.0F)};
     } else {
       return {as<u32>(scale), 0};
@@ -355,11 +364,12 @@ private:
 
 /// The scheme, with constants in place of the options that are the same for every format of this
 /// Scaling, so that the compiler can fold them.
-template <Scaling Fixed, class Codec>
+template <Scaling Fixed, class Codec, bool MayBeSigned = true>
 LOWP_INLINE Scheme<Codec> scheme_of(char* scales, char* extra, u32 element, u32 word) {
   Options options(word);
   options.scaling = Fixed;
   options.unpacked = false;
+  options.signed_scales &= MayBeSigned && Fixed == Scaling::scaled;
   options.symmetric |= Fixed != Scaling::scaled;
   if constexpr (Fixed == Scaling::nvfp4) {
     return {scales, extra, formats::float4_e2m1fn, options};
