@@ -38,6 +38,8 @@ SAMPLE = [
 REASONS = ("its layers are Conv1D", "has no layer to quantize", "holds no weights to quantize")
 #: transformers joins some of their float tensors as it loads, and fails to beside packed integers.
 ONLY_FP8 = ("glm5_next", "glm5_next_text", "kimi_linear", "minimax_m3_vl", "olmo_hybrid", "ovis2_5")
+#: Its rules for these vision models fail in any compressed-tensors checkpoint.
+NEVER_PACKED = ("dinov2", "dinov2_with_registers", "tipsv2", "tipsv2_vision_model", "qianfan_ocr")
 
 
 def check(kind, folder, model):
@@ -45,7 +47,8 @@ def check(kind, folder, model):
     if kind in ONLY_FP8:
         assert "use float8_e4m3fn" in refusal
         refusal = through_the_command(model, folder / "floats", folder / "packed", "float8_e4m3fn")
-    assert not refusal or any(reason in refusal for reason in REASONS), refusal
+    reasons = ("transformers could not use",) if kind in NEVER_PACKED else REASONS
+    assert not refusal or any(reason in refusal for reason in reasons), refusal
     through_pytorch(model, folder / "ours", "q8_0")
     return refusal
 

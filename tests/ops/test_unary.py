@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-from toolkit import assert_same, bits, every_value, ulp_errors
+from toolkit import assert_same, bits, every_value, run_python, ulp_errors
 
 import lowp_sycl as lp
 from lowp_sycl.check import references
@@ -92,15 +92,22 @@ def test_every_device_and_shape_gives_the_same_bits_even_in_nans(op, pocl):
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ["tanh", "sigmoid", "silu", "gelu", "gelu_erf", "gelu_quick"])
 def test_a_gpus_refined_quotient_is_a_cpus_division_on_every_float32(op):
-    steps = np.arange(1 << 24, dtype="u4")
-    for start in range(0, 1 << 32, 1 << 24):
-        x = (steps + np.uint32(start)).view("f4")
-        with overridden(launch_shape="gpu"):
-            refined = getattr(lp, op)(x)
-        with overridden(launch_shape="cpu"):
-            divided = getattr(lp, op)(x)
-        differ = bits(refined) != bits(divided)
-        assert not differ.any(), x[differ][:5]
+    """In a process of its own, since the GPU shape is slow without the driver's vectorizer."""
+    script = f"""
+import numpy as np, lowp_sycl as lp
+from lowp_sycl.runtime.context import overridden
+codes = np.arange(1 << 22, dtype="u4")
+x, results = codes.view("f4"), np.empty((2, codes.size), "u4")
+for _ in range((1 << 32) // codes.size):
+    for shape, out in zip(("gpu", "cpu"), results):
+        with overridden(launch_shape=shape):
+            lp.{op}(x, out=out.view("f4"))
+    differ = results[0] != results[1]
+    assert not differ.any(), x[differ][:5]
+    codes += np.uint32(codes.size)
+"""
+    done = run_python("-c", script, timeout=3000, CL_CONFIG_USE_VECTORIZER="True")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("op", "parameters"), WITH_PARAMETERS)
