@@ -39,16 +39,21 @@ def run(*command: object) -> None:
         sys.exit(f"failed: {' '.join(map(str, command))}")
 
 
-def parameter_names(icpx: Path, source: Path) -> dict[str, list[str]]:
+def parameter_names(text: str) -> dict[str, list[str]]:
     """Of each function that returns nothing, kernels among them. A module keeps no names, so they
     are read from the preprocessed source. A buffer's pointer and offset have one name."""
-    command = [str(icpx), *FLAGS, f"-I{INCLUDE_DIR}", "-E", "-P", str(source)]
-    text = subprocess.check_output(command, text=True)
     text = re.sub(r"(\w+)_base\s*,[^,()]*\b\1_offset", r"\1", text)
     return {
         name: re.findall(r"(\w+)\s*(?:,|$)", parameters)
         for name, parameters in re.findall(r"\bvoid\s+(\w+)\s*\(([^()]*)\)\s*\{", text)
     }
+
+
+def request_of(name: str, text: str) -> dict[str, int | None]:
+    """The manifest's entries for what the kernel's LOWP_KERNEL_ASKING says, if it has one."""
+    found = re.search(rf"lowp_request_{name}\[\] = {{(\d+), (\d+), ([01])}}", text)
+    sub_group, registers, only_on_max = map(int, found.groups()) if found else (None, None, 0)
+    return {"sub_group": sub_group, "registers": registers, "only_on_max": bool(only_on_max)}
 
 
 def build(icpx: Path, source: Path, output: Path) -> None:
@@ -61,17 +66,23 @@ def build(icpx: Path, source: Path, output: Path) -> None:
         bitcode, table = Path(scratch, "kernels.bc"), Path(scratch, "kernels.table")
         depfile = ["-MD", "-MF", f"{output}.d", "-MT", manifest_path]
         run(icpx, *FLAGS, f"-I{INCLUDE_DIR}", *depfile, source, "-o", bitcode)
-        names = parameter_names(icpx, source)
+        preprocess = [str(icpx), *FLAGS, f"-I{INCLUDE_DIR}", "-E", "-P", str(source)]
+        text = subprocess.check_output(preprocess, text=True)
+        names = parameter_names(text)
         split = ["-split=kernel", "-symbols", "-emit-only-kernels-as-entry-points"]
         run(tools / "sycl-post-link", *split, bitcode, "-o", table)
         for symbols in sorted(Path(scratch).glob("*.sym")):
             (entry,) = (s for s in symbols.read_text().split() if s.startswith(ENTRY_PREFIX))
             name = entry.removeprefix(ENTRY_PREFIX)
             module = output / f"{name}.spv"
-            portable = ["--spirv-max-version=1.2", "--spirv-ext=-all"]
+            request = request_of(name, text)
+            # Only a module that fixes its sub-group size may use Intel's sub-group instructions.
+            sub_group = None if request["only_on_max"] else request["sub_group"]
+            extensions = "-all,+SPV_INTEL_subgroups" if sub_group else "-all"
+            portable = ["--spirv-max-version=1.2", f"--spirv-ext={extensions}"]
             run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
-            module.write_bytes(finish(entry, module.read_bytes()))
-            manifest[name] = describe(name, module.read_bytes()) | {"names": names[name]}
+            module.write_bytes(finish(entry, module.read_bytes(), sub_group))
+            manifest[name] = describe(name, module.read_bytes()) | request | {"names": names[name]}
     manifest_path.write_text(json.dumps(manifest, sort_keys=True))
 
 

@@ -7,6 +7,7 @@ import struct
 from spirv_facts import (
     HEADER_WORDS,
     MODE_LOCAL_SIZE,
+    OP_CAPABILITY,
     OP_ENTRY_POINT,
     OP_EXECUTION_MODE,
     Instruction,
@@ -17,22 +18,18 @@ OP_TYPE_BOOL, OP_TYPE_VECTOR, OP_COMPOSITE_CONSTRUCT = 20, 23, 80
 OP_NAME, OP_VARIABLE, OP_SELECT, OP_LOOP_MERGE = 5, 59, 169, 246
 OP_BRANCHES = 249, 250
 STORAGE_WORKGROUP = 4
-MODE_VEC_TYPE_HINT = 30
+MODE_VEC_TYPE_HINT, MODE_SUBGROUP_SIZE = 30, 35
+CAPABILITY_SUBGROUP_DISPATCH = 58
 SIXTEEN_FLOATS = 16 << 16 | 5
 #: The header's word that is one more than the largest id.
 BOUND = 3
 
 
-def _with_single_item_groups(code: list[Instruction]) -> list[Instruction]:
-    """Fixes the work-group size at 1, and hints that the kernel is vectorized already.
-
-    Without the hint, Intel's CPU driver vectorizes explicit lanes a second time, across items,
-    which takes it ten times as long. icpx drops both attributes from a free-function kernel.
-    """
+def _with_modes(code: list[Instruction], *modes: tuple[int, ...]) -> list[Instruction]:
+    """Adds execution modes. icpx drops the attributes for them from a free-function kernel."""
     (place,) = (k for k, (opcode, _) in enumerate(code) if opcode == OP_ENTRY_POINT)
-    kernel = code[place][1][1]
-    modes = [(kernel, MODE_LOCAL_SIZE, 1, 1, 1), (kernel, MODE_VEC_TYPE_HINT, SIXTEEN_FLOATS)]
-    return [*code[: place + 1], *((OP_EXECUTION_MODE, mode) for mode in modes), *code[place + 1 :]]
+    added = [(OP_EXECUTION_MODE, (code[place][1][1], *mode)) for mode in modes]
+    return [*code[: place + 1], *added, *code[place + 1 :]]
 
 
 def _with_locals_named(code: list[Instruction], entry: str) -> list[Instruction]:
@@ -96,13 +93,19 @@ def _with_vector_conditions(code: list[Instruction], header: list[int]) -> list[
     return edited
 
 
-def finish(entry: str, module: bytes) -> bytes:
-    """The module whose entry point is `entry`, as it is shipped."""
+def finish(entry: str, module: bytes, sub_group: int | None) -> bytes:
+    """The module whose entry point is `entry`, as it is shipped. `sub_group` is the size that it
+    requires, if it does."""
     header = list(struct.unpack_from(f"<{HEADER_WORDS}I", module))
     code = _with_vector_conditions(_without_invalid_loop_hints(list(instructions(module))), header)
     code = _with_locals_named(code, entry)
     if entry.endswith("_cpu"):
-        code = _with_single_item_groups(code)
+        # Without the hint that the kernel is vectorized already, Intel's CPU driver vectorizes
+        # explicit lanes a second time, across items, which takes it ten times as long.
+        code = _with_modes(code, (MODE_LOCAL_SIZE, 1, 1, 1), (MODE_VEC_TYPE_HINT, SIXTEEN_FLOATS))
+    if sub_group:
+        capability = OP_CAPABILITY, (CAPABILITY_SUBGROUP_DISPATCH,)
+        code = [capability, *_with_modes(code, (MODE_SUBGROUP_SIZE, sub_group))]
     words = header
     for opcode, operands in code:
         words += (len(operands) + 1) << 16 | opcode, *operands

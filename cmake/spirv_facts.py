@@ -11,7 +11,7 @@ OP_EXT_INST, OP_ENTRY_POINT, OP_EXECUTION_MODE, OP_CAPABILITY = 12, 15, 16, 17
 OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_POINTER, OP_TYPE_FUNCTION = 21, 22, 32, 33
 OP_FUNCTION, OP_FDIV = 54, 136
 CAPABILITY_FLOAT64 = 10
-MODE_LOCAL_SIZE, MODE_SUBGROUP_SIZE = 17, 35
+MODE_LOCAL_SIZE = 17
 OPENCL_SQRT = 61
 HEADER_WORDS = 5
 
@@ -43,8 +43,6 @@ def describe(name: str, module: bytes) -> dict[str, Any]:
     for opcode, operands in instructions(module):
         if opcode == OP_CAPABILITY and operands[0] == CAPABILITY_FLOAT64:
             raise SystemExit(f"kernel {name} uses double, which many GPUs lack")
-        if opcode == OP_EXECUTION_MODE and operands[1] == MODE_SUBGROUP_SIZE:
-            raise SystemExit(f"kernel {name} fixes a sub-group size, which a device may lack")
         if opcode == OP_ENTRY_POINT:
             entry_point = operands[1]
         elif opcode == OP_EXECUTION_MODE and operands[1] == MODE_LOCAL_SIZE:

@@ -29,8 +29,7 @@ from gpu_budget import JUDGED_DEVICES, bound_for, instructions_per_byte
 from gpu_listing import Listing, parse
 from unavailable import Unavailable, announce, exit_status
 
-from lowp_sycl.runtime import max_gpu
-from lowp_sycl.runtime.modules import BUILD_OPTIONS, Module, manifest
+from lowp_sycl.runtime.modules import Module, loadable, manifest
 
 #: ocloc's names for Iris Xe, Arc A and Max, which the installed ocloc compiles for.
 INSTALLED = ("tgllp", "acm-g10", "pvc")
@@ -107,18 +106,12 @@ def ocloc_for(device: str) -> list[str]:
 
 def assembly(module: Module, device: str) -> tuple[str, int]:
     """The text of the module's listing, and its SIMD width."""
-    exact_division, wide_addresses = BUILD_OPTIONS["opencl"]
-    options = [exact_division] * module.exact_division
-    options += [wide_addresses] * (device in LARGE_ALLOCATIONS)
-    spirv = module.path.read_bytes()
-    if device == "pvc":
-        spirv, option = max_gpu.fitted(module.name, spirv, "opencl")
-        options.append(option)
+    spirv, options = loadable(module, "opencl", device in LARGE_ALLOCATIONS, device == "pvc")
     command = [*ocloc_for(device), "compile", "-spirv_input", "-file", module.path.name]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, module.path.name).write_bytes(spirv)
         done = subprocess.run(
-            [*command, "-device", device, "-options", " ".join(options)],
+            [*command, "-device", device, "-options", options],
             cwd=scratch,
             env={**os.environ, "IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": scratch},
             capture_output=True,

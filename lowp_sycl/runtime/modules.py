@@ -7,7 +7,7 @@ import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dpctl
 import dpctl.program
@@ -24,15 +24,31 @@ SCALARS = {"b": None, "i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_fl
 #: What was built or computed for a SYCL context is kept for this many of them. Most processes have
 #: one for each platform.
 MAX_SYCL_CONTEXTS = 16
-#: For each backend, how to ask for exact division, and for addressing past 4 GiB.
+
+
+class Options(NamedTuple):
+    """A backend's build options."""
+
+    exact_division: str
+    #: For addressing past 4 GiB.
+    wide_addresses: str
+    #: For 256 registers in a thread, and for those only where the compiler finds a need.
+    many_registers: str
+    registers_as_needed: str
+
+
 BUILD_OPTIONS = {
-    "opencl": (
+    "opencl": Options(
         "-cl-fp32-correctly-rounded-divide-sqrt",
         "-cl-intel-greater-than-4GB-buffer-required",
+        "-cl-intel-256-GRF-per-thread",
+        "-cl-intel-enable-auto-large-GRF-mode",
     ),
-    "level_zero": (
+    "level_zero": Options(
         "-ze-fp32-correctly-rounded-divide-sqrt",
         "-ze-opt-greater-than-4GB-buffer-required",
+        "-ze-intel-256-GRF-per-thread",
+        "-ze-intel-enable-auto-large-GRF-mode",
     ),
 }
 
@@ -49,6 +65,15 @@ class Module:
     half: bool
     exact_division: bool
     group: int | None
+    #: What its LOWP_KERNEL_ASKING asks of Intel's GPU compiler; kernel.hpp explains the three.
+    sub_group: int | None
+    registers: int | None
+    only_on_max: bool
+
+    @property
+    def matrix_width(self) -> int | None:
+        """That of the matrix units which it needs, if it does."""
+        return None if self.only_on_max else self.sub_group
 
     @property
     def converters(self) -> dict[str, Any]:
@@ -76,12 +101,18 @@ def reach_bytes(caps: Capabilities) -> int | None:
     return 1 << 32 if _is_intel_gpu(caps) and caps.max_allocation_bytes <= 1 << 32 else None
 
 
-def build_options(module: Module, caps: Capabilities) -> str:
-    exact_division, wide_addresses = BUILD_OPTIONS[caps.backend]
-    options = [exact_division] if module.exact_division else []
-    if _is_intel_gpu(caps) and reach_bytes(caps) is None:
-        options.append(wide_addresses)
-    return " ".join(options)
+def loadable(module: Module, backend: str, is_wide: bool, is_max: bool) -> tuple[bytes, str]:
+    """The code to give a driver, and the options to build it with. `is_wide` asks for addresses
+    past 4 GiB, and `is_max` tells that the device is Intel's Data Center GPU Max."""
+    spirv, known = module.path.read_bytes(), BUILD_OPTIONS[backend]
+    options = [known.exact_division] * module.exact_division + [known.wide_addresses] * is_wide
+    if module.registers == 256 and (is_max or not module.only_on_max):
+        options.append(known.many_registers)
+    elif is_max:
+        options.append(known.registers_as_needed)
+    if is_max and module.only_on_max and module.sub_group:
+        spirv = max_gpu.with_sub_group(spirv, module.sub_group)
+    return spirv, " ".join(options)
 
 
 def context_refusal(queue: dpctl.SyclQueue) -> str | None:
@@ -113,10 +144,8 @@ class Kernel:
         if caps.backend not in BUILD_OPTIONS:
             raise UnsupportedError(f"the {caps.backend} backend of {caps.name} takes no SPIR-V")
         self.name = module.name
-        spirv, options = module.path.read_bytes(), build_options(module, caps)
-        if max_gpu.is_max(caps):
-            spirv, option = max_gpu.fitted(module.name, spirv, caps.backend)
-            options += f" {option}"
+        is_wide = _is_intel_gpu(caps) and reach_bytes(caps) is None
+        spirv, options = loadable(module, caps.backend, is_wide, max_gpu.is_max(caps))
         try:
             program = dpctl.program.create_program_from_spirv(queue, spirv, options)
         except dpctl.program.SyclProgramCompilationError:

@@ -24,16 +24,16 @@ LOWP_INLINE void multiply_by_rows(const Product& product, FloatReader<Element> r
 #define WEIGHTS_ARGUMENTS LOWP_ROWS_IN(w), i64 column_stride, u32 word
 
 #define BY_ROWS(tag, Element, shape)                                                               \
-  LOWP_KERNEL_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w), u32 word,             \
-                                    LOWP_BATCH_ARGUMENTS) {                                        \
+  LOWP_KERNEL_large_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w), u32 word,       \
+                                          LOWP_BATCH_ARGUMENTS) {                                  \
     const Product product = LOWP_PRODUCT;                                                          \
     const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(product.own_task());   \
     multiply_by_rows<shape, Element>(product, {{first, w_stride}, Element(word)});                 \
   }
 
 #define BY_COLUMNS(tag, Element, shape)                                                            \
-  LOWP_KERNEL_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,          \
-                                               LOWP_BATCH_ARGUMENTS) {                             \
+  LOWP_KERNEL_large_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,    \
+                                                     LOWP_BATCH_ARGUMENTS) {                       \
     const Product product = LOWP_PRODUCT;                                                          \
     const Task task = product.own_task();                                                          \
     const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \

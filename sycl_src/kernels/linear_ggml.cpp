@@ -21,8 +21,8 @@ using namespace lowp::linear;
   LOWP_KERNEL_cpu(linear_##name)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                      \
     multiply(LOWP_PRODUCT, IntegerDot<GgmlIntegers<ggml::name>>{{{WEIGHTS}}});                     \
   }                                                                                                \
-  LOWP_KERNEL_gpu(linear_##name)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,                        \
-                                 LOWP_DIGITS_ARGUMENTS) {                                          \
+  LOWP_KERNEL_large_gpu(linear_##name)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,                  \
+                                       LOWP_DIGITS_ARGUMENTS) {                                    \
     multiply_in_teams(LOWP_PRODUCT, GgmlSource<ggml::name>(LOWP_DIGITS, {WEIGHTS}));               \
   }
 #include <lowp/ggml/formats.def>

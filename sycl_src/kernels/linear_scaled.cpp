@@ -33,7 +33,7 @@ template <Scaling Fixed> LOWP_INLINE Tile tile_of(Tile tile) {
   LOWP_KERNEL_cpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                       \
     multiply(LOWP_PRODUCT, FloatDot<Reader<Codec>>{{WEIGHTS(Codec)}});                             \
   }                                                                                                \
-  LOWP_KERNEL_gpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                       \
+  LOWP_KERNEL_large_gpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                 \
     multiply_in_teams(LOWP_PRODUCT, ReaderSource<Reader<Codec>>{{WEIGHTS(Codec)}});                \
   }
 
@@ -43,7 +43,7 @@ LOWP_FOR_CODECS(ANY_LAYOUT, )
 // The faster kernels are for scales that go by runs. Each is named for its codes, their bits, what
 // the length of a run divides by, and its Scaling.
 #define BY_RUNS(shape, tag, width, by, scaling)                                                    \
-  LOWP_KERNEL_##shape(linear_##tag##width##_by##by##_##scaling)
+  LOWP_KERNEL_large_##shape(linear_##tag##width##_by##by##_##scaling)
 #define RUNS(Codec, scaling)                                                                       \
   tile_of<Scaling::scaling>(LOWP_TILE), LOWP_AT(u8, data), LOWP_FIXED_SCHEME(scaling, Codec)
 

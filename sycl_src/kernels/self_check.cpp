@@ -37,7 +37,7 @@ LOWP_KERNEL_gpu(self_check_half)(LOWP_OUT(words)) {
 
 // The first 8 rows hold each item's words of weights side by side, and the next 24 its digits. A
 // compiler has been seen to pair the wrong bytes where only one side came from a wide load.
-LOWP_KERNEL_gpu(self_check_packed)(LOWP_OUT(words)) {
+LOWP_KERNEL_large_gpu(self_check_packed)(LOWP_OUT(words)) {
   u32* table = LOWP_AT(u32, words);
   const u32* const weights = table + 8 * item_id();
   const u32* const x = table + 8 * this_item().get_global_range(0) + 24 * item_id();

@@ -1,5 +1,6 @@
 """The SPIR-V modules themselves: valid, and free of double."""
 
+import re
 import subprocess
 
 import gpu_code
@@ -20,7 +21,9 @@ def test_every_module_is_valid_and_as_its_manifest_says(tmp_path):
         text = listing.read_bytes()
         listing.unlink()
         assert b"Float64" not in text, module.name
-        assert b"SubgroupSize " not in text, module.name
+        required = re.findall(rb"SubgroupSize (\d+)", text)
+        assert required == re.findall(rb"_xmx(\d+)_gpu", module.name.encode()), module.name
+        assert module.matrix_width == (int(required[0]) if required else None), module.name
         assert module.half == (b"OpTypeFloat 16" in text), module.name
         assert module.exact_division == (b"OpFDiv" in text or b" sqrt " in text), module.name
         assert (module.group == 1) == module.name.endswith("_cpu"), module.name

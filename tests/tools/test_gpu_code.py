@@ -144,7 +144,9 @@ def test_ggml_dequantize_reads_only_the_bytes_of_its_values():
 
 
 def test_a_judged_module_fails_at_its_bound_or_with_no_figure():
-    module = Module("relu_f16_gpu", Path("unary/relu_f16_gpu.spv"), "", [], True, False, None)
+    module = Module(
+        "relu_f16_gpu", Path("unary/relu_f16_gpu.spv"), "", [], True, False, *[None] * 3, False
+    )
 
     def is_sound(device, figure):
         bound = gpu_budget.bound_for(module, device)

@@ -19,6 +19,22 @@
 /// gives every module with this suffix that fixed size.
 #define LOWP_KERNEL_cpu(name) LOWP_KERNEL(name##_cpu)
 
+/// Declares a kernel that asks Intel's GPU compiler for a sub-group size, and for 128 or 256
+/// registers in a hardware thread. The build copies the request into the manifest. With
+/// `only_on_max` it holds only on the Data Center GPU Max, and the module still builds anywhere.
+#define LOWP_KERNEL_ASKING(name, sub_group, registers, only_on_max)                                \
+  [[maybe_unused]] constexpr int lowp_request_##name[] = {sub_group, registers, only_on_max};      \
+  LOWP_KERNEL(name)
+
+/// Declares `name`_gpu, for a kernel that would spill on Max, whose compiler otherwise puts 32
+/// items in a thread.
+#define LOWP_KERNEL_large_gpu(name) LOWP_KERNEL_ASKING(name##_gpu, 16, 256, 1)
+#define LOWP_KERNEL_large_cpu(name) LOWP_KERNEL_cpu(name)
+
+/// Declares `name`_xmx8_gpu or `name`_xmx16_gpu, for matrix units of that width.
+#define LOWP_KERNEL_xmx(name, width, registers)                                                    \
+  LOWP_KERNEL_ASKING(name##_xmx##width##_gpu, width, registers, 0)
+
 /// Calls M(..., shape) for both launch shapes; `shape` names a tag type and a LOWP_KERNEL_ macro.
 #define LOWP_FOR_SHAPES(M, ...) M(__VA_ARGS__, cpu) M(__VA_ARGS__, gpu)
 
