@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import operator
@@ -108,6 +109,14 @@ def gemm(out: Any, a: Any, b: Any) -> None:
         out.sycl_queue, *(x.get_array() for x in (a, b, out)), depends=manager.submitted_events
     )
     manager.add_event_pair(holder, event)
+
+
+def has_extension(device: dpctl.SyclDevice, name: str) -> bool:
+    """dpctl does not offer sycl::device::has_extension, so the SYCL runtime is asked. It takes the
+    name as a pointer, and from oneAPI 2026 on with its length."""
+    ask = ctypes.CDLL(C_LIBRARY)["_ZNK4sycl3_V16device13has_extensionENS0_6detail11string_viewE"]
+    ask.argtypes, ask.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t], ctypes.c_bool
+    return bool(ask(device.addressof_ref(), name.encode(), len(name)))
 
 
 def wait_or_raise(event: dpctl.SyclEvent) -> None:

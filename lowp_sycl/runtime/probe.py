@@ -6,6 +6,12 @@ import functools
 from dataclasses import dataclass
 
 import dpctl
+import dpctl.utils
+
+from lowp_sycl.runtime import interop
+
+#: The PCI device ids of the GPUs whose matrix units are 8 wide: Arc A and Flex, and Arrow Lake H.
+_WITH_NARROW_MATRIX_UNITS = {*range(0x4F80, 0x4F90), *range(0x5690, 0x56D0), 0x7D51, 0x7DD1}
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,21 @@ class Capabilities:
     max_allocation_bytes: int
     #: Whether kernels work on NumPy's memory in place.
     shares_host_memory: bool
+    #: The lanes of its matrix units (XMX): 8 or 16, or 0 if it has none.
+    matrix_width: int
+
+
+def _matrix_width(device: dpctl.SyclDevice) -> int:
+    """Matrix units are as wide as the device's smallest sub-group."""
+    width: int = min(device.sub_group_sizes, default=0)
+    if not device.is_gpu or width not in (8, 16):
+        return 0
+    if device.backend.name == "opencl":
+        return width * interop.has_extension(device, "cl_intel_subgroup_matrix_multiply_accumulate")
+    # SYCL does not pass Level Zero's answer on, and its own list of GPUs lags behind their release.
+    # Intel's GPUs with no sub-groups of 8 have the units, from Max and Lunar Lake on.
+    device_id = dpctl.utils.intel_device_info(device).get("device_id")
+    return width * ("Intel" in device.vendor and (width == 16 or device_id in _WITH_NARROW_MATRIX_UNITS))
 
 
 @functools.cache
@@ -53,4 +74,5 @@ def probe(device: dpctl.SyclDevice) -> Capabilities:
         global_memory_bytes=device.global_mem_size,
         max_allocation_bytes=device.max_mem_alloc_size,
         shares_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
+        matrix_width=_matrix_width(device),
     )

@@ -18,6 +18,10 @@ class Settings:
     #: A cap on the work-group size, below the device's own.
     max_work_group: int = 256
     self_check: bool = True
+    matrix_units: bool = True
+    #: The name of the kernel variant that products and attention must take. The runner sets it, to
+    #: time each one.
+    variant: str | None = None
     #: Whether a device is used as far as it can be though its self-check found a fault. The
     #: runner sets it, to show what is wrong.
     despite_faults: bool = False
@@ -44,4 +48,5 @@ def from_environment() -> Settings:
             _choice("LOWP_SYCL_WORK_GROUP", "256", "32", "64", "128", "512", "1024")
         ),
         self_check=_choice("LOWP_SYCL_SELF_CHECK", "1", "0") == "1",
+        matrix_units=_choice("LOWP_SYCL_MATRIX_UNITS", "1", "0") == "1",
     )

@@ -1,5 +1,6 @@
 // Kernels that place rows by an array of indices: set_rows, and the routing to experts.
 #include <lowp/linear/get_rows.hpp>
+#include <lowp/team.hpp>
 
 using namespace lowp;
 using namespace lowp::linear;
@@ -27,40 +28,68 @@ struct Destinations {
   }
 };
 
-/// Sorts pairs of a token and an expert into batches of kRowsOfX slots, each with one expert.
-/// An item takes one expert, and one more item takes the pairs whose expert is out of range.
+/// Sorts the pairs of a token and an expert by their expert, and cuts them into Groups. A work-group
+/// takes one expert, and one more takes the pairs whose expert is out of range.
 struct Routes {
   const u32* experts;
   u32 pairs;
   u32 expert_count;
+  u32 group_rows; ///< the most in a Group
   u32 pairs_in_row; ///< those that share a row of x
-  u32* batch_experts;
-  u32* slot_rows;
-  u32* pair_slots;
+  Group* groups;
+  /// The pair at each place of the sorted order, its row of x, and the place of each pair.
+  u32* sorted_pairs;
+  u32* sorted_rows;
+  u32* places;
 
-  LOWP_INLINE void route(u32 expert) const {
-    u32 before = 0;
-    u32 own = 0;
+  struct Counts {
+    u32 of_earlier_experts;
+    u32 own;
+  };
+
+  template <class Shape> LOWP_INLINE void route() const {
+    const auto expert = static_cast<u32>(this_item().get_group(0));
+    const u32 size = ceil_div(pairs, group_items());
+    const Share share{local_id() * size, lowp::min((local_id() + 1) * size, pairs)};
+    Counts counts{0, 0};
 #pragma nounroll
-    for (u32 pair = 0; pair < pairs; ++pair) {
-      before += experts[pair] < expert ? 1 : 0;
-      own += lowp::min(experts[pair], expert_count) == expert ? 1 : 0;
+    for (u32 pair = share.first; pair < share.end; ++pair) {
+      counts.of_earlier_experts += experts[pair] < expert ? 1 : 0;
+      counts.own += lowp::min(experts[pair], expert_count) == expert ? 1 : 0;
     }
-    // A spare batch for each expert makes room for its last, short one.
-    const u32 first = before / kRowsOfX + expert;
-    const u32 end = (before + own) / kRowsOfX + expert + 1;
+    u32 of_earlier_items = 0;
+    if constexpr (!is_cpu<Shape>) {
+      Counts* const all = *local_memory<Counts[kMaxTeamGroup]>();
+      all[local_id()] = std::exchange(counts, {0, 0});
+      barrier();
 #pragma nounroll
-    for (u32 batch = first; batch < end; ++batch) {
-      batch_experts[batch] = (batch - first) * kRowsOfX < own ? expert : expert_count;
-      store(slot_rows + batch * kRowsOfX, Lanes<u32, kRowsOfX>(0));
-    }
-    u32 slot = first * kRowsOfX;
-#pragma nounroll
-    for (u32 pair = 0; pair < pairs; ++pair) {
-      if (lowp::min(experts[pair], expert_count) == expert) {
-        slot_rows[slot] = pair / pairs_in_row;
-        pair_slots[pair] = slot++;
+      for (u32 item = 0; item < group_items(); ++item) {
+        of_earlier_items += item < local_id() ? all[item].own : 0;
+        counts = {counts.of_earlier_experts + all[item].of_earlier_experts,
+                  counts.own + all[item].own};
       }
+    }
+    make_groups(expert, counts.of_earlier_experts, counts.own);
+    u32 place = counts.of_earlier_experts + of_earlier_items;
+#pragma nounroll
+    for (u32 pair = share.first; pair < share.end; ++pair) {
+      if (lowp::min(experts[pair], expert_count) == expert) {
+        sorted_pairs[place] = pair;
+        sorted_rows[place] = pair / pairs_in_row;
+        places[pair] = place++;
+      }
+    }
+  }
+
+  /// Each expert has a spare Group, which makes room for its last, short one.
+  LOWP_INLINE void make_groups(u32 expert, u32 first_row, u32 rows) const {
+    Group* const own = groups + first_row / group_rows + expert;
+    const u32 count = (first_row + rows) / group_rows - first_row / group_rows + 1;
+#pragma nounroll
+    for (u32 k = local_id(); k < count; k += group_items()) {
+      const u32 before = k * group_rows;
+      own[k] = {before < rows ? expert : expert_count, first_row + before,
+                lowp::min(rows - before, group_rows)};
     }
   }
 };
@@ -103,15 +132,11 @@ struct Routes {
     }                                                                                              \
   }                                                                                                \
   LOWP_KERNEL_##shape(route_experts)(LOWP_IN(experts), u32 pairs, u32 expert_count,                \
-                                     u32 pairs_in_row, LOWP_OUT(batches), LOWP_OUT(rows),          \
-                                     LOWP_OUT(slots)) {                                            \
-    if (item_id() <= expert_count) {                                                               \
-      Routes{LOWP_AT(u32, experts), pairs,                                                         \
-             expert_count,          pairs_in_row,                                                  \
-             LOWP_AT(u32, batches), LOWP_AT(u32, rows),                                            \
-             LOWP_AT(u32, slots)}                                                                  \
-          .route(item_id());                                                                       \
-    }                                                                                              \
+                                     u32 group_rows, u32 pairs_in_row, LOWP_OUT(groups), LOWP_OUT(sorted_pairs), LOWP_OUT(sorted_rows),     \
+                                     LOWP_OUT(places)) {                                           \
+    Routes{LOWP_AT(u32, experts), pairs, expert_count, group_rows, pairs_in_row, LOWP_AT(Group, groups),         \
+           LOWP_AT(u32, sorted_pairs), LOWP_AT(u32, sorted_rows), LOWP_AT(u32, places)}                                       \
+        .route<shape>();                                                                           \
   }
 
 LOWP_FOR_SHAPES(KERNELS, )

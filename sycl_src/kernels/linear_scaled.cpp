@@ -6,34 +6,19 @@ using namespace lowp;
 using namespace lowp::linear;
 using namespace lowp::quant;
 
-namespace {
-
-/// The tile, with constants for what is the same in every format of this Scaling.
-template <Scaling Fixed> LOWP_INLINE Tile tile_of(Tile tile) {
-  tile.by_column = false;
-  if constexpr (Fixed != Scaling::scaled) {
-    tile.block = Fixed == Scaling::mx ? 32 : 16;
-    tile.height = 1;
-  }
-  return tile;
-}
-
-} // namespace
-
-#define WEIGHTS_ARGUMENTS LOWP_TILE_ARGUMENTS, LOWP_OUT(data), LOWP_SCHEME_ARGUMENTS
 #define WEIGHTS(Codec) LOWP_TILE, LOWP_AT(u8, data), LOWP_SCHEME(Codec)
 
 #define GET_ROWS(tag, Codec, shape)                                                                \
-  LOWP_KERNEL_##shape(get_rows_##tag)(LOWP_GET_ROWS_ARGUMENTS, WEIGHTS_ARGUMENTS) {                \
+  LOWP_KERNEL_##shape(get_rows_##tag)(LOWP_GET_ROWS_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {                \
     const Reader<Codec> reader(WEIGHTS(Codec), Format::unpack(out_type).width() < 32);             \
     LOWP_GET_ROWS(shape, [&](auto span) LOWP_LAMBDA { return reader.read(span); });                \
   }
 #define ANY_LAYOUT(unused, tag, Codec)                                                             \
   LOWP_FOR_SHAPES(GET_ROWS, tag, Codec)                                                            \
-  LOWP_KERNEL_cpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                       \
+  LOWP_KERNEL_cpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {                       \
     multiply(LOWP_PRODUCT, FloatDot<Reader<Codec>>{{WEIGHTS(Codec)}});                             \
   }                                                                                                \
-  LOWP_KERNEL_large_gpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                 \
+  LOWP_KERNEL_large_gpu(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {                 \
     multiply_in_teams(LOWP_PRODUCT, ReaderSource<Reader<Codec>>{{WEIGHTS(Codec)}});                \
   }
 
@@ -44,36 +29,26 @@ LOWP_FOR_CODECS(ANY_LAYOUT, )
 // the length of a run divides by, and its Scaling.
 #define BY_RUNS(shape, tag, width, by, scaling)                                                    \
   LOWP_KERNEL_large_##shape(linear_##tag##width##_by##by##_##scaling)
-#define RUNS(Codec, scaling)                                                                       \
-  tile_of<Scaling::scaling>(LOWP_TILE), LOWP_AT(u8, data), LOWP_FIXED_SCHEME(scaling, Codec)
 
 #define IN_INTEGERS(tag, Codec, width, by, scaling)                                                \
-  BY_RUNS(cpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {               \
+  BY_RUNS(cpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {               \
     using Weights = ScaledIntegers<Codec, width, by>;                                              \
-    multiply(LOWP_PRODUCT, IntegerDot<Weights>{{RUNS(Codec, scaling), Format::unpack(element)}});  \
+    multiply(LOWP_PRODUCT, IntegerDot<Weights>{{LOWP_RUNS(Codec, scaling), Format::unpack(element)}});  \
   }                                                                                                \
-  BY_RUNS(gpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS,                 \
+  BY_RUNS(gpu, tag, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS,                 \
                                         LOWP_DIGITS_ARGUMENTS) {                                   \
     multiply_in_teams(LOWP_PRODUCT,                                                                \
-                      PackedRunSource<Codec, width, by>({RUNS(Codec, scaling)},                    \
+                      PackedRunSource<Codec, width, by>({LOWP_RUNS(Codec, scaling)},                    \
                                                         Format::unpack(element), LOWP_DIGITS));    \
   }
 
-IN_INTEGERS(integer, IntegerCodec, 8, 32, scaled)
-IN_INTEGERS(integer, IntegerCodec, 8, 16, scaled)
-IN_INTEGERS(integer, IntegerCodec, 8, 32, mx)
-IN_INTEGERS(integer, IntegerCodec, 4, 32, scaled)
-IN_INTEGERS(integer, IntegerCodec, 4, 16, scaled)
-IN_INTEGERS(float, FloatCodec, 4, 32, scaled)
-IN_INTEGERS(float, FloatCodec, 4, 16, scaled)
-IN_INTEGERS(float, FloatCodec, 4, 32, mx)
-IN_INTEGERS(float, FloatCodec, 4, 16, nvfp4)
+LOWP_FOR_SMALL_INTEGERS(IN_INTEGERS)
 
 #define IN_FLOATS(width, by, scaling)                                                              \
-  BY_RUNS(gpu, float, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {             \
+  BY_RUNS(gpu, float, width, by, scaling)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {             \
     multiply_in_teams(LOWP_PRODUCT,                                                                \
                       FloatRunSource<width, by>{                                                   \
-                          {RUNS(FloatCodec, scaling)}, {}, QuickFloats(Format::unpack(element))}); \
+                          {LOWP_RUNS(FloatCodec, scaling)}, {}, QuickFloats(Format::unpack(element))}); \
   }
 
 IN_FLOATS(8, 32, scaled)
@@ -81,13 +56,13 @@ IN_FLOATS(8, 16, scaled)
 IN_FLOATS(8, 32, mx)
 IN_FLOATS(6, 32, mx)
 
-BY_RUNS(gpu, integer, 16, 16, scaled)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {
-  multiply_in_teams(LOWP_PRODUCT, RunSource<IntegerCodec, 16, 16>(RUNS(IntegerCodec, scaled)));
+BY_RUNS(gpu, integer, 16, 16, scaled)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {
+  multiply_in_teams(LOWP_PRODUCT, RunSource<IntegerCodec, 16, 16>(LOWP_RUNS(IntegerCodec, scaled)));
 }
 
 #define BY_HALF(scaling)                                                                           \
-  BY_RUNS(cpu, half, 8, 16, scaling)(LOWP_PRODUCT_ARGUMENTS, WEIGHTS_ARGUMENTS) {                  \
-    multiply(LOWP_PRODUCT, FloatDot<ByteRuns>{{RUNS(ByteByHalf, scaling), ByteByHalf(element)}});  \
+  BY_RUNS(cpu, half, 8, 16, scaling)(LOWP_PRODUCT_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {                  \
+    multiply(LOWP_PRODUCT, FloatDot<ByteRuns>{{LOWP_RUNS(ByteByHalf, scaling), ByteByHalf(element)}});  \
   }
 
 BY_HALF(scaled)

@@ -1,5 +1,6 @@
 // The small launches before and after a product.
-#include <lowp/linear/packed.hpp>
+#include <lowp/linear/half_tiles.hpp>
+#include <lowp/linear/xmx_activations.hpp>
 
 using namespace lowp;
 using namespace lowp::linear;
@@ -23,40 +24,40 @@ LOWP_KERNEL_gpu(product_digits)(u64 extent, LOWP_ROWS_OUT(digits), LOWP_ROWS_OUT
     }
     unrolled<8>([&](u32 k) LOWP_LAMBDA { piece[8 * part + k] = values[k]; });
   });
-  float ordered[kPiece] = {};
-  unrolled<static_cast<int>(DigitOrder::pairs_16) + 1>([&](u32 each) LOWP_LAMBDA {
-    if (each == order) {
-      unrolled<kPiece>([&](u32 k) LOWP_LAMBDA {
-        ordered[k] = piece[column_at(static_cast<DigitOrder>(each), k)];
-      });
-    }
-  });
-  Digits<u32>{LOWP_ROWS(u32, digits)}.set(row, column, ordered);
+  put_in_order(static_cast<DigitOrder>(order), piece);
+  Digits<u32>{LOWP_ROWS(u32, digits)}.set(row, column, piece);
 }
 
-// out = the sum of `sections` matrices of float32, times any `factors`, one for each column, plus
-// any bias.
+#define TERMS(tag, Element)                                                                        \
+  LOWP_KERNEL_large_gpu(product_terms_##tag)(LOWP_TERMS_ARGUMENTS, LOWP_ROWS_IN(x), u32 x_type,    \
+                                             u32 columns, u32 order, u32 step_size) {              \
+    TermsOfRow<Element>(LOWP_TERMS, static_cast<DigitOrder>(order), step_size)                     \
+        .make(LOWP_VALUES(x), columns);                                                            \
+  }
+
+TERMS(f16, Half)
+TERMS(bf16, BFloat16)
+
+// out = the sum of `sections` matrices of float32, plus any bias.
 #define FINISH(name, shape)                                                                        \
   LOWP_KERNEL_##shape(name)(u64 extent, LOWP_ROWS_OUT(out), u32 out_type, LOWP_ROWS_IN(sums),      \
-                            u32 sections, LOWP_IN(factors), u32 has_factors, LOWP_ROWS_IN(bias),   \
-                            u32 bias_type) {                                                       \
+                            u32 sections, LOWP_ROWS_IN(bias), u32 bias_type) {                     \
     finish_sums<shape>(Extent(extent), LOWP_VALUES(out), LOWP_ROWS(u32, sums), sections,           \
-                       has_factors != 0, LOWP_AT(u32, factors), LOWP_VALUES(bias));                \
+                       LOWP_VALUES(bias));                                                         \
   }
 
 namespace {
 
 template <class Shape>
 LOWP_INLINE void finish_sums(Extent extent, Values<char> out, Rows<const u32> sums, u32 sections,
-                             bool has_factors, const u32* factors, Values<const char> bias) {
+                             Values<const char> bias) {
   const auto each = [&]<class S>(S span) LOWP_LAMBDA {
     auto total = as<float>(sums.load(span));
 #pragma nounroll
     for (u32 section = 1; section < sections; ++section) {
       total += as<float>(sums.load(S{span.row + section * extent.rows, span.column, span.count}));
     }
-    finish(out, bias, span,
-           has_factors ? total * as<float>(rows_of(factors, 0).load(span)) : total);
+    finish(out, bias, span, total);
   };
   if constexpr (is_cpu<Shape>) {
     for_each_segment(extent, [&](u32 row, u32 first, u32 end) LOWP_LAMBDA {
@@ -74,32 +75,20 @@ LOWP_INLINE void finish_sums(Extent extent, Values<char> out, Rows<const u32> su
 
 LOWP_FOR_SHAPES(FINISH, product_finish)
 
-// Rounds a dense float32 tile of weights to float16, with a work-group for each row. A row is first
-// multiplied by the power of two that brings its largest finite magnitude to between 2^14 and 2^15,
-// so that it fits whatever its size. `factors` gets the power that undoes that.
-LOWP_KERNEL_gpu(product_half_tile)(u32 columns, LOWP_OUT(out), LOWP_OUT(factors), LOWP_IN(w)) {
-  const auto row = static_cast<u32>(this_item().get_group(0));
-  const auto for_each = [&](auto f) LOWP_LAMBDA {
-#pragma nounroll
-    for (u32 column = 4 * local_id(); column < columns; column += 4 * group_items()) {
-      const Span<4, Access::checked> span{row, column,
-                                          static_cast<int>(lowp::min(columns - column, 4U))};
-      f(span, as<float>(rows_of(LOWP_AT(u32, w), columns).load(span)));
-    }
-  };
-  u32 largest = 0;
-  for_each([&](auto /*span*/, auto values) LOWP_LAMBDA {
-    unrolled<4>([&](int k) LOWP_LAMBDA {
-      const u32 magnitude = as<u32>(lowp::abs(float{values[k]}));
-      largest = lowp::max(largest, magnitude < kInfinityBits ? magnitude : 0);
-    });
-  });
-  largest = fold_team(*local_memory<TeamSlots>(), group_items(), largest, Max());
-  const int exponent = lowp::max(static_cast<int>(largest >> 23) - 127 - 14, -126);
-  if (local_id() == 0) {
-    LOWP_AT(float, factors)[row] = pow2(exponent);
-  }
-  for_each([&](auto span, auto values) LOWP_LAMBDA {
-    rows_of(LOWP_AT(u16, out), columns).store(span, Half::encode_number(values * pow2(-exponent)));
+LOWP_KERNEL_gpu(product_half_tile)(u32 columns, LOWP_OUT(out), LOWP_OUT(scalings), LOWP_ROWS_IN(x),
+                                   u32 x_type) {
+  make_half_row({LOWP_AT(u16, out), columns}, LOWP_AT(RowScaling, scalings), LOWP_VALUES(x),
+                columns);
+}
+
+LOWP_KERNEL_gpu(product_finish_halves)(u64 extent, u32 columns, LOWP_ROWS_OUT(out), u32 out_type,
+                                       LOWP_ROWS_IN(sums), LOWP_ROWS_IN(bias), u32 bias_type,
+                                       LOWP_ROWS_IN(x), u32 x_type, LOWP_IN(x_scalings),
+                                       LOWP_ROWS_IN(w), u32 w_type, LOWP_IN(w_scalings)) {
+  const HalfTile x{LOWP_VALUES(x), LOWP_AT(RowScaling, x_scalings)};
+  const HalfTile w{LOWP_VALUES(w), LOWP_AT(RowScaling, w_scalings)};
+  with_gpu_span<float>(Extent(extent), [&](auto span) LOWP_LAMBDA {
+    const auto found = as<float>(LOWP_ROWS(u32, sums).load(span));
+    finish(LOWP_VALUES(out), LOWP_VALUES(bias), span, unscaled(found, span, x, w, columns));
   });
 }

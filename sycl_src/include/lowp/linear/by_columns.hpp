@@ -8,6 +8,8 @@
 #include <lowp/linear/product.hpp>
 #include <lowp/team.hpp>
 
+#define LOWP_FLOAT_ARGUMENTS LOWP_ROWS_IN(w), lowp::i64 column_stride, lowp::u32 word
+
 namespace lowp::linear {
 
 /// The weight at (row, column) is `row * row_stride + column * column_stride` elements on.

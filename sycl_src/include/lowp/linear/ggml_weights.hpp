@@ -5,6 +5,10 @@
 #include <lowp/linear/integer_dot.hpp>
 #include <lowp/linear/packed.hpp>
 
+#define LOWP_GGML_ARGUMENTS LOWP_IN(data), lowp::u64 row_bytes, LOWP_IN(grid)
+/// The fields of a ggml::Reader.
+#define LOWP_GGML_WEIGHTS LOWP_AT(lowp::u8, data), row_bytes, LOWP_AT(lowp::u8, grid)
+
 namespace lowp::linear {
 
 /// The `Weights` of an IntegerDot.
@@ -50,6 +54,12 @@ public:
     moved.first_block_ = reader_.block_at(row, column);
     moved.place_ = column % Codec::kSize / kPiece * kPiece;
     moved.stride_bytes_ = stride / Codec::kSize * Codec::kBytes;
+    return moved;
+  }
+  /// A copy that stands at another piece of the same block.
+  LOWP_INLINE GgmlSource at(u32 place) const {
+    GgmlSource moved = *this;
+    moved.place_ = place;
     return moved;
   }
   LOWP_INLINE void advance() { moved_bytes_ += stride_bytes_; }

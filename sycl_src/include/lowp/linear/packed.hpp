@@ -40,6 +40,16 @@ LOWP_INLINE constexpr u32 column_at(DigitOrder order, u32 place) {
   return byte / apart * 2 * apart + byte % apart + place / 2 % 2 * apart;
 }
 
+LOWP_INLINE void put_in_order(DigitOrder order, float (&piece)[kPiece]) {
+  float given[kPiece];
+  unrolled<kPiece>([&](u32 k) LOWP_LAMBDA { given[k] = piece[k]; });
+  unrolled<static_cast<int>(DigitOrder::pairs_16) + 1>([&](int number) LOWP_LAMBDA {
+    if (const auto each = static_cast<DigitOrder>(number); each == order) {
+      unrolled<kPiece>([&](u32 k) LOWP_LAMBDA { piece[k] = given[column_at(each, k)]; });
+    }
+  });
+}
+
 /// The digits of x. A piece has seven quads: two for each digit, the highest first, and its Facts.
 /// Each quad lies beside the same quad of the neighbouring pieces, for kSmallTeam pieces at a time,
 /// which is the order in which a team reads them.

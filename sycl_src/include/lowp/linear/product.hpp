@@ -7,8 +7,8 @@
 #include <lowp/spans.hpp>
 #include <lowp/unroll.hpp>
 
-/// `weights_extent` is (m, k), and `x_extent` is (batches, n). The rows of x, of the bias and of
-/// the output count through all batches. The weights are cut into a grid of parts: `part_extent` is
+/// `weights_extent` is (m, k), and `x_extent` is the rows of x, in all and in each batch. Those of x, of the bias and of
+/// the output count through all batches. With 0 rows in each, `experts` holds Groups. The weights are cut into a grid of parts: `part_extent` is
 /// the size of one, and `parts_extent` their number on each axis. A `bias_type` of 0 stands for no
 /// bias. `experts_extent` is the fields of Experts.
 #define LOWP_PRODUCT_ARGUMENTS                                                                     \
@@ -69,6 +69,13 @@ struct Experts {
   u32 rows;
 };
 
+/// Neighbouring rows of x that have one expert, and that one task takes. `route_experts` makes them.
+struct Group {
+  u32 expert;
+  u32 first_row;
+  u32 rows;
+};
+
 /// The part of a product that one item, or on a GPU one work-group, computes.
 struct Task {
   u32 matrix;    ///< the batch, or its expert
@@ -78,7 +85,7 @@ struct Task {
   u32 section;
   Share columns;
   u32 first_x_row;
-  u32 x_rows; ///< from 1 to kRowsOfX
+  u32 x_rows; ///< at least 1
 
   /// A kernel that always takes kRowsOfX rows repeats the last one, and drops those results.
   LOWP_INLINE u32 x_row(u32 b) const { return first_x_row + lowp::min(b, x_rows - 1); }
@@ -86,7 +93,7 @@ struct Task {
 
 struct Product {
   Extent weights;
-  Extent batches;
+  Extent x_rows;
   Extent part;
   Extent parts;
   Values<char> out;
@@ -96,35 +103,40 @@ struct Product {
 
   /// That of this work-group, which on a CPU is one item. Tasks with neighbouring numbers read the
   /// same weights, which are then in the cache.
-  LOWP_INLINE Task own_task() const {
+  LOWP_INLINE Task own_task(u32 most_x_rows = kRowsOfX) const {
     auto number = static_cast<u32>(this_item().get_group(0));
     // A GPU takes long to divide, and with one row of x never has to.
     const auto next_index = [&](u32 count) LOWP_LAMBDA {
       const u32 before = number;
-      number = count == 1 ? before : before < count ? 0 : before / count;
-      return before - number * count;
+      number = count <= 1 ? before : before < count ? 0 : before / count;
+      return before - number * lowp::max(count, 1U);
     };
-    const u32 n = batches.columns;
-    const u32 x_row = next_index(ceil_div(n, kRowsOfX)) * kRowsOfX;
+    const u32 n = x_rows.columns;
+    const u32 x_row = next_index(ceil_div(n, most_x_rows)) * most_x_rows;
     const u32 row = next_index(parts.rows) * part.rows;
     const u32 section = next_index(parts.columns);
     const u32 column = section * part.columns;
-    const u32 matrix = experts.count == 0 ? number : experts.chosen[number];
-    const bool is_there = experts.count == 0 || matrix < experts.count;
-    return {matrix,
-            matrix * experts.rows + row,
+    Group group{number, number * n + x_row, lowp::min(n - x_row, most_x_rows)};
+    if (n == 0) {
+      group = reinterpret_cast<const Group*>(experts.chosen)[number];
+    } else if (experts.count != 0) {
+      group.expert = experts.chosen[number];
+    }
+    const bool is_there = experts.count == 0 || group.expert < experts.count;
+    return {group.expert,
+            group.expert * experts.rows + row,
             is_there ? lowp::min(weights.rows - row, part.rows) : 0,
             section,
             {column, column + lowp::min(weights.columns - column, part.columns)},
-            number * n + x_row,
-            lowp::min(n - x_row, kRowsOfX)};
+            group.first_row,
+            group.rows};
   }
 
   /// A span's columns are rows of the weights. Each section has its own matrix of sums, below that
   /// of the section before it.
   template <class S, class F> LOWP_INLINE void finish(Task task, S span, F sums) const {
     span.column -= task.matrix * experts.rows;
-    span.row += task.section * batches.rows * batches.columns;
+    span.row += task.section * x_rows.rows;
     linear::finish(out, bias, span, sums);
   }
 };

@@ -4,7 +4,35 @@
 #include <lowp/linear/integer_dot.hpp>
 #include <lowp/quant/reader.hpp>
 
+#define LOWP_SCALED_ARGUMENTS LOWP_TILE_ARGUMENTS, LOWP_OUT(data), LOWP_SCHEME_ARGUMENTS
+/// The tile, the codes and the scheme of a matrix whose scales go by runs.
+#define LOWP_RUNS(Codec, scaling) \
+  lowp::linear::tile_of<lowp::Scaling::scaling>(LOWP_TILE), LOWP_AT(lowp::u8, data), LOWP_FIXED_SCHEME(scaling, Codec)
+
+/// Calls M(tag, Codec, bits of a code, what the length of a run divides by, Scaling) for the layouts
+/// whose weights are small integers times a scale.
+#define LOWP_FOR_SMALL_INTEGERS(M) \
+  M(integer, IntegerCodec, 8, 32, scaled) \
+  M(integer, IntegerCodec, 8, 16, scaled) \
+  M(integer, IntegerCodec, 8, 32, mx) \
+  M(integer, IntegerCodec, 4, 32, scaled) \
+  M(integer, IntegerCodec, 4, 16, scaled) \
+  M(float, FloatCodec, 4, 32, scaled) \
+  M(float, FloatCodec, 4, 16, scaled) \
+  M(float, FloatCodec, 4, 32, mx) \
+  M(float, FloatCodec, 4, 16, nvfp4)
+
 namespace lowp::linear {
+
+/// The tile, with constants for what is the same in every format of this Scaling.
+template <Scaling Fixed> LOWP_INLINE quant::Tile tile_of(quant::Tile tile) {
+  tile.by_column = false;
+  if constexpr (Fixed != Scaling::scaled) {
+    tile.block = Fixed == Scaling::mx ? 32 : 16;
+    tile.height = 1;
+  }
+  return tile;
+}
 
 /// The Integers of codes of `Width` bits. They are signed, but for a GPU's nibbles, which are
 /// quicker to take unsigned. A stored code of the other sort gets its top bit flipped, and the
