@@ -83,11 +83,23 @@ def attention(
     mask: Any = 0.0,
     causal: bool = False,
     length: Any = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
 ) -> Floats:
     (heads, queries, size), keys = np.shape(q)[-3:], np.shape(k)[-2]
     k, v = (np.repeat(_wide(x), heads // np.shape(x)[-3], axis=-3) for x in (k, v))
-    ends = np.asarray(keys if length is None else length)[..., None, None, None]
-    later_queries = np.arange(queries)[::-1, None] if causal else 0
-    added = np.where(np.arange(keys) < ends - later_queries, _wide(mask), -np.inf)
-    scores = _wide(q) @ k.swapaxes(-1, -2)
-    return _wide(softmax(scores, size**-0.5 if scale is None else scale, added) @ v)
+    last = np.asarray(keys if length is None else length)[..., None, None, None] - 1
+    ages = last - (np.arange(queries)[::-1, None] if causal else 0) - np.arange(keys)
+    added = np.where((ages >= 0) & (ages < (window or keys)), _wide(mask), -np.inf)
+    scores = (
+        _wide(q) @ k.swapaxes(-1, -2) * float(np.float32(size**-0.5 if scale is None else scale))
+    )
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    # A sink is one more key, whose weight is dropped. The mask has its score.
+    scores, added = np.broadcast_arrays(scores, added)
+    column = np.zeros((*scores.shape[:-1], 1))
+    sink = column + _wide(-np.inf if sinks is None else sinks)[..., None, None]
+    weights = softmax(np.concatenate([scores, column], -1), 1, np.concatenate([added, sink], -1))
+    return _wide(weights[..., :-1] @ v)

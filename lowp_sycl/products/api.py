@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
-from lowp_sycl.errors import LowpIndexError, LowpTypeError
+from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.products import planners
@@ -149,6 +151,29 @@ def set_rows(
     return w
 
 
+def _window(window: Any, causal: bool, capacity: int) -> int:
+    """The most keys that a query sees."""
+    if window is None:
+        return capacity
+    keys = rules.integer(window, "window")
+    if keys < 1:
+        raise LowpValueError(f"window must be at least 1, the query's own position, not {keys}")
+    if not causal:
+        raise LowpValueError("window counts back from a query's position, so it needs causal=True")
+    return min(keys, capacity)
+
+
+def _softcap(softcap: Any) -> tuple[float, float]:
+    """The kernel's softcap and its reciprocal, or zeros for none."""
+    if softcap is None:
+        return 0.0, 0.0
+    cap = float(np.float32(rules.finite_float32(softcap, "softcap")))
+    if cap <= 0:
+        raise LowpValueError(f"softcap must be positive in float32, or None, not {softcap}")
+    # Under so small a cap every score is as good as 0, if only the reciprocal is finite.
+    return cap, min(1 / cap, 2.0**127)
+
+
 @uncompiled
 def attention(
     q: ArrayLike,
@@ -159,6 +184,9 @@ def attention(
     mask: ArrayLike | None = None,
     causal: bool = False,
     length: ArrayLike | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
     out: AnyArray | None = None,
     device: DeviceLike = None,
 ) -> OfKind:
@@ -171,10 +199,16 @@ def attention(
     Only the first `length` keys are read. It is a number, or an array with one for all sequences or
     one for each. With `causal`, the last query sees all of them, and each earlier one a key less.
     A query that sees nothing gives zeros.
+
+    With `window`, which needs `causal`, a query sees its own position and the window - 1 before it.
+    With `softcap`, the scaled scores become softcap * tanh(scores / softcap) before the mask is
+    added. `sinks` is (heads,): one more score for each head, which has no value.
+
+        y = lp.attention(q, keys, values, causal=True, length=300, window=128, softcap=50.0)
     """
     k, v = unwrapped(k), unwrapped(v)
     number: Any = length if rules.is_scalar(length) else None
-    inputs = {"q": q, "k": bundled(k), "v": bundled(v)}
+    inputs = {"q": q, "k": bundled(k), "v": bundled(v), **_given(sinks=sinks)}
     call = Call(device, inputs | _given(mask=mask, length=length if number is None else None), out)
     call.copy_if_output("q")
     capacity, size = (0, 0, *_shape(call, "k", k))[-2:]
@@ -184,8 +218,9 @@ def attention(
     if number is None and length is not None:
         lengths = Indices(call, "length", capacity + 1, why)
     factor = 1 / math.sqrt(size or 1) if scale is None else rules.finite_float32(scale, "scale")
-    numbers = factor, capacity if number is None else int(number)
-    result = call.run(plan_attention, _layout(k), _layout(v), bool(causal), numbers=numbers)["out"]
+    numbers = factor, capacity if number is None else int(number), *_softcap(softcap)
+    options = _layout(k), _layout(v), bool(causal), _window(window, causal, capacity)
+    result = call.run(plan_attention, *options, numbers=numbers)["out"]
     if lengths and lengths.on_device and call.plan.value.first(call.context, call.operands) == 0:
         x = call.operand("length")
         index = faults.first_outside(call.context, x, (-1, 0, capacity)) or (0,) * len(x.shape)

@@ -12,8 +12,9 @@ from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, each_batch
 from lowp_sycl.ops.plan import Arguments, Number, Plan
-from lowp_sycl.ops.rows import GPU_LANES
+from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES
 from lowp_sycl.products import indices, launch, steps
+from lowp_sycl.products.attention_cut import Geometry, Sizes, cuts
 from lowp_sycl.products.planners import broadcast, check_values
 from lowp_sycl.products.weights import shape_of
 from lowp_sycl.quant.faults import Findings
@@ -24,13 +25,10 @@ from lowp_sycl.quant.scaled.launch import MAX_READ_ELEMENTS
 MAX_HEAD_SIZE = CONSTANTS["MaxHeadSize"]
 #: The most keys, and the most queries of all the heads of a sequence.
 MAX_KEYS = MAX_QUERIES = 1 << 24
-#: The fewest keys of a section that only serves to fill the device. Longer sums than the most
-#: would lose accuracy.
-_MIN_SECTION, _MAX_SECTION = 256, 1 << 14
 #: GPU: the items of a work-group.
 _GROUP = 128
 #: The call's numbers.
-SCALE, LENGTH = Number(0), Number(1)
+SCALE, LENGTH, SOFTCAP, INVERSE_SOFTCAP = map(Number, range(4))
 
 
 class _Cache(NamedTuple):
@@ -125,6 +123,19 @@ def _mask(plan: Plan, scores: Shape) -> Operand | None:
     return (mask if mask.has_dense_rows else staging.densified(plan, mask)).broadcast_to(scores)
 
 
+def _sinks(plan: Plan, heads: int) -> Operand | None:
+    """As an array of heads, with one column."""
+    sinks = plan.optional("sinks")
+    if sinks is None:
+        return None
+    check_values(plan, sinks.dtype, "sinks")
+    if sinks.shape != (heads,):
+        raise LowpValueError(
+            f"sinks has shape {sinks.shape}, but must be ({heads},): one for each head of q"
+        )
+    return sinks.view((1, heads, 1, 1), (0, sinks.strides[0], 0, 0))
+
+
 def _lengths(plan: Plan, batch: Shape) -> Operand | None:
     """With three more axes, as the other operands have."""
     given = plan.optional("length")
@@ -147,35 +158,47 @@ def _heads(name: str, x: Operand | None, stand_in: Operand | None = None) -> Arg
     return {name: x or stand_in, **dict(zip(fields, numbers, strict=True))}
 
 
-class _Cut(NamedTuple):
-    """How a launch is cut into tasks."""
+def _geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
+    if plan.is_cpu:
+        tasks = 2 * plan.context.caps.compute_units
+        return Geometry(CONSTANTS["CpuQueryRows"], value_size, 2 * CPU_LANES, 1, tasks)
+    items = min(plan.team_group(stem), _GROUP)
+    columns = GPU_LANES * min(1 << (ceil_div(value_size, GPU_LANES) - 1).bit_length(), items)
+    return Geometry(CONSTANTS["GpuQueryRows"], columns, items, items, 2 * launch.FULL_CARD // items)
 
-    rows: int
-    columns: int
-    sections: int
-    group: int
-    tasks: int
 
-
-def _cut(plan: Plan, stem: str, out: Shape, kv_heads: int, capacity: int) -> _Cut:
-    sequences, heads, queries, size = out
-    group, rows, columns = 1, CONSTANTS["CpuQueryRows"], size
-    wanted = 2 * plan.context.caps.compute_units
-    if not plan.is_cpu:
-        group, rows = min(plan.team_group(stem), _GROUP), CONSTANTS["GpuQueryRows"]
-        columns = GPU_LANES * min(1 << (ceil_div(size, GPU_LANES) - 1).bit_length(), group)
-        wanted = 2 * launch.FULL_CARD // group
-    tasks = sequences * kv_heads * ceil_div(heads // kv_heads * queries, rows)
-    tasks *= ceil_div(size, columns)
-    to_fill = min(ceil_div(wanted, tasks), capacity // _MIN_SECTION)
-    sections = max(to_fill, ceil_div(capacity, _MAX_SECTION), 1)
-    return _Cut(rows, columns, sections, group, tasks * sections)
+def _launch(
+    plan: Plan, stem: str, geometry: Geometry, sizes: Sizes, outputs: Arguments, inputs: Arguments
+) -> None:
+    """All launches for the sequences of `sizes`. `outputs` has the arrays of the kernel's Results,
+    and `inputs` the rest of its Problem and its caches, but for what the sizes say."""
+    if sizes.sequences * sizes.kv_heads * sizes.group * sizes.queries >= 1 << 31:
+        raise LowpValueError("q has 2**31 queries or more, over all heads; compute it in parts")
+    outputs = outputs | {"kv_heads": sizes.kv_heads, "query_group": sizes.group}
+    outputs |= {"queries": sizes.queries, "value_size": sizes.value_size}
+    inputs = inputs | {"capacity": sizes.capacity, "key_size": sizes.key_size}
+    inputs |= {"window": sizes.window, "task_columns": geometry.columns}
+    for cut in cuts(sizes, geometry):
+        rows, partials = len(cut.blocks) * cut.block_rows, outputs["out"]
+        if cut.sections > 1:
+            shape = rows, cut.sections, sizes.value_size + 2
+            partials = plan.temporary(shape, FLOAT32, "partials")
+        results = outputs | {"partials": partials, "sections": cut.sections}
+        results |= {"block_rows": cut.block_rows, "first_block": cut.blocks.start}
+        results |= {"blocks": len(cut.blocks)}
+        for sections, tasks in cut.launches:
+            own = results | inputs | {"first_section": sections.start}
+            plan.launch(stem, tasks * geometry.items, group=geometry.items, **own)
+        if cut.sections > 1:
+            cores = plan.context.caps.compute_units
+            items = min(rows, cores) if plan.is_cpu else rows * sizes.value_size
+            plan.launch("attention_combine", items, **results)
 
 
 def plan_attention(
-    plan: Plan, k_layout: Layout | None, v_layout: Layout | None, causal: bool
+    plan: Plan, k_layout: Layout | None, v_layout: Layout | None, causal: bool, window: int
 ) -> Findings:
-    """The findings tell of a length that is out of range."""
+    """`window` is the capacity if there is none. The findings tell of a length out of range."""
     q = plan.input("q")
     check_values(plan, q.dtype, "q")
     k_shape, v_shape = shape_of(plan, "k", k_layout), shape_of(plan, "v", v_layout)
@@ -183,6 +206,7 @@ def plan_attention(
     (heads, queries, key_size), (kv_heads, capacity, size) = q.shape[-3:], v_shape[-3:]
     result = plan.output("out", (*batch, heads, queries, size), q.dtype)
     mask, lengths = _mask(plan, (*batch, heads, queries, capacity)), _lengths(plan, batch)
+    sinks = _sinks(plan, heads)
     findings = Findings(LowpIndexError("a length was out of range"))
     if not (result.size and capacity):
         staging.fill(plan, result, 0)
@@ -199,41 +223,16 @@ def plan_attention(
     for out, q, keys, values, added, counts in each_batch(
         [target, *inputs, mask or target, lengths or target], 3
     ):
-        cut, rows = _cut(plan, stem, out.shape, kv_heads, capacity), out.size // size
-        if max(cut.tasks * cut.group, out.size) >= 1 << 31:
-            raise LowpValueError(
-                f"a result of shape {result.shape} is too large; compute it in parts"
-            )
-        partials = out
-        if cut.sections > 1:
-            partials = plan.temporary((rows, cut.sections, size + 2), FLOAT32, "partials")
-        where = _heads("out", out) | {"heads": heads, "queries": queries, "value_size": size}
-        where |= {"partials": partials, "sections": cut.sections}
-        plan.launch(
-            stem,
-            cut.tasks * cut.group,
-            **where,
-            **_heads("q", q),
-            **_heads("mask", added if mask else None, q),
-            **k.arguments("k", keys),
-            **v.arguments("v", values),
-            lengths=counts,
-            lengths_step=counts.strides[0],
-            length_bytes=counts.dtype.itemsize if lengths else 0,
-            length=LENGTH,
-            report=report,
-            kv_heads=kv_heads,
-            capacity=capacity,
-            key_size=key_size,
-            task_rows=cut.rows,
-            task_columns=cut.columns,
-            causal=causal,
-            scale=SCALE,
-            group=cut.group,
-        )
-        if cut.sections > 1:
-            items = min(rows, plan.context.caps.compute_units) if plan.is_cpu else out.size
-            plan.launch("attention_combine", items, **where, rows=rows)
+        group = heads // kv_heads
+        sizes = Sizes(out.shape[0], kv_heads, group, queries, key_size, size, capacity, window)
+        problem = _heads("q", q) | _heads("mask", added if mask else None, q)
+        problem |= k.arguments("k", keys) | v.arguments("v", values)
+        problem |= {"lengths": counts, "lengths_step": counts.strides[0], "length": LENGTH}
+        problem |= {"length_bytes": counts.dtype.itemsize if lengths else 0, "report": report}
+        problem |= {"causal": causal, "scale": SCALE}
+        problem |= {"softcap": SOFTCAP, "inverse_softcap": INVERSE_SOFTCAP}
+        outputs = _heads("out", out) | _heads("sinks", sinks, q)
+        _launch(plan, stem, _geometry(plan, stem, size), sizes, outputs, problem)
     if target is not result:
         staging.copy(plan, result, target)
     return findings

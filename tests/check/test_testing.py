@@ -109,6 +109,7 @@ CALLS = [
     ("matmul", {"dtype": "bfloat16"}),
     ("get_rows", {"format": "int8"}),
     ("attention", {"causal": True, "scale": 0.1}),
+    ("attention", {"causal": True, "window": 9, "softcap": 2.0, "sinks": True}),
     ("attention", {"dtype": "float32", "format": "q8_0", "mask": True}),
 ]
 

@@ -1,5 +1,7 @@
 """lp.attention. The runner's cases cover the formats and sizes."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,13 @@ from toolkit import assert_same
 
 import lowp_sycl as lp
 from lowp_sycl.check import row_references as exact
+from lowp_sycl.dtypes.formats import FLOAT16
+from lowp_sycl.ops.operand import Operand, dense_strides
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.products import attention_cut, launch
+from lowp_sycl.products.attention import plan_attention
+from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime.devices import queue_for
 
 Q, K, V = (normal(s, "f4", seed=k) for k, s in enumerate([(2, 6, 5, 32), *[(2, 2, 700, 32)] * 2]))
 
@@ -91,6 +100,115 @@ def test_long_sums_and_any_work_group_limit(gpu_group):
     )
 
 
+SINKS = np.array([-np.inf, 0, 3, 6, 9, 200], "f4")
+
+
+def test_window_softcap_and_sinks_are_the_plain_formula_in_pytorch(device):
+    q, k, v, sinks = map(torch.from_numpy, (Q, K, V, SINKS))
+    scores = q.double() @ k.double().repeat_interleave(3, 1).mT * 0.3
+    seen = torch.ones(5, 700).tril(695).triu(695 - 599).bool()
+    scores = (2 * torch.tanh(scores / 2)).masked_fill(~seen, -torch.inf)
+    weights = torch.cat([scores, sinks[:, None, None].expand(2, 6, 5, 1)], -1).softmax(-1)
+    options = {"scale": 0.3, "causal": True, "window": 600, "softcap": 2, "device": device}
+    ours = lp.attention(q, k, v, sinks=sinks, **options)
+    assert isinstance(ours, torch.Tensor)
+    assert_close(ours, (weights[..., :-1] @ v.double().repeat_interleave(3, 1)).numpy())
+
+
+@pytest.mark.parametrize("window", [1, 33, 600])
+def test_what_a_window_hides_has_no_effect(window, device):
+    lengths, k, v = [3, 690], K.copy(), V.copy()
+    for x in k, v:
+        x[0, :, 3:] = x[1, :, 690:] = x[1, :, : 686 - window] = np.nan
+    options = {"causal": True, "window": window, "length": lengths, "sinks": SINKS}
+    found = lp.attention(Q, k, v, device=device, **options)
+    assert_close(found, exact.attention(Q, K, V, **options))
+    assert not found[0, :, :2].any()
+    # Only the first query sees this one.
+    k[1, :, 686 - window] = v[1, :, 686 - window] = np.nan
+    spoiled = lp.attention(Q, k, v, device=device, **options)
+    assert np.isnan(spoiled[1, :, 0]).all()
+    assert_same(spoiled[:, :, 1:], found[:, :, 1:])
+
+
+def test_options_at_their_extremes(device):
+    plain = lp.attention(Q, K, V, causal=True, device=device)
+    for option in {"window": 700}, {"window": 10**30}, {"sinks": np.full(6, -np.inf, "f2")}:
+        assert_same(lp.attention(Q, K, V, causal=True, device=device, **option), plain)
+    q = np.where(np.arange(5)[:, None] == 0, 0, Q)
+    for softcap in 1e-44, 1e-3, 1e30, 3e38:
+        found = lp.attention(q, K, V, softcap=softcap, device=device)
+        assert_close(found, exact.attention(q, K, V, softcap=softcap))
+    for dtype in "float16", "bfloat16":
+        sinks = lp.cast(np.repeat(SINKS, 2), dtype)[::-2]
+        found = lp.attention(Q, K, V, sinks=sinks, device=device)
+        assert_close(found, exact.attention(Q, K, V, sinks=SINKS[::-1]))
+
+
+@pytest.mark.parametrize(
+    ("products", "partial_bytes"), [(1 << 22, 1 << 26), (1 << 17, 1 << 26), (1 << 19, 1 << 10)]
+)
+def test_many_launches_give_the_result(products, partial_bytes, device, replan):
+    replan(launch, "LAUNCH_PRODUCTS", products)
+    replan(attention_cut, "PARTIAL_BYTES", partial_bytes)
+    k, mask = lp.quantize(K, "int8:32", device=device), normal((2, 6, 5, 700), "f4")
+    options = {"mask": mask, "causal": True, "length": [400, 700], "sinks": SINKS, "softcap": 4}
+    for window in None, 550:
+        found = lp.attention(Q, k, V, window=window, device=device, **options)
+        assert_close(found, exact.attention(Q, lp.dequantize(k), V, window=window, **options))
+
+
+def planned_launches(monkeypatch, q, k, window):
+    """The plan of causal attention for these shapes, and the launches of its kernel. None runs."""
+    launches, shapes = [], {"q": q, "k": k, "v": k}
+    context = context_of(queue_for(None))
+    memory = context.allocate(4)
+    operands = {n: Operand(memory, 0, s, dense_strides(s), FLOAT16) for n, s in shapes.items()}
+    plan = Plan(context, operands)
+
+    def note(stem, items, group=1, **arguments):
+        if stem != "attention_combine":
+            launches.append(types.SimpleNamespace(tasks=items // group, **arguments))
+
+    monkeypatch.setattr(plan, "launch", note)
+    plan_attention(plan, None, None, True, window)
+    return plan, launches
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "window"),
+    [
+        ((32, 32768, 128), (8, 32768, 128), 32768),
+        ((32, 32768, 128), (8, 32768, 128), 128),
+        ((64, 1, 640), (1, 1 << 24, 640), 1 << 24),
+        ((32, 1, 128), (8, 1 << 20, 128), 128),
+    ],
+)
+def test_launches_are_bounded_and_follow_the_window(q, k, window, shape, monkeypatch):
+    plan, launches = planned_launches(monkeypatch, q, k, window)
+    rows = 0
+    for x in launches:
+        keys = min(k[1], window + x.block_rows) / x.sections
+        columns = x.key_size + min(x.task_columns, x.value_size)
+        assert x.tasks * x.block_rows * keys * columns <= launch.LAUNCH_PRODUCTS
+        assert x.sections == 1 or keys >= attention_cut.MIN_SECTION
+        rows += x.tasks * x.block_rows / x.sections / -(-q[2] // x.task_columns)
+    assert q[0] * q[1] <= round(rows) < 2 * q[0] * q[1]
+    assert len(launches) <= 1 + 2 * q[0] * q[1] * (window + 128) * 2 * q[2] / launch.LAUNCH_PRODUCTS
+    assert sum(plan._temporary_bytes.values()) <= 64 << 20
+
+
+def test_a_recording_follows_the_length_past_the_window(shape):
+    q, k, v, sinks, length = map(lp.asarray, (Q, K, V, SINKS, np.array(0)))
+    options = {"causal": True, "window": 520, "softcap": 5.0}
+    with lp.record() as step:
+        out = lp.attention(q, k, v, length=length, sinks=sinks, **options)
+    for count in 4, 521, 700:
+        length[...] = count
+        step()
+        assert_close(out, exact.attention(Q, K, V, length=count, sinks=SINKS, **options))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -105,6 +223,16 @@ def test_long_sums_and_any_work_group_limit(gpu_group):
         (lambda: lp.attention(Q, K, V, mask=np.ones(700, bool)), "added to the scores"),
         (lambda: lp.attention(Q, K, V, mask=np.ones(7, "f4")), "mask has shape"),
         (lambda: lp.attention(*[np.ones((1, 1, 641), "f4")] * 3), "1 to 640"),
+        (lambda: lp.attention(Q, K, V, window=10**6), "needs causal=True"),
+        (lambda: lp.attention(Q, K, V, causal=True, window=0), "at least 1"),
+        (lambda: lp.attention(Q, K, V, causal=True, window=True), "window must be an integer"),
+        (lambda: lp.attention(Q, K, V, causal=True, window=4.0), "window must be an integer"),
+        (lambda: lp.attention(Q, K, V, softcap=0), "softcap must be positive"),
+        (lambda: lp.attention(Q, K, V, softcap=1e-60), "softcap must be positive"),
+        (lambda: lp.attention(Q, K, V, softcap=np.inf), "softcap must be finite"),
+        (lambda: lp.attention(Q, K, V, softcap=np.nan), "softcap must be finite"),
+        (lambda: lp.attention(Q, K, V, sinks=SINKS[:2]), "one for each head of q"),
+        (lambda: lp.attention(Q, K, V, sinks=np.ones(6, "i4")), "sinks must be float32"),
     ],
 )
 def test_wrong_calls(call, message):

@@ -159,10 +159,14 @@ class GgmlBackend(Foreign):
         _require(q.dtype == np.float32, f"attention with queries of {q.dtype}")
         keys, values = self._weights(k), self._weights(v)
         (sequences, _, queries, size), count, mask = q.shape, keys.shape[-2], None
+        _require("sinks" not in more, "sinks in a graph of one op")
         if causal or more.keys() & {"mask", "length"}:
             lengths: Any = more.get("length", count)
             ends = np.broadcast_to(lengths, sequences)[:, None, None, None]
-            is_seen = np.arange(count) < ends - causal * np.arange(queries)[::-1, None]
+            ends = ends - causal * np.arange(queries)[::-1, None]
+            is_seen = (np.arange(count) < ends) & (
+                np.arange(count) >= ends - more.get("window", count)
+            )
             mask = np.where(is_seen, more.get("mask", 0), -np.inf).astype(np.float16)
-        scalars = map(c_float, (more.get("scale", size**-0.5), 0, 0))
+        scalars = map(c_float, (more.get("scale", size**-0.5), 0, more.get("softcap", 0)))
         return Graph(self.ggml, "flash_attn_ext", [q, keys, values, mask], *scalars)

@@ -31,8 +31,9 @@ _MAX_NMSE = 1e-10
 
 class Attention(Portable):
     """ggml's variables: the sizes `hsk` and `hsv` of a key and a value, `nh` heads of keys that
-    each serve nr23[0] heads of queries, nr23[1] sequences, `kv` keys and `nb` queries. Ours are
-    `causal`, and `length` for a random one in each sequence."""
+    each serve nr23[0] heads of queries, nr23[1] sequences, `kv` keys and `nb` queries;
+    `logit_softcap`, and `sinks` for random ones. Ours are `causal`, `window`, and `length` for a
+    random one in each sequence."""
 
     function = "attention"
     is_reproducible = False
@@ -44,7 +45,13 @@ class Attention(Portable):
         (group, sequences), self.dtype = at["nr23"], at["type_q"]
         self.k = Stored(*k, (sequences, at["nh"], at["kv"], at["hsk"]))
         self.v = Stored(*(v or k), (sequences, at["nh"], at["kv"], at["hsv"]))
-        self.options = {name: at[name] for name in ("causal", "scale") if name in at}
+        names = {
+            "causal": "causal",
+            "scale": "scale",
+            "window": "window",
+            "logit_softcap": "softcap",
+        }
+        self.options = {option: at[name] for name, option in names.items() if name in at}
 
         def mask(random: Random) -> Tensor:
             added = samples.uniform((sequences, 1, at["nb"], at["kv"]), FLOAT32)(random)
@@ -59,6 +66,9 @@ class Attention(Portable):
             sources["mask"] = mask
         if at.get("length"):
             sources["length"] = lambda random: random.integers(at["kv"] + 1, size=sequences)
+        if at.get("sinks"):
+            # From a sink that hardly counts to one that takes most of the weight.
+            sources["sinks"] = samples.uniform(queries[1:2], self.dtype, (0, 10))
         self.names = list(sources)
         super().__init__("FLASH_ATTN_EXT", at, list(sources.values()))
 
@@ -171,6 +181,14 @@ def _attentions() -> Iterator[Case]:
     for dtype in FLOAT16, BFLOAT16:
         yield Attention((dtype, {}), type_q=dtype, nb=8, mask=True)
         yield Attention((dtype, {}), type_q=dtype, kv=4096, nh=1, nr23=(2, 2), length=True)
+    every: Variables = {"causal": True, "logit_softcap": 3.0, "sinks": True}
+    for option in {"causal": True, "window": 40}, {"logit_softcap": 10.0}, {"sinks": True}:
+        yield Attention(half, kv=600, **option)
+        yield Attention(half, nb=35, nr23=(1, 2), mask=True, length=True, **option)
+    for kind in _FLOATS[-1], q8_0, int8:
+        yield Attention(kind, kv=1100, nb=3, window=700, **every)
+    for dtype in FLOAT16, BFLOAT16:
+        yield Attention((dtype, {}), type_q=dtype, nb=8, mask=True, window=17, **every)
 
 
 def standard() -> Iterator[Case]:
@@ -187,4 +205,6 @@ def timed(ne: Shape) -> Iterator[Case]:
         yield Attention(kind, hsk=128, nh=8, kv=8192)
         yield Attention(kind, hsk=128, nh=32, nr23=(1, 1), kv=8192)
         yield Attention(kind, hsk=128, nh=8, kv=512, nb=512, causal=True)
+        yield Attention(kind, nh=8, nr23=(8, 1), kv=8192, causal=True, window=128, sinks=True)
+        yield Attention(kind, hsk=128, nh=8, kv=8192, logit_softcap=50.0)
         yield SetRows(kind, ne, ne[1])

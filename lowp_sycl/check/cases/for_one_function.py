@@ -34,7 +34,7 @@ _TAKES = {
     "dequantize": "format axis block_size symmetric scale_dtype",
     **dict.fromkeys(("linear", "get_rows"), "format"),
     "matmul": "",
-    "attention": "format scale mask causal length",
+    "attention": "format scale mask causal length window softcap sinks",
     "rms_norm": "weight eps",
     "layer_norm": "weight bias eps",
     "softmax": "scale mask",
@@ -153,10 +153,13 @@ def _products(op: str, dtype: DType, format: Any = None, **given: Any) -> Iterat
     weights = _weights(dtype, format, 4 if op == "attention" else 2)
     is_quantized = not isinstance(weights[0], DType)
     if op == "attention":
-        if any(not isinstance(given.get(name, False), bool) for name in ("mask", "length")):
+        arrays = "mask", "length", "sinks"
+        if any(not isinstance(given.get(name, False), bool) for name in arrays):
             raise LowpTypeError(
-                "mask and length depend on each case's shape; pass True for a random one"
+                "mask, length and sinks depend on each case's shape; pass True for a random one"
             )
+        if "softcap" in given:
+            given["logit_softcap"] = given.pop("softcap")
         for nb, kv, nr23 in (1, 1, (1, 1)), (35, 35, (1, 2)), (1, 600, (1, 1)), (3, 113, (4, 1)):
             yield Attention(
                 weights,

@@ -45,7 +45,7 @@ public:
       const float weights = fold(m_.weight_sums[r], Plus());
       for_each_span(0, task_.columns.end, false, [&](auto span) LOWP_LAMBDA {
         const F sums = load<N>(m_.sums + r * value_step_ + span.column);
-        problem_.finish(task_, m_.places[r], span, sums, m_.tops[r], weights);
+        problem_.finish(task_, r, span, sums, m_.tops[r], weights);
       });
     });
   }
@@ -117,13 +117,12 @@ private:
   }
 
   LOWP_INLINE void weigh(u32 r, u32 first, u32 count) const {
-    const u32 end = lowp::min(first + count, problem_.seen(task_, m_.places[r]));
+    const u32 end = first + count;
     F scores[2] = {F(-kInfinity), F(-kInfinity)};
     unrolled<2>([&](u32 h) LOWP_LAMBDA {
       if (const u32 key = first + h * N; key < end) {
         with_span<cpu>(key, lowp::min(end - key, N), [&](auto span) LOWP_LAMBDA {
-          const F found = problem_.scores(m_.places[r], span, load<N>(m_.weights[r] + h * N));
-          scores[h] = lane_numbers<Like<i32, F>>() < span.count ? found : scores[h];
+          scores[h] = problem_.scores(task_, m_.places[r], span, load<N>(m_.weights[r] + h * N));
         });
       }
     });

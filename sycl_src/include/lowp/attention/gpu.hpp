@@ -93,9 +93,8 @@ private:
       }
     });
     unrolled<R>([&](u32 r) LOWP_LAMBDA {
-      if (const Place at = problem_.place(task_, r); key < problem_.seen(task_, at)) {
-        found[r] = problem_.scores(at, linear::element(0, key), float{products[r]});
-      }
+      found[r] = problem_.scores(task_, problem_.place(task_, r), linear::element(0, key),
+                                 float{products[r]});
     });
     return found;
   }
@@ -146,8 +145,8 @@ private:
       for (u32 k = column; k < group_items() * N; k += spans_ * N) {
         sum += local_.numbers[k];
       }
-      problem_.finish(task_, problem_.place(task_, r),
-                      linear::element(0, task_.columns.first + column), sum, tops_[r], weights);
+      problem_.finish(task_, r, linear::element(0, task_.columns.first + column), sum, tops_[r],
+                      weights);
     }
   }
 

@@ -2,13 +2,15 @@
 // lowp_sycl/products/attention.py is the other half of this contract.
 //
 // The query heads that share a head of keys are worked on together, so the keys are read once.
-// Their queries are the rows of one matrix. A task takes some of those rows, and goes through its
-// keys a tile at a time. For each row it keeps the largest score so far, the sum of e^(score -
-// largest), and the values summed under the same weights. When the largest grows, both sums shrink
-// to match.
+// Their queries are the rows of one matrix, which is cut into query blocks. The blocks are numbered
+// through all heads of keys and all sequences, and a launch has a range of them.
 //
-// Where the rows are too few to fill the device, the keys are cut into sections. Each task then
-// leaves those three things, and a second launch combines them.
+// A task takes one block, and goes through the keys that its rows see a tile at a time, with an
+// online softmax. For each row it keeps the largest score so far, the sum of e^(score - largest),
+// and the values summed under the same weights. When the largest grows, both sums shrink to match.
+//
+// Where the keys are many or the blocks too few to fill the device, a block's keys are cut into
+// sections (split-KV). Each task then leaves those three things, and a last launch combines them.
 #pragma once
 
 #include <lowp/linear/product.hpp>
@@ -43,30 +45,95 @@ template <class Char> struct Heads {
   }
 };
 
-/// What the sections leave: for each row and section, the sums of values, then the largest score
-/// and the sum of weights.
-struct Partials {
-  float* data;
-  u32 heads;
-  u32 queries;
-  u32 sections;
-  u32 value_size;
-
-  LOWP_INLINE float* of(Place at, u32 section) const {
-    const u64 row = (u64{at.batch} * heads + at.head) * queries + at.query;
-    return data + (row * sections + section) * (value_size + 2);
-  }
-};
-
 /// e^(score - top), for a `top` that is no smaller. It is 0 for a score of -infinity.
 template <class F> LOWP_INLINE F weight(F score, float top) {
   return math::short_exp(lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F));
 }
 
-/// What turns a sum of values into their mean. A query that has seen nothing gives zeros.
-LOWP_INLINE float mean_factor(float weights) {
-  return weights > 0.0F ? math::quotient(1.0F, weights) : weights;
-}
+/// Neighbouring rows that share a head of keys.
+struct Block {
+  u32 number; ///< within the launch
+  u32 batch;
+  u32 kv_head;
+  u32 first_row;
+  u32 rows;
+};
+
+/// Which rows a launch has, and where their results go.
+struct Results {
+  Heads<char> out;
+  Heads<const char> sinks; ///< one column; its type is 0 if there are none
+  /// For each row of each block and each section: the sums of values, then the largest score and
+  /// the sum of weights.
+  float* partials;
+  u32 kv_heads;
+  u32 group; ///< the heads of queries for each of those
+  u32 queries;
+  u32 value_size;
+  u32 block_rows;
+  u32 first_block;
+  u32 blocks;
+  u32 sections;
+
+  LOWP_INLINE Block block(u32 number) const {
+    const u32 all_rows = group * queries;
+    const u32 in_head = ceil_div(all_rows, block_rows);
+    const u32 head = (first_block + number) / in_head;
+    const u32 first_row = (first_block + number - head * in_head) * block_rows;
+    return {number, head / kv_heads, head % kv_heads, first_row,
+            lowp::min(all_rows - first_row, block_rows)};
+  }
+
+  /// Of the block's r-th row. One past the last repeats that.
+  LOWP_INLINE Place place(const Block& block, u32 r) const {
+    const u32 row = block.first_row + lowp::min(r, block.rows - 1);
+    return {block.batch, block.kv_head * group + row % group, row / group};
+  }
+
+  LOWP_INLINE float* partial(const Block& block, u32 r, u32 section) const {
+    return partials + (u64{block.number * block_rows + r} * sections + section) * (value_size + 2);
+  }
+
+  /// Stores a span of a row, from its sums over all keys. The sink joins only here, so it counts
+  /// once. A query that has seen nothing gives zeros.
+  template <class S, class F>
+  LOWP_INLINE void store(Place at, S span, F sums, float top, float weights) const {
+    float shrink = 1.0F;
+    float total = weights;
+    if (sinks.type.word != 0) {
+      const float sink = sinks.row(at).load(linear::element(0, 0));
+      const float largest = lowp::max(top, sink);
+      shrink = weight(top, largest);
+      total = lowp::fma(weights, shrink, weight(sink, largest));
+    }
+    out.row(at).store(span, sums * (weights > 0.0F ? math::quotient(shrink, total) : weights));
+  }
+
+  /// The last launch of split-KV, for a span of one of the launch's blocks * block_rows rows.
+  template <class S> LOWP_INLINE void combine(u32 row, S span) const {
+    const Block own = block(row / block_rows);
+    const u32 r = row % block_rows;
+    if (r >= own.rows) {
+      return;
+    }
+    float top = -kInfinity;
+#pragma nounroll
+    for (u32 section = 0; section < sections; ++section) {
+      top = lowp::max(top, partial(own, r, section)[value_size]);
+    }
+    Lanes<float, S::lanes> sums(0);
+    float weights = 0;
+#pragma nounroll
+    for (u32 section = 0; section < sections; ++section) {
+      const float* const left = partial(own, r, section);
+      const float factor = weight(left[value_size], top);
+      sums = lowp::fma(as<float>(rows_of(reinterpret_cast<const u32*>(left), 0).load(span)), factor,
+                       sums);
+      weights = lowp::fma(left[value_size + 1], factor, weights);
+    }
+    store(place(own, r), span, sums, top, weights);
+  }
+};
 
 /// How many keys each sequence has: one number, or an array of integers of 4 or 8 bytes.
 struct Lengths {
@@ -89,114 +156,84 @@ struct Lengths {
   }
 };
 
-struct Task {
-  u32 batch;
-  u32 kv_head;
+struct Task : Block {
   u32 section;
-  u32 first_row;
-  u32 rows;
   u32 length;
   Share keys;
   Share columns; ///< of the values
 };
 
-struct Problem {
-  Heads<char> out;
+struct Problem : Results {
   Heads<const char> q;
   Heads<const char> mask; ///< its type is 0 if there is none
-  Partials partials;
   Lengths lengths;
-  u32 kv_heads;
   u32 capacity;
   u32 key_size;
-  u32 task_rows;
   u32 task_columns;
+  u32 first_section; ///< of this launch
   bool causal;
+  u32 window; ///< the capacity if there is none
   float scale;
-
-  LOWP_INLINE u32 group() const { return partials.heads / kv_heads; }
+  float softcap; ///< 0 if there is none
+  float inverse_softcap;
 
   /// That of this work-group, for tiles of `tile` keys. Tasks with neighbouring numbers read the
-  /// same keys, which are then in the cache.
+  /// same keys, which are then in the cache. The sections share just the keys that the block sees.
   LOWP_INLINE Task own_task(u32 tile) const {
     auto number = static_cast<u32>(this_item().get_group(0));
     const auto next_index = [&](u32 count) LOWP_LAMBDA {
       return std::exchange(number, number / count) % count;
     };
-    const u32 all_rows = group() * partials.queries;
+    const u32 column = next_index(ceil_div(value_size, task_columns)) * task_columns;
     Task task{};
-    task.first_row = next_index(ceil_div(all_rows, task_rows)) * task_rows;
-    task.rows = lowp::min(all_rows - task.first_row, task_rows);
-    const u32 column = next_index(ceil_div(partials.value_size, task_columns)) * task_columns;
-    task.columns = {column, lowp::min(column + task_columns, partials.value_size)};
-    task.section = next_index(partials.sections);
-    task.kv_head = next_index(kv_heads);
-    task.batch = number;
+    static_cast<Block&>(task) = block(next_index(blocks));
+    task.columns = {column, lowp::min(column + task_columns, value_size)};
+    task.section = first_section + number;
     task.length = lengths.of(task.batch, capacity);
-    const u32 size = ceil_div(task.length, partials.sections * tile) * tile;
-    const u32 first = task.section * size;
-    task.keys = {first, lowp::min(first + size, seen(task, place(task, task.rows - 1)))};
+    const u32 start = seen(task, place(task, 0)).first;
+    const u32 end = seen(task, place(task, task.rows - 1)).end;
+    const u32 size = ceil_div(end - start, sections * tile) * tile;
+    const u32 first = start + task.section * size;
+    task.keys = {first, lowp::min(first + size, end)};
     return task;
   }
 
-  /// Of the task's r-th row. One past the last repeats that.
-  LOWP_INLINE Place place(const Task& task, u32 r) const {
-    const u32 row = task.first_row + lowp::min(r, task.rows - 1);
-    return {task.batch, task.kv_head * group() + row % group(), row / group()};
+  /// The keys that a query sees, but for the mask.
+  LOWP_INLINE Share seen(const Task& task, Place at) const {
+    const u32 later_queries = causal ? queries - 1 - at.query : 0;
+    const u32 end = task.length - lowp::min(later_queries, task.length);
+    return {end - lowp::min(window, end), end};
   }
 
-  /// The query sees the keys before this one.
-  LOWP_INLINE u32 seen(const Task& task, Place at) const {
-    const u32 later_queries = causal ? partials.queries - 1 - at.query : 0;
-    return task.length - lowp::min(later_queries, task.length);
-  }
-
-  /// The scores of a span of keys, from their products with the query. A hidden key may hold NaN.
-  template <class S, class F> LOWP_INLINE F scores(Place at, S keys, F products) const {
-    if (mask.type.word == 0) {
-      return products * scale;
-    }
-    const F added = mask.row(at).load(keys);
-    return added == -kInfinity ? added : lowp::fma(products, scale, added);
-  }
-
-  /// Takes a span of a row's sums of values.
+  /// The scores of a span of the task's keys, from their products with the query. A hidden key,
+  /// which may hold NaN, and a lane past the span's end get -infinity.
   template <class S, class F>
-  LOWP_INLINE void finish(const Task& task, Place at, S span, F sums, float top,
-                          float weights) const {
-    if (partials.sections == 1) {
-      out.row(at).store(span, sums * mean_factor(weights));
+  LOWP_INLINE F scores(const Task& task, Place at, S keys, F products) const {
+    const F added = mask.type.word == 0 ? F(0.0F) : mask.row(at).load(keys);
+    F found = lowp::fma(products, scale, added);
+    if (softcap != 0.0F) {
+      found = lowp::fma(math::tanh(products * scale * inverse_softcap), softcap, added);
+    }
+    const Share visible = seen(task, at);
+    const auto key = lane_numbers<Like<u32, F>>() + keys.column;
+    const u32 end = lowp::min(visible.end, keys.column + keys.count);
+    return key >= visible.first && key < end && added != -kInfinity ? found : F(-kInfinity);
+  }
+
+  /// Takes a span of the sums of values of the task's r-th row.
+  template <class S, class F>
+  LOWP_INLINE void finish(const Task& task, u32 r, S span, F sums, float top, float weights) const {
+    if (sections == 1) {
+      store(place(task, r), span, sums, top, weights);
       return;
     }
-    float* const left = partials.of(at, task.section);
+    float* const left = partial(task, r, task.section);
     rows_of(reinterpret_cast<u32*>(left), 0).store(span, as<u32>(sums));
     if (span.column == 0) {
-      left[partials.value_size] = top;
-      left[partials.value_size + 1] = weights;
+      left[value_size] = top;
+      left[value_size + 1] = weights;
     }
   }
 };
-
-/// The second launch, for a span of one row.
-template <class S> LOWP_INLINE void combine(Heads<char> out, Partials partials, u32 row, S span) {
-  const u32 head = row / partials.queries;
-  const Place at{head / partials.heads, head % partials.heads, row % partials.queries};
-  float top = -kInfinity;
-#pragma nounroll
-  for (u32 section = 0; section < partials.sections; ++section) {
-    top = lowp::max(top, partials.of(at, section)[partials.value_size]);
-  }
-  Lanes<float, S::lanes> sums(0);
-  float weights = 0;
-#pragma nounroll
-  for (u32 section = 0; section < partials.sections; ++section) {
-    const float* const left = partials.of(at, section);
-    const float factor = weight(left[partials.value_size], top);
-    sums = lowp::fma(as<float>(rows_of(reinterpret_cast<const u32*>(left), 0).load(span)), factor,
-                     sums);
-    weights = lowp::fma(left[partials.value_size + 1], factor, weights);
-  }
-  out.row(at).store(span, sums * mean_factor(weights));
-}
 
 } // namespace lowp::attention
