@@ -19,6 +19,8 @@ struct Device {
   std::uint32_t compute_units;
   std::uint64_t memory_bytes;
   std::uint64_t cache_bytes;
+  /// The sub-group size that its matrix units take, or 0 if it has none.
+  std::uint32_t matrix_width = 0;
 };
 
 inline constexpr std::size_t kMaxGroupSize = 1024;

@@ -16,7 +16,10 @@ ROOT = HERE.parent.parent
 
 #: The files of each backend, in backends/.
 _BACKENDS = {
-    "emulator": ("emulator.cpp", "emulator_items.cpp", "on_host.cpp"),
+    "emulator": (
+        *("emulator.cpp", "emulator_items.cpp", "emulator_sub_groups.cpp", "emulator_matrix.cpp"),
+        "on_host.cpp",
+    ),
     "idle": ("idle.cpp", "on_host.cpp"),
     "cuda": ("cuda.cpp",),
 }
@@ -45,8 +48,9 @@ def _cached(name: str, sources: Iterable[Path]) -> Path:
 
 def translations(target: str) -> Path:
     """The folder for the modules that translate.py makes for this target."""
-    code = "llvm.py", "built_ins.py", "packed_products.py", "translate.py"
-    own = ("to_host.py", "host.ll") if target == "host" else ("to_ptx.py", "ptx.ll")
+    code = "llvm.py", "built_ins.py", "packed_products.py", "sub_groups.py", "translate.py"
+    for_host = "to_host.py", "host.ll", "host_sub_groups.ll"
+    own = for_host if target == "host" else ("to_ptx.py", "ptx.ll")
     return _cached(target, (HERE / name for name in (*code, *own)))
 
 
@@ -85,7 +89,15 @@ def variables(backend: str) -> dict[str, str]:
     return {**found, "LOWP_RIG_MODULES": str(folder), "LOWP_RIG_TRANSLATE": command}
 
 
-def switches(reverse: bool, fp16: bool) -> dict[str, str]:
-    """The variables for running items from the last down, and for hiding the fp16 aspect."""
-    wanted = {"LOWP_RIG_REVERSED": reverse, "LOWP_RIG_NO_FP16": not fp16}
-    return {name: "1" for name, is_on in wanted.items() if is_on}
+def switches(
+    reverse: bool, fp16: bool, matrix_units: int = 0, truncating: bool = False
+) -> dict[str, str]:
+    """The variables for running items from the last down, for hiding the fp16 aspect, for matrix
+    units of width 8 or 16, and for making those round toward zero."""
+    wanted = {
+        "LOWP_RIG_REVERSED": reverse,
+        "LOWP_RIG_NO_FP16": not fp16,
+        "LOWP_RIG_MATRIX_UNITS": matrix_units,
+        "LOWP_RIG_TRUNCATING": truncating,
+    }
+    return {name: str(int(value)) for name, value in wanted.items() if value}

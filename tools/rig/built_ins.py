@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 
+from rig import sub_groups
 from rig.llvm import TranslationError, in_names
 
 #: The functions that are LLVM's intrinsics under another name.
@@ -68,6 +69,8 @@ def _body(name: str, kind: str, parameters: list[str]) -> str:
 
 def _definition(declaration: re.Match[str]) -> str:
     kind, symbol, length, mangled, kinds = declaration.groups()
+    if re.fullmatch(sub_groups.SYMBOL, symbol):
+        return declaration[0]
     parameters = [f"{each} %p{k}" for k, each in enumerate(kinds.split(", ")) if each]
     body = _body(mangled[: int(length)].removeprefix("__spirv_"), kind, parameters)
     head = f"define internal {kind} {symbol}({', '.join(parameters)}) alwaysinline"
@@ -87,5 +90,5 @@ def _with_numbered_barriers(text: str) -> str:
 
 
 def defined(text: str) -> str:
-    """The module with a definition for each built-in that it declares."""
+    """The module with a definition for each built-in that it declares, except those of sub-groups."""
     return _DECLARATION.sub(_definition, _with_numbered_barriers(text))

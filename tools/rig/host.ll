@@ -2,7 +2,7 @@
 ; expects of a target.
 
 ; rig::emulator::Module, of backends/emulator.hpp.
-%rig.Module = type { i32, i32, i32, i32, ptr, ptr, ptr, ptr, ptr, i32, i32, ptr }
+%rig.Module = type { i32, i32, i32, i32, ptr, ptr, ptr, [4 x ptr], ptr, ptr, i32, i32, i32, ptr }
 
 define internal i32 @rig.item() alwaysinline {
   %value = load i32, ptr @rig_module

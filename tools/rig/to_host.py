@@ -7,7 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from rig import llvm, packed_products
+from rig import llvm, packed_products, sub_groups
 from rig.llvm import TYPE, Llvm, TranslationError
 
 _PAGE_BYTES = 4096
@@ -101,16 +101,17 @@ define internal void @rig.run_item(ptr %arguments) {{
 @rig.name = internal constant [{len(name) + 1} x i8] c"{name}\\00"
 @rig.local_arrays = internal constant [{len(arrays)} x {row}] [{rows}]
 @rig_module = protected global %rig.Module {{
-  i32 0, i32 0, i32 0, i32 0, ptr null, ptr null, ptr null,
-  ptr @rig.name, ptr @rig.run_item, i32 {barriers}, i32 {len(arrays)}, ptr @rig.local_arrays
+  i32 0, i32 0, i32 0, i32 0, ptr null, ptr null, ptr null, [4 x ptr] zeroinitializer,
+  ptr @rig.name, ptr @rig.run_item, i32 {barriers}, i32 {sub_groups.size_of(text)},
+  i32 {len(arrays)}, ptr @rig.local_arrays
 }}
 """
 
 
 def translate(tools: Llvm, text: str) -> bytes:
-    """`text` has its built-ins defined. On x86, all address spaces are the same memory."""
+    """`text` is from built_ins.defined. On x86, all address spaces are the same memory."""
     body = _LOCAL_ARRAY.sub(_padded, _with_checks(packed_products.as_calls(text, _packed_product)))
-    body = body.replace("define spir_kernel", "define internal")
+    body = sub_groups.defined(body).replace("define spir_kernel", "define internal")
     whole = Path(__file__).with_name("host.ll").read_text() + body + _interface(text)
     # No pass that trusts a declared alignment may run, or it would remove the check of it.
     bitcode = tools.run("opt", whole.encode(), "-passes=always-inline,function(dce)", *_PROCESSOR)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from rig import llvm, packed_products
-from rig.llvm import Llvm
+from rig import llvm, packed_products, sub_groups
+from rig.llvm import Llvm, TranslationError
 
 _TARGET = (
     'target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"\n'
@@ -87,7 +87,9 @@ def _with_wide_accesses(text: str) -> str:
 
 
 def translate(tools: Llvm, text: str, wide: bool = False) -> bytes:
-    """`text` has its built-ins defined."""
+    """`text` is from built_ins.defined."""
+    if re.search(sub_groups.SYMBOL, text):
+        raise TranslationError("only the emulator has sub-group built-ins")
     text = _in_nvptx_address_spaces(text).replace("spir_kernel", "ptx_kernel")
     # Local arrays get the alignment of the widest load, and names without dots, as PTX has none.
     text = re.sub(r"(addrspace\(3\) global .*), align \d+", r"\1, align 16", text)

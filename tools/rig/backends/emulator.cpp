@@ -28,12 +28,25 @@ void forget_end(const char* end) {
   }
 }
 
+/// Why the module does not build on this device, or null.
+const char* refusal(const Module& module, const std::string& spirv) {
+  if (module.sub_group_size != 0 && matrix_units.width == 0) {
+    return "only a device with matrix units has sub-group built-ins";
+  }
+  const bool has_product = spirv.find("_matrix_mad_") != std::string::npos;
+  if (has_product && matrix_units.fault == MatrixUnits::Fault::build) {
+    return "LOWP_RIG_MATRIX_FAULT refuses modules with a matrix built-in";
+  }
+  return nullptr;
+}
+
 /// Held while a kernel runs, and while `ends` changes.
 std::mutex lock;
 
 } // namespace
 
 std::uint64_t ends[kEndCount];
+MatrixUnits matrix_units;
 
 void watch_end(const char* end) {
   const auto address = reinterpret_cast<std::uint64_t>(end);
@@ -58,8 +71,13 @@ using namespace emulator;
 struct Kernel : Module {};
 
 std::optional<Device> start() {
+  const auto units = requested_matrix_units();
+  if (!units) {
+    return std::nullopt;
+  }
+  matrix_units = *units;
   // The compute units and the cache of an Arc A770, so that planners choose as they would for it.
-  return Device{"Emulated GPU", "lowp_sycl", 512, std::uint64_t{8} << 30, 16 << 20};
+  return Device{"Emulated GPU", "lowp_sycl", 512, std::uint64_t{8} << 30, 16 << 20, units->width};
 }
 
 Kernel* load(const std::string& entry, const std::string& spirv) {
@@ -68,7 +86,12 @@ Kernel* load(const std::string& entry, const std::string& spirv) {
     std::fprintf(stderr, "emulator: %s\n", dlerror());
     return nullptr;
   }
-  return static_cast<Kernel*>(dlsym(library, "rig_module"));
+  auto* const kernel = static_cast<Kernel*>(dlsym(library, "rig_module"));
+  if (const char* const reason = refusal(*kernel, spirv)) {
+    std::fprintf(stderr, "emulator: %s: %s\n", kernel->name, reason);
+    return nullptr;
+  }
+  return kernel;
 }
 
 bool launch(Kernel* kernel, std::uint32_t groups, std::uint32_t group_size,

@@ -1,9 +1,11 @@
 // Running the items of a launch. Each runs alone up to its next barrier and then gives way to the
 // next, so an item sees all or nothing of another's writes. A race therefore changes a result when
-// the order is reversed.
+// the order is reversed. At a sub-group call only the lanes of that sub-group take turns, so each
+// sub-group too runs alone up to its next barrier.
 #include <signal.h>
 #include <xmmintrin.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 
@@ -32,23 +34,25 @@ constexpr int kSavedRegisters = 6;
 constexpr std::size_t kStackBytes = (1 << 17) + 5 * 64;
 /// The site at which an item waits when it has ended.
 constexpr std::uint32_t kEnd = 0;
-/// Round to nearest, keep subnormals, raise no exceptions. Some libraries set other modes.
-constexpr unsigned kIeeeMode = 0x1f80;
+/// Sets the sites of sub-group calls apart from those of barriers.
+constexpr std::uint32_t kSubGroupCall = 1U << 31;
+constexpr const char* kDivergentBarrier = "a barrier that only some items reach";
 
 alignas(64) char stacks[backend::kMaxGroupSize][kStackBytes];
 void* stack_pointers[backend::kMaxGroupSize];
 
 /// The launch that is running. Turns count from 0 in either order.
 struct {
-  Module* module;
   const std::uint64_t* arguments;
   void* caller;
   bool is_reversed;
   bool has_failed;
   std::uint32_t group_turn;
   std::uint32_t item_turn;
-  /// Where the group's first item waits, and so where all must.
-  std::uint32_t site;
+  /// The barrier at which the group's first sub-group waits, and so where all must.
+  std::uint32_t group_site;
+  /// Where the sub-group's first lane waits, and so where all its lanes must.
+  std::uint32_t lane_site;
 } now;
 
 thread_local bool is_in_kernel = false;
@@ -57,14 +61,6 @@ thread_local bool is_in_kernel = false;
   void* unused = nullptr;
   rig_switch_stacks(&unused, &now.caller);
   __builtin_unreachable();
-}
-
-[[noreturn]] void fail(const char* fault) {
-  const Module& module = *now.module;
-  std::fprintf(stderr, "emulator: %s, item %u of group %u: %s\n", module.name, module.item,
-               module.group, fault);
-  now.has_failed = true;
-  leave();
 }
 
 [[noreturn]] void bad_access(std::uint64_t address, std::uint64_t bytes, std::uint64_t alignment) {
@@ -105,7 +101,7 @@ std::uint32_t index_at(std::uint32_t turn, std::uint32_t count) {
 }
 
 void start_group() {
-  Module& module = *now.module;
+  Module& module = *running.module;
   module.group = index_at(now.group_turn, module.group_count);
   for (std::uint32_t k = 0; k < module.local_array_count; ++k) {
     poison(module.local_arrays[k].start, module.local_arrays[k].bytes);
@@ -113,39 +109,71 @@ void start_group() {
 }
 
 void end_group() {
-  if (++now.group_turn == now.module->group_count) {
+  if (++now.group_turn == running.module->group_count) {
     leave();
   }
   start_group();
 }
 
-/// Gives way to the next item, and returns when all the others have come to the same site.
-void wait_at(std::uint32_t site) {
-  Module& module = *now.module;
-  const std::uint32_t turn = now.item_turn;
-  if (turn == 0) {
-    now.site = site;
-  } else if (site != now.site) {
-    fail("a barrier that only some items reach");
-  }
-  now.item_turn = turn + 1 == module.group_size ? 0 : turn + 1;
-  if (site == kEnd && now.item_turn == 0) {
-    end_group();
-  }
-  module.item = index_at(now.item_turn, module.group_size);
-  rig_switch_stacks(&stack_pointers[turn], &stack_pointers[now.item_turn]);
+/// The item with this turn is the first of its sub-group to run.
+void start_sub_group(std::uint32_t turn) {
+  const Module& module = *running.module;
+  const std::uint32_t size = module.sub_group_size ? module.sub_group_size : module.group_size;
+  const std::uint32_t lowest_item = index_at(turn, module.group_size) / size * size;
+  running.lane_turn = 0;
+  running.lane_count = std::min(size, module.group_size - lowest_item);
 }
 
-/// With barriers, each item has a stack, on which it runs in every group.
+/// Checks that the running lane has come the same way as the first of its sub-group.
+[[gnu::always_inline]] inline void arrive_at(std::uint32_t site) {
+  if (running.lane_turn == 0) {
+    now.lane_site = site;
+    running.first_block_read_count = running.block_read_count;
+  } else if (site != now.lane_site) {
+    fail((site | now.lane_site) & kSubGroupCall ? "a sub-group call that only some lanes reach"
+                                                : kDivergentBarrier);
+  } else if (running.block_read_count != running.first_block_read_count) {
+    fail(kDivergentBlockRead);
+  }
+  running.block_read_count = 0;
+}
+
+/// Gives way to the item with this turn.
+void switch_to(std::uint32_t turn) {
+  const std::uint32_t own = now.item_turn;
+  now.item_turn = turn;
+  running.module->item = index_at(turn, running.module->group_size);
+  rig_switch_stacks(&stack_pointers[own], &stack_pointers[turn]);
+}
+
+/// Gives way to the next item, and returns when all the others have come to the same site.
+void wait_at(std::uint32_t site) {
+  arrive_at(site);
+  if (now.item_turn == 0) {
+    now.group_site = site;
+  } else if (site != now.group_site) {
+    fail(kDivergentBarrier);
+  }
+  const std::uint32_t next = now.item_turn + 1 == running.module->group_size ? 0 : now.item_turn + 1;
+  if (site == kEnd && next == 0) {
+    end_group();
+  }
+  if (++running.lane_turn == running.lane_count) {
+    start_sub_group(next);
+  }
+  switch_to(next);
+}
+
+/// With barriers or sub-groups, each item has a stack, on which it runs in every group.
 [[noreturn]] void run_one_item_of_each_group() {
   for (;;) {
-    now.module->run_item(now.arguments);
+    running.module->run_item(now.arguments);
     wait_at(kEnd);
   }
 }
 
 [[noreturn]] void run_all_items() {
-  Module& module = *now.module;
+  Module& module = *running.module;
   for (;; end_group()) {
     for (std::uint32_t turn = 0; turn < module.group_size; ++turn) {
       module.item = index_at(turn, module.group_size);
@@ -164,21 +192,43 @@ void prepare_stack(std::uint32_t turn, void (*function)()) {
 
 } // namespace
 
+Running running;
+
+void fail(const char* fault) {
+  const Module& module = *running.module;
+  std::fprintf(stderr, "emulator: %s, item %u of group %u: %s\n", module.name, module.item,
+               module.group, fault);
+  now.has_failed = true;
+  leave();
+}
+
+void wait_for_sub_group(std::uint32_t site) {
+  arrive_at(site | kSubGroupCall);
+  std::uint32_t next = now.item_turn + 1;
+  if (++running.lane_turn == running.lane_count) {
+    running.lane_turn = 0;
+    next -= running.lane_count;
+  }
+  switch_to(next);
+}
+
 bool run(Module& module, const std::uint64_t* arguments) {
   [[maybe_unused]] static const bool has_handlers = [] {
     catch_in_kernels<SIGSEGV>();
     catch_in_kernels<SIGFPE>();
     return true;
   }();
-  now = {&module, arguments, nullptr, is_reversed(), false, 0, 0, kEnd};
+  now = {arguments, nullptr, is_reversed(), false, 0, 0, kEnd, kEnd};
+  running = {&module, 0, 0, 0, 0};
   module.barrier = wait_at;
   module.bad_access = bad_access;
   module.ends = ends;
+  module.sub_group_calls = kSubGroupCalls;
   module.item = index_at(0, module.group_size);
   for (std::uint32_t k = 0; k < module.local_array_count; ++k) {
     watch_end(module.local_arrays[k].start + module.local_arrays[k].bytes);
   }
-  if (module.barrier_count == 0) {
+  if (module.barrier_count == 0 && module.sub_group_size == 0) {
     prepare_stack(0, run_all_items);
   } else {
     for (std::uint32_t turn = 0; turn < module.group_size; ++turn) {
@@ -186,6 +236,7 @@ bool run(Module& module, const std::uint64_t* arguments) {
     }
   }
   start_group();
+  start_sub_group(0);
 
   const unsigned callers_mode = _mm_getcsr();
   _mm_setcsr(kIeeeMode);

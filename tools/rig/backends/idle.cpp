@@ -2,13 +2,18 @@
 #include <cstdlib>
 
 #include "../backend.hpp"
+#include "matrix_units.hpp"
 
 namespace rig::backend {
 
 struct Kernel {};
 
 std::optional<Device> start() {
-  return Device{"Idle GPU", "lowp_sycl", 512, std::uint64_t{8} << 30, 16 << 20};
+  const auto units = requested_matrix_units();
+  if (!units) {
+    return std::nullopt;
+  }
+  return Device{"Idle GPU", "lowp_sycl", 512, std::uint64_t{8} << 30, 16 << 20, units->width};
 }
 
 Kernel* load(const std::string&, const std::string&) { return new Kernel; }

@@ -14,7 +14,6 @@ namespace {
 using std::size_t;
 
 constexpr const char* kVersion = "OpenCL 3.0 test rig";
-constexpr size_t kSubGroupSize = 32;
 
 cl_int platform_info(cl_platform_id, cl_uint name, size_t room, void* to, size_t* size) {
   const Answer is{room, to, size};
@@ -31,8 +30,12 @@ cl_int platform_info(cl_platform_id, cl_uint name, size_t room, void* to, size_t
 }
 
 std::string device_extensions() {
-  const std::string always = "cl_khr_il_program cl_intel_unified_shared_memory";
-  return std::getenv("LOWP_RIG_NO_FP16") ? always : always + " cl_khr_fp16";
+  std::string names = "cl_khr_il_program cl_intel_unified_shared_memory";
+  if (device->facts.matrix_width) {
+    names += " cl_intel_subgroups cl_intel_subgroups_short cl_intel_required_subgroup_size"
+             " cl_intel_subgroup_matrix_multiply_accumulate";
+  }
+  return std::getenv("LOWP_RIG_NO_FP16") ? names : names + " cl_khr_fp16";
 }
 
 cl_int device_info(cl_device_id, cl_uint name, size_t room, void* to, size_t* size) {
@@ -65,12 +68,15 @@ cl_int device_info(cl_device_id, cl_uint name, size_t room, void* to, size_t* si
   case CL_DEVICE_MAX_WORK_GROUP_SIZE: return is(backend::kMaxGroupSize);
   case CL_DEVICE_MAX_WORK_ITEM_SIZES:
     return is(std::array<size_t, 3>{backend::kMaxGroupSize, 1, 1});
-  case CL_DEVICE_SUB_GROUP_SIZES_INTEL: return is(kSubGroupSize);
-  case CL_DEVICE_MAX_NUM_SUB_GROUPS: return is(cl_uint{backend::kMaxGroupSize / kSubGroupSize});
+  case CL_DEVICE_SUB_GROUP_SIZES_INTEL: {
+    const std::vector<size_t> sizes = sub_group_sizes();
+    return is.write(sizes.data(), sizes.size() * sizeof(size_t));
+  }
+  case CL_DEVICE_MAX_NUM_SUB_GROUPS: return is(static_cast<cl_uint>(backend::kMaxGroupSize / sub_group_sizes().front()));
   case CL_DEVICE_ADDRESS_BITS: return is(cl_uint{64});
   case CL_DEVICE_MEM_BASE_ADDR_ALIGN: return is(cl_uint{256 * 8});
   case CL_DEVICE_LOCAL_MEM_TYPE: return is(cl_uint{CL_LOCAL});
-  case CL_DEVICE_LOCAL_MEM_SIZE: return is(cl_ulong{48 << 10});
+  case CL_DEVICE_LOCAL_MEM_SIZE: return is(cl_ulong{facts.matrix_width ? 64U : 48U} << 10);
   case CL_DEVICE_GLOBAL_MEM_CACHE_SIZE: return is(facts.cache_bytes);
   case CL_DEVICE_GLOBAL_MEM_SIZE:
   case CL_DEVICE_MAX_MEM_ALLOC_SIZE: return is(facts.memory_bytes);
@@ -140,6 +146,14 @@ cl_int queue_info(cl_command_queue queue, cl_uint name, size_t room, void* to, s
 }
 
 } // namespace
+
+std::vector<size_t> sub_group_sizes() {
+  switch (device->facts.matrix_width) {
+  case 8: return {8, 16, 32};
+  case 16: return {16, 32};
+  default: return {32};
+  }
+}
 
 void add_device_calls() {
   dispatch.clGetPlatformInfo = platform_info;

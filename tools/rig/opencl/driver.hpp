@@ -40,6 +40,8 @@ struct _cl_program : rig::Object {
   std::string spirv;
   std::string entry;
   std::size_t argument_count;
+  /// The size that it requires, or 0.
+  std::size_t sub_group_size;
   rig::backend::Kernel* built;
 };
 struct _cl_kernel : rig::Object {
@@ -56,6 +58,9 @@ namespace rig {
 
 extern const cl_platform_id platform;
 extern const cl_device_id device;
+
+/// The device's, from the smallest up.
+std::vector<std::size_t> sub_group_sizes();
 
 /// The functions that are looked up by name.
 using Extensions = std::map<std::string, void*>;

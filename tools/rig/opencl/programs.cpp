@@ -1,5 +1,7 @@
 // Programs, made from SPIR-V, and their kernels.
+#include <algorithm>
 #include <array>
+#include <cstdio>
 
 #include "driver.hpp"
 
@@ -8,10 +10,11 @@ namespace {
 
 using std::size_t;
 
-/// Reads the entry point's name and its number of arguments from the SPIR-V.
+/// Reads the entry point's name, its number of arguments and its sub-group size from the SPIR-V.
 cl_program create_program(cl_context context, const void* spirv, size_t bytes, cl_int* error) {
   enum { kHeaderWords = 5, kOpEntryPoint = 15, kOpFunction = 54, kOpFunctionParameter = 55 };
-  auto* program = new _cl_program{{}, context, {static_cast<const char*>(spirv), bytes}, "", 0, {}};
+  enum { kOpExecutionMode = 16, kModeSubgroupSize = 35 };
+  auto* program = new _cl_program{{}, context, {static_cast<const char*>(spirv), bytes}, "", 0, 0, {}};
   const auto* words = static_cast<const std::uint32_t*>(spirv);
   std::uint32_t entry = 0;
   std::uint32_t function = 0;
@@ -20,6 +23,8 @@ cl_program create_program(cl_context context, const void* spirv, size_t bytes, c
     if (opcode == kOpEntryPoint) {
       entry = words[k + 2];
       program->entry = reinterpret_cast<const char*>(words + k + 3);
+    } else if (opcode == kOpExecutionMode && words[k + 2] == kModeSubgroupSize) {
+      program->sub_group_size = words[k + 3];
     } else if (opcode == kOpFunction) {
       function = words[k + 2];
     } else if (opcode == kOpFunctionParameter && function == entry) {
@@ -31,6 +36,12 @@ cl_program create_program(cl_context context, const void* spirv, size_t bytes, c
 
 cl_int build_program(cl_program program, cl_uint, const cl_device_id*, const char*,
                      void (*)(cl_program, void*), void*) {
+  const std::vector<size_t> sizes = sub_group_sizes();
+  const size_t size = program->sub_group_size;
+  if (size != 0 && std::find(sizes.begin(), sizes.end(), size) == sizes.end()) {
+    std::fprintf(stderr, "rig: %s: the device has no sub-groups of %zu\n", program->entry.c_str(), size);
+    return CL_BUILD_PROGRAM_FAILURE;
+  }
   if (!program->built) {
     program->built = backend::load(program->entry, program->spirv);
   }
