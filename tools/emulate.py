@@ -33,7 +33,9 @@ def main() -> None:
     if arguments.truncating and not arguments.matrix_units:
         parser.error("--truncating needs --matrix-units")
     added = build.variables("idle" if arguments.idle else "emulator")
-    added |= build.switches(arguments.reversed, not arguments.no_fp16, arguments.matrix_units, arguments.truncating)
+    added |= build.switches(
+        arguments.reversed, not arguments.no_fp16, arguments.matrix_units, arguments.truncating
+    )
     try:
         os.execvpe(arguments.command[0], arguments.command, {**os.environ, **added})
     except OSError as error:

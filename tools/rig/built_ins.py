@@ -90,5 +90,5 @@ def _with_numbered_barriers(text: str) -> str:
 
 
 def defined(text: str) -> str:
-    """The module with a definition for each built-in that it declares, except those of sub-groups."""
+    """The module with a definition for each of its built-ins, except those of sub-groups."""
     return _DECLARATION.sub(_definition, _with_numbered_barriers(text))

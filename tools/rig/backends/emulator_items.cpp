@@ -154,7 +154,8 @@ void wait_at(std::uint32_t site) {
   } else if (site != now.group_site) {
     fail(kDivergentBarrier);
   }
-  const std::uint32_t next = now.item_turn + 1 == running.module->group_size ? 0 : now.item_turn + 1;
+  const std::uint32_t next =
+      now.item_turn + 1 == running.module->group_size ? 0 : now.item_turn + 1;
   if (site == kEnd && next == 0) {
     end_group();
   }

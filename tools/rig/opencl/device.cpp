@@ -72,7 +72,8 @@ cl_int device_info(cl_device_id, cl_uint name, size_t room, void* to, size_t* si
     const std::vector<size_t> sizes = sub_group_sizes();
     return is.write(sizes.data(), sizes.size() * sizeof(size_t));
   }
-  case CL_DEVICE_MAX_NUM_SUB_GROUPS: return is(static_cast<cl_uint>(backend::kMaxGroupSize / sub_group_sizes().front()));
+  case CL_DEVICE_MAX_NUM_SUB_GROUPS:
+    return is(static_cast<cl_uint>(backend::kMaxGroupSize / sub_group_sizes().front()));
   case CL_DEVICE_ADDRESS_BITS: return is(cl_uint{64});
   case CL_DEVICE_MEM_BASE_ADDR_ALIGN: return is(cl_uint{256 * 8});
   case CL_DEVICE_LOCAL_MEM_TYPE: return is(cl_uint{CL_LOCAL});

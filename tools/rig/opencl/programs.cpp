@@ -14,7 +14,8 @@ using std::size_t;
 cl_program create_program(cl_context context, const void* spirv, size_t bytes, cl_int* error) {
   enum { kHeaderWords = 5, kOpEntryPoint = 15, kOpFunction = 54, kOpFunctionParameter = 55 };
   enum { kOpExecutionMode = 16, kModeSubgroupSize = 35 };
-  auto* program = new _cl_program{{}, context, {static_cast<const char*>(spirv), bytes}, "", 0, 0, {}};
+  auto* program =
+      new _cl_program{{}, context, {static_cast<const char*>(spirv), bytes}, "", 0, 0, {}};
   const auto* words = static_cast<const std::uint32_t*>(spirv);
   std::uint32_t entry = 0;
   std::uint32_t function = 0;
@@ -39,7 +40,8 @@ cl_int build_program(cl_program program, cl_uint, const cl_device_id*, const cha
   const std::vector<size_t> sizes = sub_group_sizes();
   const size_t size = program->sub_group_size;
   if (size != 0 && std::find(sizes.begin(), sizes.end(), size) == sizes.end()) {
-    std::fprintf(stderr, "rig: %s: the device has no sub-groups of %zu\n", program->entry.c_str(), size);
+    std::fprintf(stderr, "rig: %s: the device has no sub-groups of %zu\n", program->entry.c_str(),
+                 size);
     return CL_BUILD_PROGRAM_FAILURE;
   }
   if (!program->built) {
