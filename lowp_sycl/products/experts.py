@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import FLOAT32, UINT32
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.products import launch, steps
 from lowp_sycl.products.launch import Experts, Matrices
+from lowp_sycl.products.variant import Product
 from lowp_sycl.products.weights import FloatWeights, Reading, Weights
 
-_ROWS_OF_X = CONSTANTS["RowsOfX"]
-#: The most pairs at once. The routing takes time in proportion to them, on few items.
-_MAX_PAIRS = 1 << 13
-#: With this many pairs for each expert, sorting them pays: one pass over a matrix then serves four.
+#: The most pairs at once. Sorting them takes time in proportion to them, for each expert.
+_MAX_PAIRS = 1 << 15
+#: With this many pairs for each expert, sorting them pays even if x and the results must be copied.
 _SORTED_FROM = 2
 
 
@@ -24,33 +23,43 @@ def _gathered(plan: Plan, x: Operand, rows: Operand, name: str) -> Operand:
 
 
 def _sorted(
-    plan: Plan, reading: Reading, m: int, matrices: Matrices, experts: Experts, pairs_in_row: int
+    plan: Plan, variant: Product, reading: Reading, matrices: Matrices, experts: Experts
 ) -> None:
     """As `Routes` in indexed_rows.cpp has it."""
     out, x, bias = matrices
-    pairs, k = out.shape[0], x.shape[1]
-    batches = plan.temporary((pairs // _ROWS_OF_X + experts.matrices + 1,), UINT32, "batches")
-    rows = plan.temporary((batches.size * _ROWS_OF_X,), UINT32, "slots' rows")
-    slots = plan.temporary((pairs,), UINT32, "pairs' slots")
+    pairs, group_rows = out.shape[0], variant.task_rows(x.dtype, reading)
+    groups = plan.temporary((pairs // group_rows + experts.matrices + 1, 3), UINT32, "groups")
+    sorted_pairs, sorted_rows, places = (
+        plan.temporary((pairs,), UINT32, name) for name in ("sorted pairs", "sorted rows", "places")
+    )
+    items = min(plan.team_group("route_experts"), 64)
     plan.launch(
         "route_experts",
-        experts.matrices + 1,
+        (experts.matrices + 1) * items,
         experts=experts.chosen,
         pairs=pairs,
         expert_count=experts.matrices,
-        pairs_in_row=pairs_in_row,
-        batches=batches,
-        rows=rows,
-        slots=slots,
+        group_rows=group_rows,
+        pairs_in_row=pairs // x.shape[0],
+        groups=groups,
+        sorted_pairs=sorted_pairs,
+        sorted_rows=sorted_rows,
+        places=places,
+        group=items,
     )
-    sums = plan.temporary((rows.size, m), FLOAT32, "sorted sums")
-    in_slots = Matrices(sums, _gathered(plan, x, rows, "sorted x"), None)
-    launch.launch(plan, reading, m, k, _ROWS_OF_X, in_slots, experts._replace(chosen=batches))
-    steps.finish(plan, out, _gathered(plan, sums, slots, "sums"), None, bias)
+    experts = experts._replace(chosen=groups)
+    if variant.gathers:
+        reading = reading._replace(sorted=(sorted_pairs, sorted_rows))
+        return launch.launch(plan, variant, reading, 0, matrices, experts)
+    sums = plan.temporary(out.shape, FLOAT32, "sorted sums")
+    in_order = Matrices(sums, _gathered(plan, x, sorted_rows, "sorted x"), None)
+    launch.launch(plan, variant, reading, 0, in_order, experts)
+    steps.finish(plan, out, _gathered(plan, sums, places, "sums"), bias)
 
 
 def multiply(
     plan: Plan,
+    variant: Product,
     out: Operand,
     x: Operand,
     weights: Weights,
@@ -59,16 +68,11 @@ def multiply(
     stack: tuple[int, int],
 ) -> None:
     """`out` is (..., used, m), and `x` is (..., used, k) or (..., 1, k). `stack` is the number of
-    experts, and for floats their stride. A result's bits do not depend on the route."""
+    experts, and for floats their stride. None of these sizes is 0."""
     (m, k), used, count = weights.shape, out.shape[-2], stack[0]
-    for_each_pair = x.broadcast_to((*out.shape[:-1], k))
-    if not (out.size and k and count):
-        nothing = FloatWeights(out.view((m, 0), (0, 1)))
-        return launch.multiply(plan, out, for_each_pair, nothing, bias, [], True)
-    launch.check_size(m, k)
     reading, pairs = weights.for_product(plan, [stack]), chosen.size
-    is_sorted = pairs >= _SORTED_FROM * count
-    rows = launch.readable(plan, x if is_sorted else for_each_pair)
+    is_sorted = variant.gathers or pairs >= _SORTED_FROM * count
+    rows = launch.readable(plan, x if is_sorted else x.broadcast_to((*out.shape[:-1], k)))
     pairs_in_row = pairs // rows.shape[0]
     most = min(launch.LAUNCH_RESULTS // m, launch.LAUNCH_PRODUCTS // (m * k), _MAX_PAIRS)
     step = max(min(most, launch.LAUNCH_ACTIVATIONS // k) // used, 1) * used
@@ -82,6 +86,6 @@ def multiply(
             )
             experts = Experts(chosen.at(start), count, 0 if weights.dtype else m)
             if is_sorted:
-                _sorted(plan, reading, m, part, experts, pairs_in_row)
+                _sorted(plan, variant, reading, part, experts)
             else:
-                launch.launch(plan, reading, m, k, 1, part, experts)
+                launch.launch(plan, variant, reading, 1, part, experts)

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
-from lowp_sycl.dtypes.formats import FLOAT32
+from lowp_sycl.dtypes.formats import FLOAT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
-from lowp_sycl.ops.plan import Arguments, Plan
+from lowp_sycl.ops.plan import Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent
 from lowp_sycl.products import onemkl, steps
-from lowp_sycl.products.weights import BatchAxes, FloatWeights, Reading, Weights
+from lowp_sycl.products.variant import Gemm, Product
+from lowp_sycl.products.weights import PIECE, BatchAxes, Reading, Weights
 
 #: Indices are of 32 bits, and a GPU has up to 16 items for each row of weights.
 MAX_ROWS, MAX_COLUMNS = (1 << 26), (1 << 31)
@@ -30,7 +31,7 @@ FULL_CARD = 1 << 15
 #: or none, since adding their sums up is a launch too.
 MAX_SECTIONS, SECTION_TURNS = 256, 2
 
-_ROWS_OF_X, _TEAM_ROWS = CONSTANTS["RowsOfX"], CONSTANTS["TeamRows"]
+_TEAM_ROWS = CONSTANTS["TeamRows"]
 
 
 class Matrices(NamedTuple):
@@ -85,31 +86,51 @@ def _section_columns(k: int, items: int, turn: int) -> int:
     return ceil_div(k, sections * turn) * turn if sections >= 4 else max(k, 1)
 
 
-def _parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
-    """A GPU's teams and sections fix the order of sums, so they follow from `m` and `k` alone."""
-    by_columns, group = "by_columns" in stem, plan.team_group(stem)
-    if plan.is_cpu:
-        # Each item first copies its rows of x, so it gets many rows while the cores stay busy.
-        most = CONSTANTS["StripColumns" if by_columns else "MaxCpuRows"]
-        count = ceil_div(2 * plan.context.caps.compute_units, x_parts)
-        return Parts(min(ceil_div(m, count * CPU_LANES) * CPU_LANES, most), max(k, 1), group)
+def _cpu_parts(plan: Plan, m: int, k: int, x_parts: int, most_rows: int) -> Parts:
+    """Each item first copies its rows of x, so it gets many rows while the cores stay busy."""
+    count = ceil_div(2 * plan.context.caps.compute_units, x_parts)
+    return Parts(min(ceil_div(m, count * CPU_LANES) * CPU_LANES, most_rows), max(k, 1), 1)
 
-    def fitted(items: int) -> int:
-        return min(group, max(1 << (items - 1).bit_length(), 32))
 
-    if by_columns:
-        return Parts(fitted(m), _section_columns(k, fitted(m), 128), fitted(m))
+def cpu_row_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["MaxCpuRows"])
+
+
+def cpu_column_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["StripColumns"])
+
+
+def _fitted_group(plan: Plan, stem: str, items: int) -> int:
+    return min(plan.team_group(stem), max(1 << (items - 1).bit_length(), 32))
+
+
+def team_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    """The teams and sections fix the order of sums, so they follow from `m` and `k` alone."""
     teams, team = ceil_div(m, _TEAM_ROWS), CONSTANTS["SmallTeam"]
-    if teams * team < FULL_CARD and k > team * steps.PIECE:
+    if teams * team < FULL_CARD and k > team * PIECE:
         team *= 2
-    group = fitted(teams * team)
-    columns = _section_columns(k, teams * team, team * steps.PIECE)
-    return Parts(group // team * _TEAM_ROWS, columns, group)
+    group = _fitted_group(plan, stem, teams * team)
+    return Parts(group // team * _TEAM_ROWS, _section_columns(k, teams * team, team * PIECE), group)
+
+
+def column_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    group = _fitted_group(plan, stem, m)
+    return Parts(group, _section_columns(k, group, 128), group)
+
+
+def matrix_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    width = plan.context.caps.matrix_width
+    return Parts(width, k, CONSTANTS["XmxSplits"] * width)
+
+
+def gemv_rows(x: DType, reading: Reading) -> int:
+    return CONSTANTS["RowsOfX"]
 
 
 class Experts(NamedTuple):
     """A lowp::linear::Experts."""
 
+    #: The expert of each row of x, or a matrix whose rows are Groups.
     chosen: Operand
     matrices: int
     rows: int
@@ -117,30 +138,28 @@ class Experts(NamedTuple):
 
 def launch(
     plan: Plan,
+    variant: Product,
     reading: Reading,
-    m: int,
-    k: int,
     n: int,
     matrices: Matrices,
     experts: Experts | None = None,
 ) -> None:
-    """Each batch has `n` rows of x."""
+    """Each batch has `n` rows of x. With 0, the batches are the Groups of `experts`."""
     out, x, bias = matrices
-    rows = out.shape[0]
-    x_parts = rows // n * ceil_div(n, _ROWS_OF_X)
-    part = _parts(plan, reading.stem, m, k, x_parts)
+    (rows, m), k, stem = out.shape, x.shape[1], variant.stem_for(plan.context, reading.tag)
+    if experts and not n:
+        x_parts = experts.chosen.shape[0]
+    else:
+        x_parts = rows // n * ceil_div(n, variant.task_rows(x.dtype, reading))
+    part = variant.parts(plan, stem, m, k, x_parts)
     shares, sections = ceil_div(m, part.rows), ceil_div(k, part.columns) or 1
-    digits: Arguments = {}
-    if not plan.is_cpu and reading.digit_order:
-        x, digits = steps.with_digits(plan, x, reading.digit_order)
-    elif not plan.is_cpu and "by_columns" not in reading.stem:
-        x = steps.as_float32(plan, x)
+    x, prepared = variant.prepare(plan, x, reading)
     sums = plan.temporary((sections * rows, m), FLOAT32, "sections") if sections > 1 else out
     plan.launch(
-        reading.stem,
+        stem,
         x_parts * shares * sections * part.group,
         weights_extent=extent(m, k),
-        x_extent=extent(rows // n, n),
+        x_extent=extent(rows, n),
         part_extent=extent(part.rows, part.columns),
         parts_extent=extent(shares, sections),
         **steps.values("out", sums),
@@ -149,36 +168,37 @@ def launch(
         experts=experts.chosen if experts else x,
         experts_extent=extent(experts.matrices, experts.rows) if experts else 0,
         **reading.arguments,
-        **digits,
+        **prepared,
         group=part.group,
     )
     if sections > 1:
-        steps.finish(plan, out, sums, None, bias)
+        steps.finish(plan, out, sums, bias)
 
 
 def _in_launches(
-    plan: Plan, weights: Weights, batch: BatchAxes, n: int, matrices: Matrices, invariant: bool
+    plan: Plan, variant: Product | Gemm, weights: Weights, batch: BatchAxes, matrices: Matrices
 ) -> None:
     """Halves the first batch axis, or else the rows of x, until one launch can take the rest."""
-    m, k = weights.shape
-    rows = matrices.x.shape[0]
-    by_onemkl = not invariant and onemkl.is_faster(plan, weights, n)
+    (m, k), rows = weights.shape, matrices.x.shape[0]
+    n = rows // math.prod(size for size, _ in batch)
     fits = rows * m <= LAUNCH_RESULTS and rows * m * k <= LAUNCH_PRODUCTS
     fits &= plan.is_cpu or rows * k <= LAUNCH_ACTIVATIONS
-    if batch and (by_onemkl or len(batch) > 2 or not fits):
+    if batch and (isinstance(variant, Gemm) or len(batch) > 2 or not fits):
         (size, step), *others = batch
         for start, stop in (0, size // 2), (size // 2, size):
             axes = [(stop - start, step), *others] if stop - start > 1 else others
             part = matrices.rows(start * rows // size, stop * rows // size)
-            _in_launches(plan, weights.moved(start * step), axes, n, part, invariant)
-    elif by_onemkl:
-        onemkl.multiply(plan, weights, *matrices)
-    elif fits or n <= _ROWS_OF_X:
-        launch(plan, weights.for_product(plan, batch), m, k, n, matrices)
+            _in_launches(plan, variant, weights.moved(start * step), axes, part)
+    elif isinstance(variant, Gemm):
+        onemkl.multiply(plan, variant.tile_type, weights, *matrices)
     else:
-        middle = ceil_div(n // 2, _ROWS_OF_X) * _ROWS_OF_X
+        reading = weights.for_product(plan, batch)
+        task_rows = variant.task_rows(matrices.x.dtype, reading)
+        if fits or n <= task_rows:
+            return launch(plan, variant, reading, n, matrices)
+        middle = ceil_div(n // 2, task_rows) * task_rows
         for start, stop in (0, middle), (middle, n):
-            _in_launches(plan, weights, [], stop - start, matrices.rows(start, stop), True)
+            _in_launches(plan, variant, weights, [], matrices.rows(start, stop))
 
 
 def check_size(m: int, k: int) -> None:
@@ -196,28 +216,16 @@ def bias_matrix(plan: Plan, bias: Operand, out: Operand) -> Operand:
 
 def multiply(
     plan: Plan,
+    variant: Product | Gemm,
     out: Operand,
     x: Operand,
     weights: Weights,
     bias: Operand | None,
     batch: BatchAxes,
-    invariant: bool,
 ) -> None:
-    """`x` is (..., k) and `out` is (..., m), of any strides, and `bias` broadcasts to `out`. The
-    first of the leading axes go with the axes of `batch`, and the others share their weights."""
-    m, k = weights.shape
-    check_size(m, k)
-    if out.size == 0:
-        return
-    if k == 0:
-        # Nothing is read, so any memory will do.
-        x, weights, batch = (
-            out.view((*out.shape[:-1], 0), (0,) * len(out.shape)),
-            FloatWeights(out.view((m, 0), (0, 1))),
-            [],
-        )
+    """`x` is (..., k) and `out`, which is not empty, is (..., m), of any strides. `bias` broadcasts
+    to `out`. The first of the leading axes go with the axes of `batch`, and the others share their
+    weights."""
     bias = bias and bias_matrix(plan, bias, out)
-    invariant = invariant or plan.context.settings.deterministic
     with written_as_matrix(plan, out) as target:
-        n = target.shape[0] // math.prod(size for size, _ in batch)
-        _in_launches(plan, weights, batch, n, Matrices(target, readable(plan, x), bias), invariant)
+        _in_launches(plan, variant, weights, batch, Matrices(target, readable(plan, x), bias))

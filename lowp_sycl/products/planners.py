@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType
@@ -9,8 +11,9 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, merge_axes
 from lowp_sycl.ops.plan import Plan
-from lowp_sycl.products import experts, indices, launch, steps
-from lowp_sycl.products.weights import FloatWeights, shape_of, weights_of
+from lowp_sycl.products import experts, indices, launch, steps, trials
+from lowp_sycl.products.variant import Product, Work
+from lowp_sycl.products.weights import BatchAxes, FloatWeights, Weights, shape_of, weights_of
 from lowp_sycl.quant import faults, order
 from lowp_sycl.quant.format import Layout
 
@@ -41,6 +44,38 @@ def _by_expert(x: Operand, chosen: Shape) -> Operand:
     return x
 
 
+def _multiply(
+    plan: Plan,
+    out: Operand,
+    x: Operand,
+    weights: Weights,
+    batch: BatchAxes,
+    bias: Operand | None = None,
+    invariant: bool = False,
+    chosen: Operand | None = None,
+) -> None:
+    """By the variant that suits it. With `chosen` experts, the one batch axis is their stack."""
+    m, k = weights.shape
+    launch.check_size(m, k)
+    if out.size == 0:
+        return
+    if k == 0 or (chosen and batch[0][0] == 0):
+        # Nothing is read, so any memory will do.
+        x = out.view((*out.shape[:-1], 0), (0,) * len(out.shape))
+        weights, batch, chosen, k = FloatWeights(out.view((m, 0), (0, 1))), [], None, 0
+    rows = out.size // m // (chosen.shape[-1] if chosen else math.prod(size for size, _ in batch))
+    reading = weights.for_product(plan, batch)
+    invariant |= plan.context.settings.deterministic
+    work = Work(
+        x.dtype, rows, k, rows * m * k, reading.family, reading.strides, bool(chosen), invariant
+    )
+    variant = trials.product_variant(plan.context, work, weights, reading.tag)
+    if chosen and isinstance(variant, Product):
+        experts.multiply(plan, variant, out, x, weights, bias, chosen, batch[0])
+    else:
+        launch.multiply(plan, variant, out, x, weights, bias, batch)
+
+
 def plan_linear(
     plan: Plan, layout: Layout | None, dtype: DType | None, invariant: bool, check: bool
 ) -> faults.Findings | None:
@@ -65,12 +100,12 @@ def plan_linear(
         )
     out = plan.output("out", shape, dtype or x.dtype, in_place=["bias"])
     if chosen is None:
-        launch.multiply(plan, out, x, weights, bias, [], invariant)
+        _multiply(plan, out, x, weights, [], bias, invariant)
         return None
     chosen = indices.for_kernels(plan, "experts", max_bytes=4)
     findings = indices.find_outside(plan, chosen, w_shape[0], "experts") if check else None
     stack = w_shape[0], 0 if layout else plan.input("w").strides[0]
-    experts.multiply(plan, out, x, weights, bias, chosen, stack)
+    _multiply(plan, out, x, weights, [stack], bias, invariant, chosen)
     return findings
 
 
@@ -109,7 +144,7 @@ def plan_matmul(plan: Plan, dtype: DType | None) -> None:
     if axes and axes[-1][1] == 0:
         axes.pop()
     weights = FloatWeights(b.view(b.shape[:-3:-1], b.strides[:-3:-1]))
-    launch.multiply(plan, out, a.broadcast_to((*batch, *a.shape[-2:])), weights, None, axes, False)
+    _multiply(plan, out, a.broadcast_to((*batch, *a.shape[-2:])), weights, axes)
 
 
 def plan_get_rows(

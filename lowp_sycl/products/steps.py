@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from lowp_sycl._constants import CONSTANTS, ENUMS
-from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT32
+from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
-from lowp_sycl.products.weights import Reading
-
-#: The columns that an item of a packed product takes at once.
-PIECE = 32
+from lowp_sycl.products.weights import PIECE, Reading
 
 
 def values(name: str, matrix: Operand) -> Arguments:
@@ -31,18 +28,22 @@ def _wide(plan: Plan, x: Operand) -> Operand:
     return x if x.dtype is FLOAT32 else plan.temporary(x.shape, FLOAT32, "wide x")
 
 
-def as_float32(plan: Plan, x: Operand) -> Operand:
+def as_given(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
+    return x, {}
+
+
+def as_float32(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
     wide = _wide(plan, x)
     if wide is not x:
         cast(plan, wide, x)
-    return wide
+    return wide, {}
 
 
-def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, Arguments]:
+def with_digits(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
     """`x` as float32, and the LOWP_DIGITS_ARGUMENTS of a packed product with it. A device whose
     packed products are wrong gets no digits, and so multiplies in float32."""
     if not plan.context.has_packed_products:
-        return as_float32(plan, x), {"digits": x, "digits_stride": 0, "has_digits": False}
+        return as_float32(plan, x, reading)[0], {"digits": x, "digits_stride": 0, "has_digits": False}
     (rows, k), team, wide = x.shape, CONSTANTS["SmallTeam"], _wide(plan, x)
     pieces = ceil_div(k, PIECE * team) * team
     words = pieces * CONSTANTS["PieceDigitBytes"] // 4
@@ -56,36 +57,55 @@ def with_digits(plan: Plan, x: Operand, order: str) -> tuple[Operand, Arguments]
         wide=wide,
         wide_stride=wide.strides[0],
         **values("x", x),
-        order=ENUMS["DigitOrder"].index(order),
+        order=ENUMS["DigitOrder"].index(reading.digit_order or "natural"),
         # There are few items, and small groups spread them over the card.
         group=32,
     )
     return wide, {"digits": digits, "digits_stride": words, "has_digits": True}
 
 
-def half_tile(plan: Plan, w: Operand) -> tuple[Operand, Operand]:
-    """The dense float32 matrix `w` as float16, and the power of two that each row must be
-    multiplied by again."""
-    halves = plan.temporary(w.shape, FLOAT16, "half tile")
-    factors = plan.temporary(w.shape[:1], FLOAT32, "factors")
-    group = plan.team_group("product_half_tile")
-    plan.launch(
-        "product_half_tile",
-        w.shape[0] * group,
-        columns=w.shape[1],
-        out=halves,
-        factors=factors,
-        w=w,
-        group=group,
-    )
-    return halves, factors
+def _term_type(reading: Reading) -> DType:
+    return BFLOAT16 if reading.tag == "bf16" else FLOAT16
 
 
-def finish(
-    plan: Plan, out: Operand, sums: Operand, factors: Operand | None, bias: Operand | None
-) -> None:
+def _term_count(x: DType, reading: Reading) -> int:
+    """Terms of float16 hold 11 bits of a value each, and those of bfloat16 8."""
+    if _term_type(reading) is FLOAT16:
+        return 2 if x is FLOAT32 else 1
+    return {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}[x]
+
+
+def rows_in_matrix_tile(x: DType, reading: Reading) -> int:
+    return CONSTANTS["XmxRows"] // _term_count(x, reading)
+
+
+def with_terms(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
+    """`x`, and the LOWP_TERMS_ARGUMENTS of a product with it on the matrix units."""
+    pairs, sorted_rows = reading.sorted or (x, x)
+    rows, k = pairs.shape[0], x.shape[1]
+    count, panels = _term_count(x.dtype, reading), 2 * ceil_div(k, PIECE)
+    # The last task reads a whole tile of rows, too.
+    term_rows = rows * count + CONSTANTS["XmxRows"]
+    terms: Arguments = {
+        "terms": plan.temporary((panels, term_rows, 8), UINT32, "terms"),
+        "term_sums": plan.temporary((panels, 2, term_rows), FLOAT32, "terms' sums"),
+        "row_facts": plan.temporary((rows, 4), FLOAT32, "rows' facts"),
+        "term_rows": term_rows,
+        "term_count": count,
+        "is_sorted": reading.sorted is not None,
+        "sorted_pairs": pairs,
+        "sorted_rows": sorted_rows,
+    }
+    stem = f"product_terms_{plan.context.element(_term_type(reading))}"
+    group = min(plan.team_group(stem), 1 << max(ceil_div(k, PIECE) - 1, 15).bit_length())
+    order = ENUMS["DigitOrder"].index(reading.digit_order or "natural")
+    plan.launch(stem, rows * group, **terms, **values("x", x), columns=k, order=order, group=group)
+    return x, terms
+
+
+def finish(plan: Plan, out: Operand, sums: Operand, bias: Operand | None) -> None:
     """`sums` is one or more float32 matrices of the shape of `out`, below each other. `out` gets
-    their sum, times a factor for each column, plus the bias."""
+    their sum, plus the bias."""
     plan.launch(
         "product_finish",
         item_count(plan, out.shape[0], out.shape[1], GPU_WIDE_LANES),
@@ -94,8 +114,6 @@ def finish(
         sums=sums,
         sums_stride=sums.strides[0],
         sections=sums.shape[0] // out.shape[0],
-        factors=factors or sums,
-        has_factors=factors is not None,
         **optional("bias", bias, sums),
     )
 
@@ -107,7 +125,7 @@ def copy_rows(plan: Plan, out: Operand, indices: Operand, m: int, reading: Readi
     for first in range(0, count, step):
         part = out.sliced(0, first, min(first + step, count))
         plan.launch(
-            reading.stem,
+            f"get_rows_{reading.tag}",
             item_count(plan, *part.shape),
             out_extent=extent(*part.shape),
             **values("out", part),

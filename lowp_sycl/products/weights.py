@@ -11,20 +11,39 @@ from lowp_sycl.ops import rules
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, Shape
 from lowp_sycl.ops.plan import Arguments, Operands, Plan
-from lowp_sycl.quant.format import Layout
+from lowp_sycl.products.variant import Family, Strides
+from lowp_sycl.quant.format import Format, Layout
 from lowp_sycl.quant.scaled.launch import widens_as_half
 
+#: The adjacent weights of a row that a GPU's kernels decode at once.
+PIECE = 32
 #: The size and the stride of each axis of a batch of matrices.
 BatchAxes = list[tuple[int, int]]
 
 
 class Reading(NamedTuple):
-    """A kernel's stem, and its arguments that describe the weights."""
+    """How kernels read some weights."""
 
-    stem: str
+    #: Their part of a kernel's stem, and the arguments that describe them.
+    tag: str
     arguments: Arguments
-    #: As in a format's Reader.
+    family: Family = Family.ANY
+    strides: Strides = Strides.ANY
+    #: The DigitOrder in which a GPU's kernels want the activations of each 32 columns.
     digit_order: str | None = None
+    #: If a stack meets its rows of x sorted by expert: the pair at each place, and its row of x.
+    sorted: tuple[Operand, Operand] | None = None
+
+
+def family_of(stored_as: DType | Format) -> Family:
+    """Small integers in a layout without a kernel of its own count as OTHER_SCALED instead."""
+    if isinstance(stored_as, DType):
+        by_size = {4: Family.FLOAT32, 2: Family.FLOAT16_OR_BFLOAT16, 1: Family.BYTE_FLOATS}
+        return by_size[stored_as.itemsize]
+    if stored_as.element is None:
+        return Family.GGML
+    is_small = stored_as.element.width <= (4 if stored_as.element.is_float else 8)
+    return Family.SMALL_INTEGERS if is_small else Family.OTHER_SCALED
 
 
 def suits_onemkl(plan: Plan, x: Operand, dtype: DType) -> bool:
@@ -35,13 +54,12 @@ def suits_onemkl(plan: Plan, x: Operand, dtype: DType) -> bool:
 
 class Weights(abc.ABC):
     shape: Shape
-    is_ggml = False
     #: The type of an array of floats, and None if they are quantized.
     dtype: DType | None = None
 
     @abc.abstractmethod
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
-        """There are at most two batch axes."""
+        """Its arguments cover the last two batch axes."""
 
     @abc.abstractmethod
     def for_rows(self, plan: Plan) -> Reading: ...
@@ -68,18 +86,23 @@ class FloatWeights(Weights):
         (_, outer_step), (inner, inner_step) = [(1, 0), (1, 0), *batch][-2:]
         arguments = self._arguments | {"inner_batches": inner}
         arguments |= {"outer_step": outer_step, "inner_step": inner_step}
-        if not self._lies_by_rows:
-            return Reading(f"linear_by_columns_{tag}", arguments | {"column_stride": w.strides[1]})
-        return Reading(
-            "linear_half8" if widens_as_half(plan, w.dtype) else f"linear_{tag}", arguments
-        )
+        strides = Strides.COLUMNS
+        if self._lies_by_rows:
+            tag = "half8" if widens_as_half(plan, w.dtype) else tag
+            steps = w.strides[0], *(step for _, step in batch)
+            is_aligned = plan.is_word_aligned(w) and self.shape[1] % PIECE == 0
+            is_aligned &= all(step * w.dtype.itemsize % 4 == 0 for step in steps)
+            strides = Strides.ALIGNED_ROWS if is_aligned else Strides.OTHER_ROWS
+        # The terms of the matrix units have the natural order if they start from this one.
+        return Reading(tag, arguments, family_of(w.dtype), strides, "pairs_1")
 
     def for_rows(self, plan: Plan) -> Reading:
-        return Reading("get_rows_floats", self._arguments | {"column_stride": self._w.strides[1]})
+        return Reading("floats", self._arguments)
 
     @property
     def _arguments(self) -> Arguments:
-        return {"w": self._w, "w_stride": self._w.strides[0], "word": self._w.dtype.word}
+        w = self._w
+        return {"w": w, "w_stride": w.strides[0], "column_stride": w.strides[1], "word": w.dtype.word}
 
     def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
         rows = self._w.sliced(0, start, stop)
@@ -100,21 +123,23 @@ class FloatWeights(Weights):
 
 class QuantizedWeights(Weights):
     def __init__(self, layout: Layout, arrays: Operands) -> None:
-        self._layout, self._arrays, self.shape = layout, arrays, layout.shape[-2:]
-        self.is_ggml = bool(layout.format.ggml_type)
+        self.layout, self.arrays, self.shape = layout, arrays, layout.shape[-2:]
 
     def for_product(self, plan: Plan, batch: BatchAxes) -> Reading:
-        reader = self._layout.format.reader(plan, self._layout, self._arrays)
-        return Reading(f"linear_{reader.product_tag}", reader.arguments, reader.digit_order)
+        reader = self.layout.format.reader(plan, self.layout, self.arrays)
+        family = family_of(self.layout.format) if reader.digit_order else Family.OTHER_SCALED
+        is_aligned = plan.is_word_aligned(self.arrays["data"]) and self.shape[1] % PIECE == 0
+        strides = Strides.ALIGNED_ROWS if is_aligned else Strides.OTHER_ROWS
+        return Reading(reader.product_tag, reader.arguments, family, strides, reader.digit_order)
 
     def for_rows(self, plan: Plan) -> Reading:
-        reader = self._layout.format.reader(plan, self._layout, self._arrays)
-        return Reading(f"get_rows_{reader.tag}", reader.arguments)
+        reader = self.layout.format.reader(plan, self.layout, self.arrays)
+        return Reading(reader.tag, reader.arguments)
 
     def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
         k = self.shape[1]
         memory = plan.temporary((stop - start, k), dtype, "weight tile")
-        self._layout.format.decode(plan, self._layout, self._arrays, memory, start * k)
+        self.layout.format.decode(plan, self.layout, self.arrays, memory, start * k)
         return memory
 
 

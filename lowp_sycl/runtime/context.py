@@ -15,6 +15,7 @@ import dpctl
 import dpctl.memory
 import numpy as np
 
+from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import DeviceError, LowpError, LowpMemoryError, UnsupportedError, warn
 from lowp_sycl.runtime import interop, modules, process, recycling, self_check, settings, submission
@@ -112,6 +113,20 @@ class Context:
         if self.caps.fp16:
             return f"{self.caps.name} has wrong hardware half ({self.self_check.wrong_half})"
         return f"{self.caps.name} has no fp16 aspect"
+
+    def lack_of_matrix_units(self) -> str | None:
+        """Why no kernel runs on matrix units, if none does."""
+        if not self.caps.matrix_width:
+            return "none"
+        if not self.settings.matrix_units:
+            return "turned off by LOWP_SYCL_MATRIX_UNITS=0"
+        if self.launch_shape != "gpu":
+            return "not used in the CPU launch shape"
+        if self.half_path != "native":
+            return "not used, since float16 is not native"
+        if self.group_size < (items := CONSTANTS["XmxSplits"] * self.caps.matrix_width):
+            return f"not used, since they need work-groups of {items} items"
+        return None
 
     def half_refusal(self) -> str:
         return (

@@ -11,6 +11,8 @@
 #include <lowp/element.hpp>
 #include <lowp/team.hpp>
 
+#include <bit>
+
 namespace lowp::xmx {
 
 /// The rows of A, and the terms of each sum.
@@ -41,6 +43,15 @@ namespace lowp::xmx {
 /// The sub-group's number in its work-group, and the item's in its sub-group.
 LOWP_INLINE u32 sub_group_id() { return this_item().get_sub_group().get_group_linear_id(); }
 LOWP_INLINE u32 lane_id() { return this_item().get_sub_group().get_local_linear_id(); }
+
+/// Whether `holds` is true in any lane.
+template <u32 Width> LOWP_INLINE bool in_any_lane(bool holds) {
+  u32 found = holds ? 1 : 0;
+  unrolled<std::countr_zero(Width)>([&](u32 k) LOWP_LAMBDA {
+    found |= __spirv_SubgroupShuffleINTEL(found, lane_id() ^ 1U << k);
+  });
+  return found != 0;
+}
 
 /// The k-th A of some that lie one after another in global memory, row by row. All lanes pass the
 /// same address.

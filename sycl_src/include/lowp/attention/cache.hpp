@@ -87,4 +87,10 @@ private:
   }
 };
 
+using WithHalf = Cache<OneOf<Half, BFloat16, Float32>>;
+using WithoutHalf = Cache<AnyValue>;
+using WithGgml = Cache<AnyValue, CacheKind::ggml>;
+using WithBytes = Cache<OneOf<Byte, Float32, SoftHalf, BFloat16>>;
+using WithScaled = Cache<AnyValue, CacheKind::scaled>;
+
 } // namespace lowp::attention

@@ -41,6 +41,11 @@ public:
         spans_(problem.task_columns / N) {}
 
   template <class Cache> LOWP_INLINE void run(const Cache& keys, const Cache& values) {
+    bool is_wanted = false;
+    unrolled<R>([&](u32 r) LOWP_LAMBDA { is_wanted |= !problem_.is_left_out(task_, r); });
+    if (!is_wanted) {
+      return;
+    }
     local_.columns[local_id()] = task_.columns.first + (local_id() & (spans_ - 1)) * N;
     if (local_id() == 0) {
       local_.codings[0] = {keys.element, keys.options};
@@ -137,7 +142,7 @@ private:
     const float weights = fold_team(local_.slots, group_items(), float{weight_sums_[r]}, Plus());
     store(local_.numbers + local_id() * N, sums_[r]);
     barrier();
-    const u32 columns = r < task_.rows ? task_.columns.end - task_.columns.first : 0;
+    const u32 columns = problem_.is_left_out(task_, r) ? 0 : task_.columns.end - task_.columns.first;
 #pragma nounroll
     for (u32 column = local_id(); column < columns; column += group_items()) {
       float sum = 0;

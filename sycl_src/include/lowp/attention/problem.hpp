@@ -22,6 +22,28 @@
 #define LOWP_HEADS(name)                                                                           \
   {LOWP_AT(char, name), name##_batch, name##_head, name##_query, lowp::AnyValue(name##_type)}
 
+#define LOWP_RESULTS_ARGUMENTS \
+  LOWP_OUT(out), LOWP_HEADS_STEPS(out), LOWP_IN(sinks), LOWP_HEADS_STEPS(sinks), \
+      LOWP_OUT(partials), lowp::u32 kv_heads, lowp::u32 query_group, lowp::u32 queries, lowp::u32 value_size, \
+      lowp::u32 block_rows, lowp::u32 first_block, lowp::u32 blocks, lowp::u32 sections, LOWP_OUT(marks), lowp::u32 only_marked
+#define LOWP_RESULTS \
+  lowp::attention::Results { \
+    LOWP_HEADS(out), LOWP_HEADS(sinks), LOWP_AT(float, partials), kv_heads, query_group, queries, \
+        value_size, block_rows, first_block, blocks, sections, LOWP_AT(lowp::u8, marks), only_marked != 0 \
+  }
+
+#define LOWP_PROBLEM_ARGUMENTS \
+  LOWP_RESULTS_ARGUMENTS, LOWP_IN(q), LOWP_HEADS_STEPS(q), LOWP_IN(mask), LOWP_HEADS_STEPS(mask), \
+      LOWP_IN(lengths), lowp::i64 lengths_step, lowp::u32 length_bytes, lowp::u32 length, LOWP_OUT(report), \
+      lowp::u32 capacity, lowp::u32 key_size, lowp::u32 task_columns, lowp::u32 first_section, lowp::u32 causal, lowp::u32 window, \
+      float scale, float softcap, float inverse_softcap
+#define LOWP_PROBLEM \
+  lowp::attention::Problem { \
+    LOWP_RESULTS, LOWP_HEADS(q), LOWP_HEADS(mask), \
+        {LOWP_AT(char, lengths), lengths_step, length_bytes, length, LOWP_AT(lowp::u32, report)}, \
+        capacity, key_size, task_columns, first_section, causal != 0, window, scale, softcap, inverse_softcap \
+  }
+
 namespace lowp::attention {
 
 /// Which query a row is.
@@ -45,9 +67,10 @@ template <class Char> struct Heads {
   }
 };
 
-/// e^(score - top), for a `top` that is no smaller. It is 0 for a score of -infinity.
-template <class F> LOWP_INLINE F weight(F score, float top) {
-  return math::short_exp(lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F));
+/// e^(score - top) * 2^Raise, for a `top` that is no smaller. It is 0 for a score of -infinity.
+template <int Raise = 0, class F> LOWP_INLINE F weight(F score, float top) {
+  return math::short_exp<Raise>(
+      lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F - Raise * math::kLn2));
 }
 
 /// Neighbouring rows that share a head of keys.
@@ -74,6 +97,18 @@ struct Results {
   u32 first_block;
   u32 blocks;
   u32 sections;
+  /// A byte for each row of all heads. The kernel on the matrix units sets those of the rows that it
+  /// cannot get right, and launches with `only_marked` then make just those again.
+  u8* marks;
+  bool only_marked;
+
+  LOWP_INLINE u8& mark(const Block& block, u32 r) const {
+    return marks[(block.batch * kv_heads + block.kv_head) * group * queries + block.first_row + r];
+  }
+
+  LOWP_INLINE bool is_left_out(const Block& block, u32 r) const {
+    return r >= block.rows || (only_marked && mark(block, r) == 0);
+  }
 
   LOWP_INLINE Block block(u32 number) const {
     const u32 all_rows = group * queries;
@@ -113,7 +148,7 @@ struct Results {
   template <class S> LOWP_INLINE void combine(u32 row, S span) const {
     const Block own = block(row / block_rows);
     const u32 r = row % block_rows;
-    if (r >= own.rows) {
+    if (is_left_out(own, r)) {
       return;
     }
     float top = -kInfinity;

@@ -68,13 +68,15 @@ public:
 
   LOWP_INLINE void advance(u32 columns) {
     into_words_ += columns / xmx::kDepth * terms_.rows * kWordBytes;
-    into_sums_ += columns / xmx::kDepth * terms_.rows * 4;
+    into_sums_ += columns / xmx::kDepth * terms_.rows * 8;
   }
 
   /// Eight for each row.
   LOWP_INLINE u32* words() const { return pointer_to<u32>(terms_.words + into_words_); }
-  /// For each row, its sum over the sub-block of the weights that starts here.
-  LOWP_INLINE float* sums() const { return pointer_to<float>(terms_.sums + into_sums_); }
+  /// For each row, its sum over the `Size` columns that start here: 16, or in every other panel 32.
+  template <u32 Size> LOWP_INLINE float* sums() const {
+    return pointer_to<float>(terms_.sums + into_sums_) + (Size == kPiece ? 0 : terms_.rows);
+  }
 
 private:
   static constexpr u32 kWordBytes = 4 * xmx::kWords;
@@ -97,10 +99,8 @@ LOWP_INLINE void for_each_in_piece(Values<const char> x, u32 row, u32 column, u3
 /// Makes the terms of a row, in a work-group whose items each take whole pieces.
 template <class Element> class TermsOfRow {
 public:
-  /// `step_size` is 16 or 32.
-  LOWP_INLINE TermsOfRow(Terms terms, DigitOrder order, u32 step_size)
-      : terms_(terms), order_(order), step_size_(step_size),
-        row_(static_cast<u32>(this_item().get_group(0))) {}
+  LOWP_INLINE TermsOfRow(Terms terms, DigitOrder order)
+      : terms_(terms), order_(order), row_(static_cast<u32>(this_item().get_group(0))) {}
 
   LOWP_INLINE void make(Values<const char> x, u32 columns) {
     TeamSlots& slots = *local_memory<TeamSlots>();
@@ -169,19 +169,21 @@ private:
     float sum = 0;
     float error = 0;
     unrolled<2>([&](u32 half) LOWP_LAMBDA {
-      sum = step_size_ == kPiece ? sum : 0.0F;
+      float of_half = 0;
       const auto words = generate<Lanes<u32, xmx::kWords>>([&](u32 j) LOWP_LAMBDA {
         const u32 k = half * xmx::kDepth + j / 2 * 4 + j % 2;
         // The hardware adds two products at a time to its sum.
         sum += held[k] + held[k + 2];
+        of_half += held[k] + held[k + 2];
         error += lowp::abs(sum) + lowp::abs(held[k]) + lowp::abs(held[k + 2]);
         drift_ += sum * weight * (is_biased_down(column) ? -kTruncation : kTruncation);
         return codes[k] | codes[k + 2] << 16;
       });
-      const u32 first = column + half * xmx::kDepth;
-      store(Panel(terms_, first, row).words(), words);
-      *Panel(terms_, step_size_ == kPiece ? column : first, row).sums() = sum;
+      const Panel panel(terms_, column + half * xmx::kDepth, row);
+      store(panel.words(), words);
+      *panel.sums<xmx::kDepth>() = of_half;
     });
+    *Panel(terms_, column, row).sums<kPiece>() = sum;
     const float square = (error * weight * kTruncation) * (error * weight * kTruncation);
     squares_ += square;
     fourths_ = lowp::fma(square, square, fourths_);
@@ -189,7 +191,6 @@ private:
 
   Terms terms_;
   DigitOrder order_;
-  u32 step_size_;
   u32 row_;
   float lost_ = 0;
   float squares_ = 0;

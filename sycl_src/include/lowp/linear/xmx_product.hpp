@@ -143,7 +143,7 @@ private:
                        Sizes& sizes) const {
     constexpr u32 kHalves = 2 / Piece::kSubs;
     unrolled<Piece::kSubs>([&](u32 sub) LOWP_LAMBDA {
-      const float* const of_rows = panel.sums();
+      const float* const of_rows = panel.sums<kPiece / Piece::kSubs>();
       // Each DPAS takes long to finish, so those that follow each other have different sums.
       xmx::Sums products[kTiles];
       unrolled<kHalves>([&](u32 half) LOWP_LAMBDA {

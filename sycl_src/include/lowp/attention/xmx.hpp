@@ -1,0 +1,249 @@
+// Attention on the matrix units, from packed keys and values (xmx_packing.hpp).
+//
+// Each lane owns one query, so the products are the transposes of the usual ones: the keys times the
+// queries, and then the values times the weights. A query's scores, weights and sums thus stay in its
+// own lane, and the online softmax needs no other. Each sub-group goes through just the tiles of keys
+// that its own queries see.
+//
+// A weight is the sum of two terms of 16 bits. The sums of each tile start from zero, so a device
+// that truncates them cannot drift. A row that is not finite, or whose weights were too small for
+// float16, is marked, and later launches of the float32 kernel make it again.
+#pragma once
+
+#include <lowp/attention/xmx_packing.hpp>
+
+namespace lowp::attention {
+
+template <class Element, u32 Width> class XmxTask {
+  static constexpr bool kIsHalf = std::is_same_v<Element, Half>;
+  static constexpr u32 kKeyTiles = kXmxKeys / xmx::kRows, kPanels = kXmxKeys / xmx::kDepth;
+  static constexpr u32 kColumnTiles = kXmxColumns / xmx::kRows;
+  /// The weights are multiplied by 2^kRaise, which keeps more of them in the range of float16.
+  static constexpr int kRaise = 15;
+  using Scores = xmx::Sums[kKeyTiles];
+
+  /// For each 16 keys of a tile: the larger term of the weights, and the smaller.
+  struct Weights {
+    xmx::Column high[kPanels];
+    xmx::Column low[kPanels];
+  };
+
+public:
+  /// `queries` has room for `query_terms` terms of all rows of the launch.
+  LOWP_INLINE XmxTask(const Problem& problem, Packed packed, u32* queries, u32 query_terms)
+      : problem_(problem), task_(problem.own_task(kXmxKeys)), packed_(packed), queries_(queries),
+        query_terms_(kIsHalf ? 1 : query_terms), first_row_(xmx::sub_group_id() * Width),
+        row_(lowp::min(first_row_ + xmx::lane_id(), task_.rows - 1)) {
+    packed_.key_terms = kIsHalf ? 1 : packed.key_terms;
+    packed_.value_terms = kIsHalf ? 1 : packed.value_terms;
+  }
+
+  LOWP_INLINE void run() {
+    if (first_row_ >= task_.rows) {
+      return;
+    }
+    pack_query();
+    xmx::Sums sums[kColumnTiles];
+    unrolled<kColumnTiles>([&](u32 t) LOWP_LAMBDA { sums[t] = 0; });
+    const Share earliest = problem_.seen(task_, problem_.place(task_, first_row_));
+    const Share latest = problem_.seen(task_, problem_.place(task_, first_row_ + Width - 1));
+    const Share any_sees{lowp::max(earliest.first, task_.keys.first),
+                         lowp::min(latest.end, task_.keys.end)};
+    // Where no mask or softcap applies, the scores of these keys need no test.
+    const bool is_plain = problem_.mask.type.word == 0 && problem_.softcap == 0.0F;
+    const Share all_see{lowp::max(latest.first, task_.keys.first),
+                        is_plain ? lowp::min(earliest.end, task_.keys.end) : 0};
+    const u32 origin = first_packed_key(problem_, task_);
+    const u32 end = any_sees.first < any_sees.end ? ceil_div(any_sees.end - origin, kXmxKeys) : 0;
+#pragma nounroll
+    for (u32 number = (any_sees.first - origin) / kXmxKeys; number < end; ++number) {
+      const u32 first = origin + number * kXmxKeys;
+      if (problem_.mask.type.word != 0 && is_masked(first)) {
+        continue;
+      }
+      const u32 tile = packed_.tile(task_.batch * problem_.kv_heads + task_.kv_head, number);
+      Scores scores;
+      multiply_keys(tile, scores);
+      if (first >= all_see.first && first + kXmxKeys <= all_see.end) {
+        unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] *= problem_.scale; });
+      } else {
+        adjust(first, scores);
+      }
+      Weights weights;
+      add_values(tile, weigh(tile, scores, weights), weights, sums);
+    }
+    finish(sums);
+  }
+
+private:
+  /// Sixteen columns of a term of this lane's query.
+  LOWP_INLINE u32* query(u32 term, u32 column) const {
+    const u32 panel = (term * packed_.key_size + column) / xmx::kDepth;
+    const u32 row = (panel * problem_.blocks + task_.number) * problem_.block_rows + row_;
+    return queries_ + row * xmx::kWords;
+  }
+
+  /// A lane reads only what it has written itself. Other tasks of the block write the same.
+  LOWP_INLINE void pack_query() const {
+    const auto given = problem_.q.row(problem_.place(task_, row_));
+#pragma nounroll
+    for (u32 column = 0; column < packed_.key_size; column += 8) {
+      auto rest = given.load(span_of(column, problem_.key_size));
+#pragma nounroll
+      for (u32 term = 0; term < query_terms_; ++term) {
+        store(query(term, column) + column % xmx::kDepth / 2, take_terms<Element>(rest, term));
+      }
+    }
+  }
+
+  /// Those of the 8 from `first` on that lie before `end`.
+  LOWP_INLINE static Span<8, Access::checked> span_of(u32 first, u32 end) {
+    return {0, first, static_cast<int>(lowp::min(end - lowp::min(first, end), 8U))};
+  }
+
+  /// Whether the mask hides this tile from all the sub-group's queries.
+  LOWP_INLINE bool is_masked(u32 first) const {
+    const auto mask = problem_.mask.row(problem_.place(task_, row_));
+    bool sees = false;
+#pragma nounroll
+    for (u32 key = first; key < lowp::min(first + kXmxKeys, task_.keys.end); key += 8) {
+      const auto span = span_of(key, task_.keys.end);
+      const auto added = mask.load(span);
+      unrolled<8>([&](int k) LOWP_LAMBDA { sees |= k < span.count && added[k] != -kInfinity; });
+    }
+    return !xmx::in_any_lane<Width>(sees);
+  }
+
+  /// The smallest terms come first, so that few additions round at the full size of a score.
+  LOWP_INLINE void multiply_keys(u32 tile, Scores& scores) const {
+    unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] = 0; });
+#pragma nounroll
+    for (u32 key_term = packed_.key_terms; key_term-- > 0;) {
+#pragma nounroll
+      for (u32 term = query_terms_; term-- > 0;) {
+#pragma nounroll
+        for (u32 column = 0; column < packed_.key_size; column += kXmxKeys) {
+          const u32* const keys = packed_.at<u32>(tile + packed_.keys(key_term, column));
+          unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
+            const auto own = as<i32>(load<xmx::kWords>(query(term, column + panel * xmx::kDepth)));
+            unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA {
+              scores[t] = xmx::multiply_add<Element>(
+                  xmx::load_matrix<Width>(keys, panel * kKeyTiles + t), own, scores[t]);
+            });
+          });
+        }
+      }
+    }
+  }
+
+  /// Turns products into scores the general way.
+  LOWP_INLINE void adjust(u32 first, Scores& scores) const {
+    const Place at = problem_.place(task_, row_);
+    unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA {
+      const u32 key = first + t * xmx::kRows;
+      const xmx::Sums found = problem_.scores(task_, at, span_of(key, task_.keys.end), scores[t]);
+      scores[t] = generate<xmx::Sums>(
+          [&](u32 k) LOWP_LAMBDA { return key + k >= task_.keys.first ? found[k] : -kInfinity; });
+    });
+  }
+
+  /// A step of the online softmax. Returns the factor by which the earlier sums shrink.
+  LOWP_INLINE float weigh(u32 tile, const Scores& scores, Weights& weights) {
+    const auto score = [&](u32 k) LOWP_LAMBDA { return scores[k / xmx::kRows][k % xmx::kRows]; };
+    float top = top_;
+    unrolled<kXmxKeys>([&](u32 k) LOWP_LAMBDA { top = lowp::fmax(top, score(k)); });
+    const float shrink = weight(std::exchange(top_, top), top);
+    float sum = 0;
+    unrolled<kXmxKeys / 2>([&](u32 j) LOWP_LAMBDA {
+      const float a = weight<kRaise>(score(2 * j), top);
+      const float b = weight<kRaise>(score(2 * j + 1), top);
+      sum += a + b;
+      // The larger term is cut to the bits that its type holds, so the smaller is exact so far.
+      constexpr u32 kHeld = ~0U << (23 - Element::format().mantissa_bits);
+      const auto high = [](float x) LOWP_LAMBDA { return as<float>(as<u32>(x) & kHeld); };
+      weights.high[j / xmx::kWords][j % xmx::kWords] = pair_of(high(a), high(b));
+      weights.low[j / xmx::kWords][j % xmx::kWords] = pair_of(a - high(a), b - high(b));
+    });
+    weight_sum_ = lowp::fma(weight_sum_, shrink, sum);
+    if constexpr (kIsHalf) {
+      lost_ = lowp::fma(lost_, shrink, *packed_.at<float>(tile + packed_.largest()));
+    }
+    return shrink;
+  }
+
+  LOWP_INLINE static i32 pair_of(float a, float b) {
+    if constexpr (kIsHalf) {
+      return __builtin_bit_cast(i32, Lanes<_Float16, 2>{to<_Float16>(a), to<_Float16>(b)});
+    } else {
+      return as<i32>(as<u32>(a) >> 16 | (as<u32>(b) & 0xFFFF0000U));
+    }
+  }
+
+  LOWP_INLINE void add_values(u32 tile, float shrink, const Weights& weights,
+                              xmx::Sums (&sums)[kColumnTiles]) const {
+#pragma nounroll
+    for (u32 term = 0; term < packed_.value_terms; ++term, shrink = 1) {
+      const auto values = [&](u32 panel, u32 t) LOWP_LAMBDA {
+        const u32 offset = packed_.values(term, panel * xmx::kDepth) +
+                           2 * xmx::kDepth * task_.columns.first;
+        return xmx::load_matrix<Width>(packed_.at<u32>(tile + offset), t);
+      };
+      unrolled<kColumnTiles / kKeyTiles>([&](u32 part) LOWP_LAMBDA {
+        if (task_.columns.first + part * kXmxKeys >= task_.columns.end) {
+          return;
+        }
+        unrolled<kKeyTiles>([&](u32 i) LOWP_LAMBDA {
+          const u32 t = part * kKeyTiles + i;
+          xmx::Sums own(0);
+          unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
+            const auto columns = values(panel, t);
+            own = xmx::multiply_add<Element>(columns, weights.low[panel], own);
+            own = xmx::multiply_add<Element>(columns, weights.high[panel], own);
+          });
+          sums[t] = lowp::fma(sums[t], shrink, own);
+        });
+      });
+    }
+  }
+
+  LOWP_INLINE void finish(xmx::Sums (&sums)[kColumnTiles]) const {
+    if (first_row_ + xmx::lane_id() >= task_.rows) {
+      return;
+    }
+    float largest = 0;
+    // Zero, unless a sum is not finite.
+    float spoiled = weight_sum_ - weight_sum_;
+#pragma nounroll
+    for (u32 column = task_.columns.first; column < task_.columns.end; column += xmx::kRows) {
+      unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
+        largest = lowp::fmax(largest, lowp::abs(float{sums[0][k]}));
+        spoiled = lowp::fma(float{sums[0][k]}, 0.0F, spoiled);
+      });
+      problem_.finish(task_, row_, span_of(column, task_.columns.end), sums[0] * pow2(-kRaise),
+                      top_, weight_sum_ * pow2(-kRaise));
+      // Registers cannot be indexed, so the next sums move to the front.
+      unrolled<kColumnTiles - 1>([&](u32 t) LOWP_LAMBDA { sums[t] = sums[t + 1]; });
+    }
+    // float16 leaves each weight with an error of up to 2^-24, however small the weight is. Together
+    // these must stay under 2^-13 of the row's largest result.
+    const bool is_inexact = weight_sum_ > 0 && lost_ * (kXmxKeys * 0x1p-24F * 0x1p13F) > largest;
+    if (spoiled != 0.0F || is_inexact) [[unlikely]] {
+      problem_.mark(task_, row_) = 1;
+    }
+  }
+
+  const Problem& problem_;
+  Task task_;
+  Packed packed_;
+  u32* queries_;
+  u32 query_terms_;
+  /// The sub-group's first row of the block, and this lane's. One past the last repeats that.
+  u32 first_row_;
+  u32 row_;
+  float top_ = -kInfinity;
+  float weight_sum_ = 0;
+  /// The sum of each tile's largest value, shrunk as the other sums are.
+  float lost_ = 0;
+};
+
+} // namespace lowp::attention
