@@ -191,7 +191,7 @@ KERNEL(race_between_sub_groups) {
   words[item_id()] = slots[own < Width ? own : own - Width];
 }
 
-LOWP_KERNEL_ASKING(other_size_gpu, 32, 128, 0)(LOWP_OUT(words), u32 form) {
+LOWP_KERNEL_xmx(other_size, 32, 128)(LOWP_OUT(words), u32 form) {
   LOWP_AT(u32, words)[item_id()] = form == 8 ? some_product<8>(form) : some_product<16>(form);
 }
 

@@ -76,7 +76,7 @@ def orders(sub_group_modules, width):
         "block_reads": launch("block_reads", [blocks], len(WORDS)),
         "exchanges": launch("exchanges", [WORDS], 3, group_size=256),
         "partial_shuffle": launch("shuffle_from_no_lane", FEW, **UNEVEN),
-        "other_size": Launch("other_size", FEW, width),
+        "other_size": Launch("other_size_xmx32", FEW, width),
         "other_width": Launch(f"product_in_some_lanes_xmx{24 - width}", FEW),
     }
     for kernel in (*FAULTS, "race_between_sub_groups"):
@@ -178,10 +178,10 @@ def test_a_race_between_sub_groups_makes_the_orders_differ(orders, width):
 
 
 def test_without_matrix_units_no_such_module_builds(sub_group_modules):
-    launches = {name: Launch(name, FEW) for name in ("positions_xmx16", "other_size")}
+    launches = {name: Launch(name, FEW) for name in ("positions_xmx16", "other_size_xmx32")}
     found = outcomes(sub_group_modules, launches)
     assert_fails(found["positions_xmx16"], NOT_BUILT, "the device has no sub-groups of 16")
-    assert_fails(found["other_size"], NOT_BUILT, "only a device with matrix units has sub-group")
+    assert_fails(found["other_size_xmx32"], NOT_BUILT, "only a device with matrix units has")
 
 
 def test_what_is_unknown_is_refused(sub_group_modules):
