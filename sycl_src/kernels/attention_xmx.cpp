@@ -1,4 +1,4 @@
-// Attention on the matrix units. Those modules are named for the type of their operands, and the ones
+// Attention on the matrix units. Those modules are named for the type of their operands and for the columns of the values that a task takes, and the ones
 // that pack keys and values for the formats that they read, as in attention.cpp.
 #include <lowp/attention/cache.hpp>
 #include <lowp/attention/xmx.hpp>
@@ -17,11 +17,13 @@ PACK(ggml, WithGgml)
 PACK(byte, WithBytes)
 PACK(scaled, WithScaled)
 
-#define ATTENTION(tag, Element, width)                                                             \
-  LOWP_KERNEL_xmx(attention_##tag, width, 256)(LOWP_PROBLEM_ARGUMENTS, LOWP_PACKED_ARGUMENTS,      \
+#define ATTENTION(tag, Element, columns, width)                                                             \
+  LOWP_KERNEL_xmx(attention_##tag##_##columns, width, 256)(LOWP_PROBLEM_ARGUMENTS, LOWP_PACKED_ARGUMENTS,      \
                                                LOWP_OUT(packed_q), u32 query_terms) {              \
-    XmxTask<Element, width>(LOWP_PROBLEM, LOWP_PACKED, LOWP_AT(u32, packed_q), query_terms).run(); \
+    XmxTask<Element, columns, width>(LOWP_PROBLEM, LOWP_PACKED, LOWP_AT(char, packed_q), query_terms).run(); \
   }
 
-LOWP_FOR_WIDTHS(ATTENTION, f16, Half)
-LOWP_FOR_WIDTHS(ATTENTION, bf16, BFloat16)
+LOWP_FOR_WIDTHS(ATTENTION, f16, Half, 64)
+LOWP_FOR_WIDTHS(ATTENTION, f16, Half, 128)
+LOWP_FOR_WIDTHS(ATTENTION, bf16, BFloat16, 64)
+LOWP_FOR_WIDTHS(ATTENTION, bf16, BFloat16, 128)

@@ -41,7 +41,10 @@ LOWP_FOR_WIDTHS(LOWP_DECLARE_DPAS, bf16_bf16)
 namespace lowp::xmx {
 
 /// The sub-group's number in its work-group, and the item's in its sub-group.
-LOWP_INLINE u32 sub_group_id() { return this_item().get_sub_group().get_group_linear_id(); }
+LOWP_INLINE u32 sub_group_id() {
+  // Only from this shuffle does an older compiler learn that all lanes have the same.
+  return __spirv_SubgroupShuffleINTEL(u32{this_item().get_sub_group().get_group_linear_id()}, 0U);
+}
 LOWP_INLINE u32 lane_id() { return this_item().get_sub_group().get_local_linear_id(); }
 
 /// Whether `holds` is true in any lane.

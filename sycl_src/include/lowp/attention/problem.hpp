@@ -240,19 +240,32 @@ struct Problem : Results {
     return {end - lowp::min(window, end), end};
   }
 
-  /// The scores of a span of the task's keys, from their products with the query. A hidden key,
-  /// which may hold NaN, and a lane past the span's end get -infinity.
-  template <class S, class F>
-  LOWP_INLINE F scores(const Task& task, Place at, S keys, F products) const {
-    const F added = mask.type.word == 0 ? F(0.0F) : mask.row(at).load(keys);
+  /// The mask of a span of keys, or zeros if there is none.
+  template <class S> LOWP_INLINE Lanes<float, S::lanes> mask_of(Place at, S keys) const {
+    return mask.type.word == 0 ? Lanes<float, S::lanes>(0.0F) : mask.row(at).load(keys);
+  }
+
+  /// The scores of the keys from `first` on, from their products with a query and their mask. One
+  /// that is not `visible`, or that the mask hides, gets -infinity, though it may hold NaN.
+  template <class F> LOWP_INLINE F scores(F products, F added, u32 first, Share visible) const {
     F found = lowp::fma(products, scale, added);
     if (softcap != 0.0F) {
       found = lowp::fma(math::tanh(products * scale * inverse_softcap), softcap, added);
     }
-    const Share visible = seen(task, at);
-    const auto key = lane_numbers<Like<u32, F>>() + keys.column;
-    const u32 end = lowp::min(visible.end, keys.column + keys.count);
-    return key >= visible.first && key < end && added != -kInfinity ? found : F(-kInfinity);
+    const auto key = lane_numbers<Like<u32, F>>() + first;
+    return key >= visible.first && key < visible.end && added != -kInfinity ? found : F(-kInfinity);
+  }
+
+  /// The keys of the task that a query sees, but for the mask.
+  LOWP_INLINE Share visible(const Task& task, Place at) const {
+    const Share all = seen(task, at);
+    return {lowp::max(all.first, task.keys.first), lowp::min(all.end, task.keys.end)};
+  }
+
+  /// The scores of a span of the task's keys. A lane past their end gets -infinity.
+  template <class S, class F>
+  LOWP_INLINE F scores(const Task& task, Place at, S keys, F products) const {
+    return scores(products, mask_of(at, keys), keys.column, visible(task, at));
   }
 
   /// Takes a span of the sums of values of the task's r-th row.

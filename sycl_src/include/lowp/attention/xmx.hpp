@@ -14,10 +14,11 @@
 
 namespace lowp::attention {
 
-template <class Element, u32 Width> class XmxTask {
+/// A task takes `Columns` of the values.
+template <class Element, u32 Columns, u32 Width> class XmxTask {
   static constexpr bool kIsHalf = std::is_same_v<Element, Half>;
   static constexpr u32 kKeyTiles = kXmxKeys / xmx::kRows, kPanels = kXmxKeys / xmx::kDepth;
-  static constexpr u32 kColumnTiles = kXmxColumns / xmx::kRows;
+  static constexpr u32 kColumnTiles = Columns / xmx::kRows;
   /// The weights are multiplied by 2^kRaise, which keeps more of them in the range of float16.
   static constexpr int kRaise = 15;
   using Scores = xmx::Sums[kKeyTiles];
@@ -30,7 +31,7 @@ template <class Element, u32 Width> class XmxTask {
 
 public:
   /// `queries` has room for `query_terms` terms of all rows of the launch.
-  LOWP_INLINE XmxTask(const Problem& problem, Packed packed, u32* queries, u32 query_terms)
+  LOWP_INLINE XmxTask(const Problem& problem, Packed packed, char* queries, u32 query_terms)
       : problem_(problem), task_(problem.own_task(kXmxKeys)), packed_(packed), queries_(queries),
         query_terms_(kIsHalf ? 1 : query_terms), first_row_(xmx::sub_group_id() * Width),
         row_(lowp::min(first_row_ + xmx::lane_id(), task_.rows - 1)) {
@@ -43,24 +44,28 @@ public:
       return;
     }
     pack_query();
-    xmx::Sums sums[kColumnTiles];
-    unrolled<kColumnTiles>([&](u32 t) LOWP_LAMBDA { sums[t] = 0; });
-    const Share earliest = problem_.seen(task_, problem_.place(task_, first_row_));
-    const Share latest = problem_.seen(task_, problem_.place(task_, first_row_ + Width - 1));
-    const Share any_sees{lowp::max(earliest.first, task_.keys.first),
-                         lowp::min(latest.end, task_.keys.end)};
+    // As vectors, Intel's compiler would keep two copies of these around each branch.
+    float sums[Columns];
+    unrolled<Columns>([&](u32 k) LOWP_LAMBDA { sums[k] = 0; });
+    const Share earliest = problem_.visible(task_, problem_.place(task_, first_row_));
+    const Share latest = problem_.visible(task_, problem_.place(task_, first_row_ + Width - 1));
+    const Share any_sees{earliest.first, latest.end};
     // Where no mask or softcap applies, the scores of these keys need no test.
     const bool is_plain = problem_.mask.type.word == 0 && problem_.softcap == 0.0F;
-    const Share all_see{lowp::max(latest.first, task_.keys.first),
-                        is_plain ? lowp::min(earliest.end, task_.keys.end) : 0};
+    const Share all_see{latest.first, is_plain ? earliest.end : 0};
     const u32 origin = first_packed_key(problem_, task_);
     const u32 end = any_sees.first < any_sees.end ? ceil_div(any_sees.end - origin, kXmxKeys) : 0;
+    const auto next_unmasked = [&](u32 number) LOWP_LAMBDA {
 #pragma nounroll
-    for (u32 number = (any_sees.first - origin) / kXmxKeys; number < end; ++number) {
-      const u32 first = origin + number * kXmxKeys;
-      if (problem_.mask.type.word != 0 && is_masked(first)) {
-        continue;
+      while (problem_.mask.type.word != 0 && number < end && is_masked(origin + number * kXmxKeys)) {
+        ++number;
       }
+      return number;
+    };
+#pragma nounroll
+    for (u32 number = next_unmasked((any_sees.first - origin) / kXmxKeys); number < end;
+         number = next_unmasked(number + 1)) {
+      const u32 first = origin + number * kXmxKeys;
       const u32 tile = packed_.tile(task_.batch * problem_.kv_heads + task_.kv_head, number);
       Scores scores;
       multiply_keys(tile, scores);
@@ -76,11 +81,14 @@ public:
   }
 
 private:
-  /// Sixteen columns of a term of this lane's query.
-  LOWP_INLINE u32* query(u32 term, u32 column) const {
-    const u32 panel = (term * packed_.key_size + column) / xmx::kDepth;
-    const u32 row = (panel * problem_.blocks + task_.number) * problem_.block_rows + row_;
-    return queries_ + row * xmx::kWords;
+  /// The offset in bytes of a term of this lane's query. Each 16 of its columns lie `query_step()`
+  /// after those before.
+  LOWP_INLINE u32 query(u32 term) const {
+    return term * packed_.key_size / xmx::kDepth * query_step() +
+           (task_.number * problem_.block_rows + row_) * 2 * xmx::kDepth;
+  }
+  LOWP_INLINE u32 query_step() const {
+    return problem_.blocks * problem_.block_rows * 2 * xmx::kDepth;
   }
 
   /// A lane reads only what it has written itself. Other tasks of the block write the same.
@@ -91,7 +99,8 @@ private:
       auto rest = given.load(span_of(column, problem_.key_size));
 #pragma nounroll
       for (u32 term = 0; term < query_terms_; ++term) {
-        store(query(term, column) + column % xmx::kDepth / 2, take_terms<Element>(rest, term));
+        const u32 offset = query(term) + column / xmx::kDepth * query_step() + column % xmx::kDepth * 2;
+        store(pointer_to<u32>(queries_ + offset), take_terms<Element>(rest, term));
       }
     }
   }
@@ -121,11 +130,14 @@ private:
     for (u32 key_term = packed_.key_terms; key_term-- > 0;) {
 #pragma nounroll
       for (u32 term = query_terms_; term-- > 0;) {
+        u32 into_queries = query(term);
+        const u32 end = tile + packed_.keys(key_term + 1, 0);
 #pragma nounroll
-        for (u32 column = 0; column < packed_.key_size; column += kXmxKeys) {
-          const u32* const keys = packed_.at<u32>(tile + packed_.keys(key_term, column));
+        for (u32 offset = tile + packed_.keys(key_term, 0); offset != end; offset += kPanels * Packed::kPanelBytes) {
+          const u32* const keys = packed_.at<u32>(offset);
           unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
-            const auto own = as<i32>(load<xmx::kWords>(query(term, column + panel * xmx::kDepth)));
+            const auto own = as<i32>(load<xmx::kWords>(pointer_to<u32>(queries_ + into_queries)));
+            into_queries += query_step();
             unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA {
               scores[t] = xmx::multiply_add<Element>(
                   xmx::load_matrix<Width>(keys, panel * kKeyTiles + t), own, scores[t]);
@@ -139,12 +151,21 @@ private:
   /// Turns products into scores the general way.
   LOWP_INLINE void adjust(u32 first, Scores& scores) const {
     const Place at = problem_.place(task_, row_);
-    unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA {
-      const u32 key = first + t * xmx::kRows;
-      const xmx::Sums found = problem_.scores(task_, at, span_of(key, task_.keys.end), scores[t]);
-      scores[t] = generate<xmx::Sums>(
-          [&](u32 k) LOWP_LAMBDA { return key + k >= task_.keys.first ? found[k] : -kInfinity; });
-    });
+    const Share visible = problem_.visible(task_, at);
+#pragma nounroll
+    for (u32 key = first; key < first + kXmxKeys; key += xmx::kRows) {
+      const xmx::Sums added = problem_.mask_of(at, span_of(key, task_.keys.end));
+      rotate(scores, generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA {
+               return problem_.scores(float{scores[0][k]}, float{added[k]}, key + k, visible);
+             }));
+    }
+  }
+
+  /// Drops the first and appends `last`. A loop thus reaches each in turn, which it could not by an
+  /// index, since they are registers.
+  template <u32 N> LOWP_INLINE static void rotate(xmx::Sums (&all)[N], xmx::Sums last) {
+    unrolled<N - 1>([&](u32 t) LOWP_LAMBDA { all[t] = all[t + 1]; });
+    all[N - 1] = last;
   }
 
   /// A step of the online softmax. Returns the factor by which the earlier sums shrink.
@@ -180,7 +201,7 @@ private:
   }
 
   LOWP_INLINE void add_values(u32 tile, float shrink, const Weights& weights,
-                              xmx::Sums (&sums)[kColumnTiles]) const {
+                              float (&sums)[Columns]) const {
 #pragma nounroll
     for (u32 term = 0; term < packed_.value_terms; ++term, shrink = 1) {
       const auto values = [&](u32 panel, u32 t) LOWP_LAMBDA {
@@ -188,25 +209,22 @@ private:
                            2 * xmx::kDepth * task_.columns.first;
         return xmx::load_matrix<Width>(packed_.at<u32>(tile + offset), t);
       };
-      unrolled<kColumnTiles / kKeyTiles>([&](u32 part) LOWP_LAMBDA {
-        if (task_.columns.first + part * kXmxKeys >= task_.columns.end) {
-          return;
-        }
-        unrolled<kKeyTiles>([&](u32 i) LOWP_LAMBDA {
-          const u32 t = part * kKeyTiles + i;
+      unrolled<kColumnTiles>([&](u32 t) LOWP_LAMBDA {
           xmx::Sums own(0);
           unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
             const auto columns = values(panel, t);
             own = xmx::multiply_add<Element>(columns, weights.low[panel], own);
             own = xmx::multiply_add<Element>(columns, weights.high[panel], own);
           });
-          sums[t] = lowp::fma(sums[t], shrink, own);
-        });
+          unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
+            float& sum = sums[t * xmx::kRows + k];
+            sum = lowp::fma(sum, shrink, float{own[k]});
+          });
       });
     }
   }
 
-  LOWP_INLINE void finish(xmx::Sums (&sums)[kColumnTiles]) const {
+  LOWP_INLINE void finish(float (&sums)[Columns]) const {
     if (first_row_ + xmx::lane_id() >= task_.rows) {
       return;
     }
@@ -216,13 +234,12 @@ private:
 #pragma nounroll
     for (u32 column = task_.columns.first; column < task_.columns.end; column += xmx::kRows) {
       unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
-        largest = lowp::fmax(largest, lowp::abs(float{sums[0][k]}));
-        spoiled = lowp::fma(float{sums[0][k]}, 0.0F, spoiled);
+        largest = lowp::fmax(largest, lowp::abs(sums[k]));
+        spoiled = lowp::fma(sums[k], 0.0F, spoiled);
       });
-      problem_.finish(task_, row_, span_of(column, task_.columns.end), sums[0] * pow2(-kRaise),
+      problem_.finish(task_, row_, span_of(column, task_.columns.end), generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA { return sums[k] * pow2(-kRaise); }),
                       top_, weight_sum_ * pow2(-kRaise));
-      // Registers cannot be indexed, so the next sums move to the front.
-      unrolled<kColumnTiles - 1>([&](u32 t) LOWP_LAMBDA { sums[t] = sums[t + 1]; });
+      unrolled<Columns - xmx::kRows>([&](u32 k) LOWP_LAMBDA { sums[k] = sums[k + xmx::kRows]; });
     }
     // float16 leaves each weight with an error of up to 2^-24, however small the weight is. Together
     // these must stay under 2^-13 of the row's largest result.
@@ -235,7 +252,7 @@ private:
   const Problem& problem_;
   Task task_;
   Packed packed_;
-  u32* queries_;
+  char* queries_;
   u32 query_terms_;
   /// The sub-group's first row of the block, and this lane's. One past the last repeats that.
   u32 first_row_;

@@ -16,13 +16,10 @@
 #define LOWP_PACKED                                                                                \
   lowp::attention::Packed {                                                                        \
     LOWP_AT(char, packed), first_head, head_tiles, key_terms, value_terms,                         \
-        lowp::attention::padded(key_size), lowp::attention::padded(value_size)                     \
+        lowp::ceil_div(key_size, lowp::kXmxKeys) * lowp::kXmxKeys, lowp::ceil_div(value_size, task_columns) * task_columns                     \
   }
 
 namespace lowp::attention {
-
-/// The size of a head, with the zeros that follow it when it is packed.
-LOWP_INLINE u32 padded(u32 size) { return ceil_div(size, kXmxKeys) * kXmxKeys; }
 
 /// Takes a term off each of 8 numbers, and gives those in pairs. A number of which a term could be a
 /// subnormal of bfloat16 gives NaN, so that the rows which meet it are made again.
@@ -47,6 +44,7 @@ struct Packed {
   u32 head_tiles;
   u32 key_terms;
   u32 value_terms;
+  /// These two are padded with zeros.
   u32 key_size;
   u32 value_size;
 
@@ -93,10 +91,10 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
   const u32 start = packed.tile(head, tile);
   const u32 key = local_id() % kXmxKeys;
   // Calls f(column, term, the terms of 8 columns) for this item's part of a key or a value.
-  const auto for_each = [&](const Cache& cache, u32 size, u32 terms, auto f) LOWP_LAMBDA {
+  const auto for_each = [&](const Cache& cache, u32 size, u32 padded, u32 terms, auto f) LOWP_LAMBDA {
     float largest = 0;
 #pragma nounroll
-    for (u32 column = local_id() / kXmxKeys * 8; column < padded(size);
+    for (u32 column = local_id() / kXmxKeys * 8; column < padded;
          column += group_items() / kXmxKeys * 8) {
       Lanes<float, 8> rest(0);
       if (first + key < task.length && column < size) {
@@ -116,13 +114,13 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
     }
     return largest;
   };
-  for_each(keys, problem.key_size, packed.key_terms,
+  for_each(keys, problem.key_size, packed.key_size, packed.key_terms,
            [&](u32 column, u32 term, Lanes<u32, 4> pairs) LOWP_LAMBDA {
              u32* const panel = packed.at<u32>(start + packed.keys(term, column));
              store(panel + (key * xmx::kDepth + column % xmx::kDepth) / 2, pairs);
            });
   const float own = for_each(
-      values, problem.value_size, packed.value_terms,
+      values, problem.value_size, packed.value_size, packed.value_terms,
       [&](u32 column, u32 term, Lanes<u32, 4> pairs) LOWP_LAMBDA {
         u16* const panel = packed.at<u16>(start + packed.values(term, key));
         unrolled<8>([&](u32 k) LOWP_LAMBDA {
