@@ -52,7 +52,7 @@ from lowp_sycl.array.functions import (
     xielu,
 )
 from lowp_sycl.array.fuse import fuse
-from lowp_sycl.array.row_ops import layer_norm, rms_norm, rope, softmax
+from lowp_sycl.array.row_ops import argmax, layer_norm, rms_norm, rope, softmax, top_k
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.limits import Limits, limits
 from lowp_sycl.errors import (
@@ -100,6 +100,7 @@ __all__ = [
     "UnsupportedError",
     "abs",
     "add",
+    "argmax",
     "asarray",
     "asnumpy",
     "attention",
@@ -173,6 +174,7 @@ __all__ = [
     "synchronize",
     "tanh",
     "to_torch",
+    "top_k",
     "trunc",
     "xielu",
     "zeros",

@@ -83,8 +83,9 @@ def calls():
         )
         yield "set_rows", named, lambda x, d, f=name: lp.set_rows(cache(f, d), [0, 1], x, device=d)
     yield "matmul", {}, lambda x, d: lp.matmul(x, x.T, device=d)
-    for name in "rms_norm", "layer_norm", "softmax":
+    for name in "rms_norm", "layer_norm", "softmax", "argmax":
         yield name, {}, lambda x, d, f=name: getattr(lp, f)(x, device=d)
+    yield "top_k", {}, lambda x, d: lp.top_k(x, 2, device=d)
     yield "rope", {}, lambda x, d: lp.rope(x[:, None], [0, 1], device=d)
     yield "error", {}, lambda x, d: lp.error(x, x, device=d)
     yield "fuse", {}, lambda x, d: lp.fuse(lambda y: lp.cast(y, "float32"))(x, device=d)

@@ -43,7 +43,9 @@ EXCEPTIONS: list[tuple[str, float, str]] = [
 ]
 
 #: Kernels whose work is not in proportion to the bytes that they move.
-_NO_FIGURE = re.compile(r"^(linear|attention|route|fused|table|ggml_search|self_check|half_probe)")
+_NO_FIGURE = re.compile(
+    r"^(linear|attention|route|top_k|fused|table|ggml_search|self_check|half_probe)"
+)
 #: The turns of an item's loop over spans, as the planners deal out a large array. For rope they
 #: are the heads of a token, of which models with grouped keys have as few as 8.
 _PASS_TURNS = {

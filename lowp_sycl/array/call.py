@@ -23,7 +23,7 @@ class Bundle(NamedTuple):
     #: The first stands for the kind of them all.
     arrays: Mapping[str, OfKind]
     #: Where the call runs if nothing else says.
-    queue: dpctl.SyclQueue
+    queue: dpctl.SyclQueue | None
 
 
 class Call:

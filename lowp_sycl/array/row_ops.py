@@ -1,7 +1,7 @@
-"""The public row ops: rms_norm, layer_norm, softmax and rope.
+"""The public row ops: rms_norm, layer_norm, softmax, rope, top_k and argmax.
 
-Each takes float32, float16 or bfloat16 and returns the type of `x`. It computes in float32 and
-rounds once, and a row's bits do not depend on the other rows. `out` may be `x` itself.
+Each takes float32, float16 or bfloat16, and a row's bits do not depend on the other rows. The first
+four compute in float32 and round once to the type of `x`, and their `out` may be `x` itself.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import result_of
+from lowp_sycl.array import overlap
+from lowp_sycl.array.call import Bundle, Call, result_of
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, refuse_foreign
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -19,6 +20,7 @@ from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import ceil_div
 from lowp_sycl.ops.rope import Angles, plan_rope
 from lowp_sycl.ops.row_ops import plan_norm, plan_softmax
+from lowp_sycl.ops.top_k import plan_argmax, plan_top_k
 from lowp_sycl.runtime.devices import DeviceLike
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -93,6 +95,42 @@ def softmax(
     """
     factor = rules.finite_float32(scale, "scale")
     return result_of(device, _inputs("softmax", x, mask=mask), out, plan_softmax, (), (factor,))
+
+
+@uncompiled
+def top_k(
+    x: ArrayLike, k: int, *, out: tuple[AnyArray, AnyArray] | None = None, device: DeviceLike = None
+) -> tuple[OfKind, OfKind]:
+    """The `k` largest elements along the last axis, and their int32 indices, the largest first.
+
+    `k` is from 0 to the length of a row. NaN counts as the largest. Of equal elements, such as the
+    two zeros, the lower index comes first. The values have the bits that they have in `x`. `out` is
+    a pair of arrays, for the values and the indices.
+
+        weights, experts = lp.top_k(lp.softmax(router_logits), 8)
+    """
+    is_pair = isinstance(out, tuple | list) and len(out) == 2 and all(y is not None for y in out)
+    if out is not None and not is_pair:
+        raise LowpTypeError("out must be a pair of arrays: (values, indices)")
+    pair = out and Bundle({"values": out[0], "indices": out[1]}, None)
+    call = Call(device, _inputs("top_k", x), pair)
+    if pair:
+        overlap.check_apart(
+            call.storage("out.values"), call.storage("out.indices"), "itself", False
+        )
+    results = call.run(plan_top_k, rules.integer(k, "k", optional=False))
+    return results["out.values"], results["out.indices"]
+
+
+@uncompiled
+def argmax(x: ArrayLike, *, out: AnyArray | None = None, device: DeviceLike = None) -> OfKind:
+    """The int32 index of the first largest element along the last axis. NaN counts as the largest.
+
+    The result has the shape of `x` without that axis.
+
+        token = lp.argmax(logits)
+    """
+    return result_of(device, _inputs("argmax", x), out, plan_argmax, ())
 
 
 def _check_int64(*positions: int) -> None:

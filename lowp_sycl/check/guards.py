@@ -79,7 +79,8 @@ class Guarded:
         holding = first if request.in_place else None
         arrays = {name: self.output(*blank, holding) for name, blank in request.results.items()}
         layout, queue = request.layout, self.context.queue
-        out = assemble(layout, dict(arrays), queue) if layout else arrays["output"]
+        plain = arrays.get("output", tuple(arrays.values()))
+        out = assemble(layout, dict(arrays), queue) if layout else plain
         arguments = out if request.in_place else self._argument(first), *map(self._argument, others)
         keywords = {name: self._argument(x) for name, x in request.keywords.items()}
         if request.layout and request.keywords.get("importance") is not None:

@@ -46,7 +46,7 @@ class Request:
     function: str
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any]
-    #: The array "output", or the arrays of a Quantized with the layout `layout`.
+    #: The array "output", the arrays of a tuple, or those of a Quantized with the layout `layout`.
     results: Mapping[str, Blank]
     layout: Layout | None = None
     #: Whether the result may replace the first argument.

@@ -43,6 +43,14 @@ def softmax(x: Any, scale: float = 1.0, mask: Any = 0.0) -> Floats:
     return _wide(powers / np.where(total == 0, 1.0, total))
 
 
+def top_k(x: Any, k: int) -> npt.NDArray[np.int32]:
+    """The indices. The sort is stable, and its last key counts most."""
+    with np.errstate(invalid="ignore"):
+        values = _wide(x)
+    is_number = ~np.isnan(values)
+    return np.lexsort((np.where(is_number, -values, 0), is_number))[..., :k].astype(np.int32)
+
+
 def rope(
     x: Any,
     positions: Any,

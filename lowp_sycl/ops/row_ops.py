@@ -16,7 +16,7 @@ from lowp_sycl.ops.operand import Operand, ceil_div, merge_axes
 from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.ops.rows import CPU_LANES, extent, gpu_lanes, item_count
 
-NAMES = ("rms_norm", "layer_norm", "softmax", "rope")
+NAMES = ("rms_norm", "layer_norm", "softmax", "rope", "top_k", "argmax")
 #: The outer axes that a kernel has a stride argument for.
 _GRID_AXES = 3
 #: On a GPU, an item takes about this many spans of a long row, so that folding is a small part of
@@ -43,8 +43,8 @@ def element_of(plan: Plan, x: Operand, name: str) -> str:
     return plan.context.element(x.dtype)
 
 
-def rows_in_and_out(plan: Plan) -> tuple[Operand, Operand]:
-    """The call's `x` and `out`, checked."""
+def checked_rows(plan: Plan) -> Operand:
+    """The call's `x`."""
     x = plan.input("x")
     element_of(plan, x, "x")
     if not x.shape:
@@ -53,6 +53,12 @@ def rows_in_and_out(plan: Plan) -> tuple[Operand, Operand]:
         raise LowpValueError(
             f"x has shape {x.shape}, but a row holds at most {staging.LAUNCH_ELEMENTS:,} elements"
         )
+    return x
+
+
+def rows_in_and_out(plan: Plan) -> tuple[Operand, Operand]:
+    """The call's `x` and `out`, checked."""
+    x = checked_rows(plan)
     return x, plan.output("out", x.shape, x.dtype, in_place=["x"])
 
 
@@ -71,7 +77,7 @@ def vector_arguments(plan: Plan, name: str, length: int, why: str) -> Arguments:
     return {name: staging.densified(plan, vector), f"{name}_word": vector.dtype.word}
 
 
-def _outer_axes(operands: Sequence[Operand]) -> list[Operand]:
+def outer_axes(operands: Sequence[Operand]) -> list[Operand]:
     """The operands' first columns, on the fewest axes."""
     return merge_axes([x.view(x.shape[:-1], x.strides[:-1]) for x in operands])
 
@@ -86,13 +92,13 @@ def _grids(plan: Plan, out: Operand, **named: Operand) -> Iterator[tuple[int, Ar
     """For each launch: its rows, and the arguments for lowp::Grid's `sizes` and the operands."""
     inputs = list(named.values())
     usable = [x for x in (out, *inputs) if x.has_dense_rows]
-    axes_fit = not usable or len(_outer_axes(usable)[0].shape) <= _GRID_AXES
+    axes_fit = not usable or len(outer_axes(usable)[0].shape) <= _GRID_AXES
 
     def fits(x: Operand) -> bool:
         return x.is_dense or (axes_fit and x.has_dense_rows)
 
     for _, parts in staging.in_parts(plan, [out], inputs, fits, whole=out.shape[-1]):
-        merged = _outer_axes(parts)
+        merged = outer_axes(parts)
         inner, middle, *_ = *reversed(merged[0].shape), 1
         arguments: Arguments = {"sizes": extent(middle, inner)}
         for name, x in zip(("out", *named), merged, strict=True):

@@ -56,11 +56,11 @@ def is_scalar(x: Any) -> bool:
     return isinstance(x, SCALAR_TYPES)
 
 
-def integer(value: Any, argument: str) -> int:
+def integer(value: Any, argument: str, optional: bool = True) -> int:
     if not isinstance(value, bool):
         with contextlib.suppress(TypeError):
             return operator.index(value)
-    raise LowpTypeError(f"{argument} must be an integer or None, not {value!r}")
+    raise LowpTypeError(f"{argument} must be an integer{' or None' * optional}, not {value!r}")
 
 
 def _rounded_to_odd(value: int) -> int:

@@ -77,6 +77,15 @@ def test_a_library_passes_cases_of_each_family_that_it_has(run, backend, ops):
     assert not [case["reason"] for case in cases if "Error" in (case["reason"] or "")]
 
 
+@pytest.mark.parametrize(
+    ("backend", "ops"), [("torch", {"TOP_K", "ARGMAX"}), ("dpnp", {"ARGMAX"}), ("ggml", {"ARGMAX"})]
+)
+def test_a_library_may_choose_among_ties(run, backend, ops):
+    cases = run("test", "--backend", backend, "-o", "TOP_K,ARGMAX", "-p", r"ne=\[(60|5000),")[1]
+    assert {case["op"] for case in cases if case["status"] == "ok"} == ops
+    assert not [case for case in cases if case["status"] == "fail"]
+
+
 def test_ggmls_attention_and_rope_are_near_but_not_within_our_bounds(run):
     cases = run(
         "test", "--backend", "ggml", "-o", "FLASH_ATTN_EXT,ROPE", "-p", "K=f16|f32.*ctx=512"

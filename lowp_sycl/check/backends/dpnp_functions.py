@@ -34,6 +34,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: dpnp.logaddexp(x, 0),
     "clip": lambda x, min=None, max=None: dpnp.clip(x, min, max),
     "cast": lambda x, dtype: x.astype(dtype),
+    "argmax": lambda x: dpnp.argmax(x, axis=-1).astype("int32"),
     "matmul": _matmul,
     "linear": lambda x, w: _matmul(x, _floats(w).T),
     "get_rows": lambda w, indices, dtype="float32": dpnp.take(_floats(w), indices, axis=0).astype(

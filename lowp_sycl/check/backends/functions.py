@@ -105,7 +105,7 @@ class Functions(Foreign):
     def _outputs(self, request: Request, result: Any) -> Outputs:
         """A quantizer gives a Quantized, or its arrays: as a dict, a tuple, or its data alone."""
         names = list(request.results)
-        if request.layout is None:
+        if names == ["output"]:
             result = {"output": result}
         elif isinstance(result, lp.Quantized):
             result = result._arrays

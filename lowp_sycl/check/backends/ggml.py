@@ -120,6 +120,12 @@ class GgmlBackend(Foreign):
             mask = _rows(np.broadcast_to(mask, x.shape))
         return Graph(self.ggml, "soft_max_ext", [_rows(x), mask], c_float(scale), c_float(0))
 
+    def _argmax(self, x: Tensor) -> Graph:
+        """Its top_k gives neither values nor an order, so that is left out."""
+        _require(x.dtype == np.float32, f"argmax for {x.dtype}")
+        _require(not np.isnan(x).any(), "rule for the argmax of NaN")
+        return Graph(self.ggml, "argmax", [_rows(x)])
+
     def _rope(self, x: Tensor, positions: Tensor, **options: Any) -> Graph:
         _require(_type_of(x) in (FLOAT32, FLOAT16) and positions.ndim == 1, "such rope")
         integers: tuple[Any, ...] = (

@@ -79,6 +79,11 @@ def _attention(
     )
 
 
+def _top_k(x: Any, k: int) -> Any:
+    values, indices = torch.topk(x, k)
+    return values, indices.int()
+
+
 def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch says in several ways that it lacks a type."""
 
@@ -106,6 +111,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     **{"geglu": _gated(_gelu), "geglu_erf": _gated(functional.gelu)},
     "cast": lambda x, dtype: x.to(dtype),
     "softmax": lambda x: torch.softmax(x, -1),
+    **{"top_k": _top_k, "argmax": lambda x: x.argmax(-1).int()},
     **{"quantize": _quantize, "rms_norm": _rms_norm, "layer_norm": _layer_norm},
     **{"linear": _linear, "matmul": _matmul, "get_rows": _get_rows, "attention": _attention},
 }

@@ -18,6 +18,7 @@ from lowp_sycl.check.cases import (
     products,
     quantized,
     rows,
+    top_k,
 )
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.tensor_files import Part
@@ -32,7 +33,7 @@ _ALIASES |= {"ATTENTION": "FLASH_ATTN_EXT"}
 
 def standard() -> list[Case]:
     kinds = (half, elementwise, casts, copies, fused, quantized, codes, errors, rows, products)
-    return [case for kind in (*kinds, caches, calibrated) for case in kind.standard()]
+    return [case for kind in (*kinds, caches, top_k, calibrated) for case in kind.standard()]
 
 
 def exhaustive() -> list[Case]:
@@ -41,7 +42,7 @@ def exhaustive() -> list[Case]:
 
 def timed(elements: int) -> list[Case]:
     ne = (TIMED_ROW, elements // TIMED_ROW, 1, 1)
-    kinds = (elementwise, casts, fused, quantized, rows, products, caches)
+    kinds = (elementwise, casts, fused, quantized, rows, products, caches, top_k)
     return [case for kind in kinds for case in kind.timed(ne)]
 
 
