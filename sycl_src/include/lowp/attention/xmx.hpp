@@ -29,11 +29,15 @@ template <class Element, u32 Columns, u32 Width> class XmxTask {
     xmx::Column low[kPanels];
   };
 
+  struct alignas(16) Local {
+    float sums[kKeyTiles][kXmxQueryTiles * Width][xmx::kRows];
+  };
+
 public:
   /// `queries` has room for `query_terms` terms of all rows of the launch.
   LOWP_INLINE XmxTask(const Problem& problem, Packed packed, char* queries, u32 query_terms)
       : problem_(problem), task_(problem.own_task(kXmxKeys)), packed_(packed), queries_(queries),
-        query_terms_(kIsHalf ? 1 : query_terms), first_row_(xmx::sub_group_id() * Width),
+        query_terms_(kIsHalf ? 1 : query_terms), local_(*local_memory<Local>()), first_row_(xmx::sub_group_id() * Width),
         row_(lowp::min(first_row_ + xmx::lane_id(), task_.rows - 1)) {
     packed_.key_terms = kIsHalf ? 1 : packed.key_terms;
     packed_.value_terms = kIsHalf ? 1 : packed.value_terms;
@@ -152,21 +156,21 @@ private:
   LOWP_INLINE void adjust(u32 first, Scores& scores) const {
     const Place at = problem_.place(task_, row_);
     const Share visible = problem_.visible(task_, at);
+    unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { store(staged(t), scores[t]); });
 #pragma nounroll
-    for (u32 key = first; key < first + kXmxKeys; key += xmx::kRows) {
+    for (u32 t = 0; t < kKeyTiles; ++t) {
+      const u32 key = first + t * xmx::kRows;
       const xmx::Sums added = problem_.mask_of(at, span_of(key, task_.keys.end));
-      rotate(scores, generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA {
-               return problem_.scores(float{scores[0][k]}, float{added[k]}, key + k, visible);
-             }));
+      const auto products = load<xmx::kRows>(staged(t));
+      store(staged(t), generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA {
+              return problem_.scores(float{products[k]}, float{added[k]}, key + k, visible);
+            }));
     }
+    unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] = load<xmx::kRows>(staged(t)); });
   }
 
-  /// Drops the first and appends `last`. A loop thus reaches each in turn, which it could not by an
-  /// index, since they are registers.
-  template <u32 N> LOWP_INLINE static void rotate(xmx::Sums (&all)[N], xmx::Sums last) {
-    unrolled<N - 1>([&](u32 t) LOWP_LAMBDA { all[t] = all[t + 1]; });
-    all[N - 1] = last;
-  }
+  /// This item's own room for the t-th of kKeyTiles Sums. A loop cannot index registers.
+  LOWP_INLINE float* staged(u32 t) const { return local_.sums[t][local_id()]; }
 
   /// A step of the online softmax. Returns the factor by which the earlier sums shrink.
   LOWP_INLINE float weigh(u32 tile, const Scores& scores, Weights& weights) {
@@ -231,16 +235,22 @@ private:
     float largest = 0;
     // Zero, unless a sum is not finite.
     float spoiled = weight_sum_ - weight_sum_;
-#pragma nounroll
-    for (u32 column = task_.columns.first; column < task_.columns.end; column += xmx::kRows) {
-      unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
-        largest = lowp::fmax(largest, lowp::abs(sums[k]));
-        spoiled = lowp::fma(sums[k], 0.0F, spoiled);
+    unrolled<Columns / kXmxKeys>([&](u32 part) LOWP_LAMBDA {
+      unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA {
+        store(staged(t), generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA {
+                const float sum = sums[part * kXmxKeys + t * xmx::kRows + k];
+                largest = lowp::fmax(largest, lowp::abs(sum));
+                spoiled = lowp::fma(sum, 0.0F, spoiled);
+                return sum * pow2(-kRaise);
+              }));
       });
-      problem_.finish(task_, row_, span_of(column, task_.columns.end), generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA { return sums[k] * pow2(-kRaise); }),
-                      top_, weight_sum_ * pow2(-kRaise));
-      unrolled<Columns - xmx::kRows>([&](u32 k) LOWP_LAMBDA { sums[k] = sums[k + xmx::kRows]; });
-    }
+      u32 column = task_.columns.first + part * kXmxKeys;
+#pragma nounroll
+      for (u32 t = 0; t < kKeyTiles && column < task_.columns.end; ++t, column += xmx::kRows) {
+        problem_.finish(task_, row_, span_of(column, task_.columns.end),
+                        load<xmx::kRows>(staged(t)), top_, weight_sum_ * pow2(-kRaise));
+      }
+    });
     // float16 leaves each weight with an error of up to 2^-24, however small the weight is. Together
     // these must stay under 2^-13 of the row's largest result.
     const bool is_inexact = weight_sum_ > 0 && lost_ * (kXmxKeys * 0x1p-24F * 0x1p13F) > largest;
@@ -254,6 +264,7 @@ private:
   Packed packed_;
   char* queries_;
   u32 query_terms_;
+  Local& local_;
   /// The sub-group's first row of the block, and this lane's. One past the last repeats that.
   u32 first_row_;
   u32 row_;
