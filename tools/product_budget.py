@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpu_listing import Listing, Loop
 
 from lowp_sycl._constants import CONSTANTS
-from lowp_sycl.products.steps import PIECE
+from lowp_sycl.products.weights import PIECE
 from lowp_sycl.quant.ggml.format import FORMATS
 
 #: The bound for one row of x, in a format of under 4 bits.

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS, ENUMS
-from lowp_sycl.dtypes.formats import FLOAT32, UINT8, VALUE_TYPES
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT8, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
-from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, each_batch
+from lowp_sycl.ops.operand import Operand, Shape, dense_strides, each_batch
 from lowp_sycl.ops.plan import Arguments, Number, Plan
-from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES
-from lowp_sycl.products import indices, launch, steps
-from lowp_sycl.products.attention_cut import Geometry, Sizes, cuts
+from lowp_sycl.products import attention_launch, indices, table, trials
+from lowp_sycl.products.attention_cut import Sizes, matrix_columns
 from lowp_sycl.products.planners import broadcast, check_values
-from lowp_sycl.products.weights import shape_of
+from lowp_sycl.products.variant import Work
+from lowp_sycl.products.weights import PIECE, shape_of
 from lowp_sycl.quant.faults import Findings
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.grid import matrix_grid
@@ -25,8 +26,6 @@ from lowp_sycl.quant.scaled.launch import MAX_READ_ELEMENTS
 MAX_HEAD_SIZE = CONSTANTS["MaxHeadSize"]
 #: The most keys, and the most queries of all the heads of a sequence.
 MAX_KEYS = MAX_QUERIES = 1 << 24
-#: GPU: the items of a work-group.
-_GROUP = 128
 #: The call's numbers.
 SCALE, LENGTH, SOFTCAP, INVERSE_SOFTCAP = map(Number, range(4))
 
@@ -41,6 +40,11 @@ class _Cache(NamedTuple):
     places: Operand
     #: The Reader's arguments, if it is quantized.
     stored: Arguments | None = None
+
+    @property
+    def dtype(self) -> DType:
+        """One that holds its values."""
+        return FLOAT32 if self.stored else self.places.dtype
 
     def arguments(self, name: str, places: Operand) -> Arguments:
         """LOWP_CACHE_ARGUMENTS for one launch's `places`, which starts at the first row."""
@@ -76,7 +80,7 @@ def _cache(
     rows = Operand(None, 0, layout.shape, (*dense_strides(layout.shape[:-1]), 0), UINT8)
     if fmt.ggml_type is not None:
         family, kind = "ggml", kinds.index("ggml") + fmt.ggml_type
-        is_read = fmt.block_size == steps.PIECE and math.prod(layout.shape[:-1]) < 1 << 32
+        is_read = fmt.block_size == PIECE and math.prod(layout.shape[:-1]) < 1 << 32
     else:
         family, kind = "scaled", kinds.index("scaled")
         has_grid = matrix_grid(layout.shape, layout.axis, layout.block_size) is not None
@@ -158,43 +162,6 @@ def _heads(name: str, x: Operand | None, stand_in: Operand | None = None) -> Arg
     return {name: x or stand_in, **dict(zip(fields, numbers, strict=True))}
 
 
-def _geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
-    if plan.is_cpu:
-        tasks = 2 * plan.context.caps.compute_units
-        return Geometry(CONSTANTS["CpuQueryRows"], value_size, 2 * CPU_LANES, 1, tasks)
-    items = min(plan.team_group(stem), _GROUP)
-    columns = GPU_LANES * min(1 << (ceil_div(value_size, GPU_LANES) - 1).bit_length(), items)
-    return Geometry(CONSTANTS["GpuQueryRows"], columns, items, items, 2 * launch.FULL_CARD // items)
-
-
-def _launch(
-    plan: Plan, stem: str, geometry: Geometry, sizes: Sizes, outputs: Arguments, inputs: Arguments
-) -> None:
-    """All launches for the sequences of `sizes`. `outputs` has the arrays of the kernel's Results,
-    and `inputs` the rest of its Problem and its caches, but for what the sizes say."""
-    if sizes.sequences * sizes.kv_heads * sizes.group * sizes.queries >= 1 << 31:
-        raise LowpValueError("q has 2**31 queries or more, over all heads; compute it in parts")
-    outputs = outputs | {"kv_heads": sizes.kv_heads, "query_group": sizes.group}
-    outputs |= {"queries": sizes.queries, "value_size": sizes.value_size}
-    inputs = inputs | {"capacity": sizes.capacity, "key_size": sizes.key_size}
-    inputs |= {"window": sizes.window, "task_columns": geometry.columns}
-    for cut in cuts(sizes, geometry):
-        rows, partials = len(cut.blocks) * cut.block_rows, outputs["out"]
-        if cut.sections > 1:
-            shape = rows, cut.sections, sizes.value_size + 2
-            partials = plan.temporary(shape, FLOAT32, "partials")
-        results = outputs | {"partials": partials, "sections": cut.sections}
-        results |= {"block_rows": cut.block_rows, "first_block": cut.blocks.start}
-        results |= {"blocks": len(cut.blocks)}
-        for sections, tasks in cut.launches:
-            own = results | inputs | {"first_section": sections.start}
-            plan.launch(stem, tasks * geometry.items, group=geometry.items, **own)
-        if cut.sections > 1:
-            cores = plan.context.caps.compute_units
-            items = min(rows, cores) if plan.is_cpu else rows * sizes.value_size
-            plan.launch("attention_combine", items, **results)
-
-
 def plan_attention(
     plan: Plan, k_layout: Layout | None, v_layout: Layout | None, causal: bool, window: int
 ) -> Findings:
@@ -216,23 +183,40 @@ def plan_attention(
     k = _cache(plan, "k", k_layout, None, batch)
     v = _cache(plan, "v", v_layout, k.family, batch)
     native = "f16" if plan.context.half_path == "native" else "soft16"
-    stem = f"attention_{k.family or v.family or native}"
+    tag, terms = (
+        k.family or v.family or native,
+        attention_launch.terms_of(q.dtype, k.dtype, v.dtype),
+    )
+    sizes = Sizes(1, kv_heads, heads // kv_heads, queries, key_size, size, capacity, window)
+    work = Work(q.dtype, sizes.head_rows, terms.head_bytes(sizes) // 2)
+    cache_type = FLOAT16 if terms.dtype is FLOAT16 else FLOAT32
+    trial = functools.partial(
+        trials.of_attention, plan_attention, q.dtype, cache_type, matrix_columns(size)
+    )
+    variant = trials.chosen(plan.context, table.ATTENTION, work, terms.tag(sizes), trial)
+    plain = table.plain(plan.context, table.ATTENTION, work)
     target = result if result.has_dense_rows else plan.temporary(result.shape, result.dtype)
     q = q if q.has_dense_rows else staging.densified(plan, q)
     inputs = [x.broadcast_to((*batch, *x.shape[-3:])) for x in (q, k.places, v.places)]
     for out, q, keys, values, added, counts in each_batch(
         [target, *inputs, mask or target, lengths or target], 3
     ):
-        group = heads // kv_heads
-        sizes = Sizes(out.shape[0], kv_heads, group, queries, key_size, size, capacity, window)
         problem = _heads("q", q) | _heads("mask", added if mask else None, q)
-        problem |= k.arguments("k", keys) | v.arguments("v", values)
         problem |= {"lengths": counts, "lengths_step": counts.strides[0], "length": LENGTH}
         problem |= {"length_bytes": counts.dtype.itemsize if lengths else 0, "report": report}
         problem |= {"causal": causal, "scale": SCALE}
         problem |= {"softcap": SOFTCAP, "inverse_softcap": INVERSE_SOFTCAP}
-        outputs = _heads("out", out) | _heads("sinks", sinks, q)
-        _launch(plan, stem, _geometry(plan, stem, size), sizes, outputs, problem)
+        launches = attention_launch.Launches(
+            plan,
+            sizes._replace(sequences=out.shape[0]),
+            _heads("out", out) | _heads("sinks", sinks, q),
+            problem,
+            tag,
+            k.arguments("k", keys) | v.arguments("v", values),
+        )
+        if variant.packs:
+            launches.on_matrix_units(variant, terms)
+        launches.in_float32(plain, only_marked=variant.packs)
     if target is not result:
         staging.copy(plan, result, target)
     return findings

@@ -8,7 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.ops.operand import ceil_div
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES
 from lowp_sycl.products import launch
 
 #: The most memory for the partial results of split-KV. All launches of a call share it.
@@ -31,6 +34,32 @@ class Geometry(NamedTuple):
     items: int
     #: So many tasks fill the device.
     filling_tasks: int
+    #: A launch may have this many times the usual multiplications.
+    speed: int = 1
+
+
+def cpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
+    tasks = 2 * plan.context.caps.compute_units
+    return Geometry(CONSTANTS["CpuQueryRows"], value_size, 2 * CPU_LANES, 1, tasks)
+
+
+def gpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
+    items = min(plan.team_group(stem), 128)
+    columns = GPU_LANES * min(1 << (ceil_div(value_size, GPU_LANES) - 1).bit_length(), items)
+    return Geometry(CONSTANTS["GpuQueryRows"], columns, items, items, 2 * launch.FULL_CARD // items)
+
+
+def matrix_columns(value_size: int) -> int:
+    """Those of a task on the matrix units. There are modules for these two counts."""
+    return 64 if value_size <= 64 else 128
+
+
+def matrix_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
+    """Each item has a row, and a work-group has a sub-group for each thread of a compute unit."""
+    caps = plan.context.caps
+    rows = CONSTANTS["XmxQueryTiles"] * caps.matrix_width
+    columns = matrix_columns(value_size)
+    return Geometry(rows, columns, CONSTANTS["XmxKeys"], rows, caps.compute_units, speed=2)
 
 
 class Sizes(NamedTuple):
@@ -45,6 +74,15 @@ class Sizes(NamedTuple):
     #: The capacity if there is none.
     window: int
 
+    @property
+    def head_rows(self) -> int:
+        return self.group * self.queries
+
+    @property
+    def heads(self) -> range:
+        """Those of the keys, through all sequences."""
+        return range(self.sequences * self.kv_heads)
+
 
 class Cut(NamedTuple):
     """Some query blocks, which are finished before the next ones start."""
@@ -57,38 +95,39 @@ class Cut(NamedTuple):
     launches: list[tuple[range, int]]
 
 
-def _ranges(total: int, most: int) -> list[range]:
-    """The fewest that cover `total`, of nearly equal lengths."""
-    step = ceil_div(total, ceil_div(total, most))
-    return [range(first, min(first + step, total)) for first in range(0, total, step)]
+def even_ranges(whole: range, most: int) -> list[range]:
+    """The fewest that cover `whole`, of nearly equal lengths."""
+    step = ceil_div(len(whole), ceil_div(len(whole), most))
+    return [whole[first : first + step] for first in range(0, len(whole), step)]
 
 
-def cuts(sizes: Sizes, geometry: Geometry) -> Iterator[Cut]:
-    """A launch has at most LAUNCH_PRODUCTS multiplications, whatever the lengths are. It takes as
-    many whole blocks as fit, which may span heads and sequences, or else some sections of one."""
-    head_rows, tile = sizes.group * sizes.queries, geometry.tile
+def cuts(sizes: Sizes, geometry: Geometry, heads: range) -> Iterator[Cut]:
+    """For these heads. A launch has a bounded number of multiplications, whatever the lengths are.
+    It takes as many whole blocks as fit, which may span heads, or else some sections of one."""
+    head_rows, tile = sizes.head_rows, geometry.tile
     rows, parts = min(geometry.rows, head_rows), ceil_div(sizes.value_size, geometry.columns)
     # The most keys that a block sees: each of its later queries moves the window on by one.
     keys = min(sizes.capacity, sizes.window + ceil_div(rows - 1, sizes.group))
     tiles = ceil_div(keys, tile)
     # Each part of the columns computes the scores again, and a task pays for rows that it lacks.
     row_products = parts * (sizes.key_size + _SCORE_PRODUCTS) + sizes.value_size
-    launch_tiles = max(launch.LAUNCH_PRODUCTS // (geometry.rows * row_products * tile), 1)
+    products = launch.LAUNCH_PRODUCTS * geometry.speed
+    launch_tiles = max(products // (geometry.rows * row_products * tile), 1)
     fewest_sections = ceil_div(tiles, min(MAX_SECTION // tile, launch_tiles))
     # A row's partial result is its values and two more float32.
     partials = PARTIAL_BYTES // (4 * (sizes.value_size + 2))
-    most_rows = launch.LAUNCH_RESULTS // sizes.value_size
+    # The matrix units' kernel copies its queries, padded to 32 columns.
+    most_rows = launch.LAUNCH_RESULTS // max(sizes.key_size, sizes.value_size, 32)
     if fewest_sections > 1:
         most_rows = min(most_rows, partials // fewest_sections)
     rows = max(min(rows, most_rows), 1)
     most_blocks = max(min(launch_tiles // tiles, most_rows // rows), 1)
-    for blocks in _ranges(
-        sizes.sequences * sizes.kv_heads * ceil_div(head_rows, rows), most_blocks
-    ):
+    in_head = ceil_div(head_rows, rows)
+    for blocks in even_ranges(range(heads.start * in_head, heads.stop * in_head), most_blocks):
         tasks = len(blocks) * parts
         to_fill = ceil_div(geometry.filling_tasks, tasks) * ceil_div(tiles, launch_tiles)
         to_fill = min(to_fill, keys // MIN_SECTION, partials // (len(blocks) * rows))
         sections = max(to_fill, fewest_sections)
         at_once = sections if tiles <= launch_tiles else launch_tiles // ceil_div(tiles, sections)
-        launches = [(some, tasks * len(some)) for some in _ranges(sections, at_once)]
+        launches = [(some, tasks * len(some)) for some in even_ranges(range(sections), at_once)]
         yield Cut(rows, blocks, sections, launches)

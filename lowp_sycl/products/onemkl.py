@@ -63,7 +63,7 @@ def finish_halves(
     """`sums` is the product of the two tiles."""
     plan.launch(
         "product_finish_halves",
-        item_count(plan, *out.shape, GPU_WIDE_LANES),
+        item_count(plan, out.shape[0], out.shape[1], GPU_WIDE_LANES),
         extent=extent(*out.shape),
         columns=x.halves.shape[1],
         **steps.values("out", out),

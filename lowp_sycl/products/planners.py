@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -11,7 +12,7 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, merge_axes
 from lowp_sycl.ops.plan import Plan
-from lowp_sycl.products import experts, indices, launch, steps, trials
+from lowp_sycl.products import experts, indices, launch, steps, table, trials
 from lowp_sycl.products.variant import Product, Work
 from lowp_sycl.products.weights import BatchAxes, FloatWeights, Weights, shape_of, weights_of
 from lowp_sycl.quant import faults, order
@@ -69,7 +70,8 @@ def _multiply(
     work = Work(
         x.dtype, rows, k, rows * m * k, reading.family, reading.strides, bool(chosen), invariant
     )
-    variant = trials.product_variant(plan.context, work, weights, reading.tag)
+    trial = functools.partial(trials.of_product, plan_linear, work, weights, reading)
+    variant = trials.chosen(plan.context, table.PRODUCTS, work, reading.tag, trial)
     if chosen and isinstance(variant, Product):
         experts.multiply(plan, variant, out, x, weights, bias, chosen, batch[0])
     else:

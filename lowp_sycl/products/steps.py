@@ -11,6 +11,9 @@ from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
 from lowp_sycl.products.weights import PIECE, Reading
 
+#: How many terms of bfloat16 hold a value of each type exactly.
+BFLOAT16_TERMS = {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}
+
 
 def values(name: str, matrix: Operand) -> Arguments:
     """The arguments that a lowp::linear::Values is made from."""
@@ -43,7 +46,11 @@ def with_digits(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Argu
     """`x` as float32, and the LOWP_DIGITS_ARGUMENTS of a packed product with it. A device whose
     packed products are wrong gets no digits, and so multiplies in float32."""
     if not plan.context.has_packed_products:
-        return as_float32(plan, x, reading)[0], {"digits": x, "digits_stride": 0, "has_digits": False}
+        return as_float32(plan, x, reading)[0], {
+            "digits": x,
+            "digits_stride": 0,
+            "has_digits": False,
+        }
     (rows, k), team, wide = x.shape, CONSTANTS["SmallTeam"], _wide(plan, x)
     pieces = ceil_div(k, PIECE * team) * team
     words = pieces * CONSTANTS["PieceDigitBytes"] // 4
@@ -69,10 +76,10 @@ def _term_type(reading: Reading) -> DType:
 
 
 def _term_count(x: DType, reading: Reading) -> int:
-    """Terms of float16 hold 11 bits of a value each, and those of bfloat16 8."""
     if _term_type(reading) is FLOAT16:
+        # Two hold 23 of float32's 24 bits.
         return 2 if x is FLOAT32 else 1
-    return {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}[x]
+    return BFLOAT16_TERMS[x]
 
 
 def rows_in_matrix_tile(x: DType, reading: Reading) -> int:

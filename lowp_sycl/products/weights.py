@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     strides: Strides = Strides.ANY
     #: The DigitOrder in which a GPU's kernels want the activations of each 32 columns.
     digit_order: str | None = None
+    #: As in a format's Reader.
+    run: int | None = None
     #: If a stack meets its rows of x sorted by expert: the pair at each place, and its row of x.
     sorted: tuple[Operand, Operand] | None = None
 
@@ -102,7 +104,12 @@ class FloatWeights(Weights):
     @property
     def _arguments(self) -> Arguments:
         w = self._w
-        return {"w": w, "w_stride": w.strides[0], "column_stride": w.strides[1], "word": w.dtype.word}
+        return {
+            "w": w,
+            "w_stride": w.strides[0],
+            "column_stride": w.strides[1],
+            "word": w.dtype.word,
+        }
 
     def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
         rows = self._w.sliced(0, start, stop)
@@ -130,7 +137,9 @@ class QuantizedWeights(Weights):
         family = family_of(self.layout.format) if reader.digit_order else Family.OTHER_SCALED
         is_aligned = plan.is_word_aligned(self.arrays["data"]) and self.shape[1] % PIECE == 0
         strides = Strides.ALIGNED_ROWS if is_aligned else Strides.OTHER_ROWS
-        return Reading(reader.product_tag, reader.arguments, family, strides, reader.digit_order)
+        return Reading(
+            reader.product_tag, reader.arguments, family, strides, reader.digit_order, reader.run
+        )
 
     def for_rows(self, plan: Plan) -> Reading:
         reader = self.layout.format.reader(plan, self.layout, self.arrays)

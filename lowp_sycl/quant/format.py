@@ -134,6 +134,8 @@ class Reader(NamedTuple):
     arguments: Arguments
     #: If that product is a packed one in the GPU shape (see packed.hpp): the DigitOrder of its x.
     digit_order: str | None = None
+    #: If the product's tag names what the length of a run of weights under one scale divides by.
+    run: int | None = None
 
 
 class Format(abc.ABC):

@@ -49,7 +49,9 @@ def _matrix_width(device: dpctl.SyclDevice) -> int:
     # SYCL does not pass Level Zero's answer on, and its own list of GPUs lags behind their release.
     # Intel's GPUs with no sub-groups of 8 have the units, from Max and Lunar Lake on.
     device_id = dpctl.utils.intel_device_info(device).get("device_id")
-    return width * ("Intel" in device.vendor and (width == 16 or device_id in _WITH_NARROW_MATRIX_UNITS))
+    return width * (
+        "Intel" in device.vendor and (width == 16 or device_id in _WITH_NARROW_MATRIX_UNITS)
+    )
 
 
 @functools.cache

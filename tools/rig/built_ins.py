@@ -10,7 +10,7 @@ from rig.llvm import TranslationError, in_names
 
 #: The functions that are LLVM's intrinsics under another name.
 _INTRINSICS = {
-    **{f"ocl_{name}": name for name in ("fabs", "fma", "copysign", "sqrt")},
+    **{f"ocl_{name}": name for name in ("fabs", "fma", "copysign", "sqrt", "exp2")},
     **{f"ocl_{name}": name for name in ("rint", "trunc", "floor", "ceil")},
     **{f"ocl_{sign}_{name}": sign + name for sign in "su" for name in ("min", "max")},
     **{"ocl_fmin": "minnum", "ocl_fmax": "maxnum", "BitCount": "ctpop"},

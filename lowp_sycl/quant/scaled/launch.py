@@ -284,5 +284,5 @@ def reader(plan: Plan, layout: Layout, scheme: Scheme, data: Operand) -> Reader:
         tag = f"{codes}{width}_by{run}_{scheme.scaling}"
         is_built = f"linear_{tag}_{plan.context.launch_shape}" in manifest()
         if suits and tile.block % run == 0 and is_built:
-            return Reader(scheme.codec, tag, arguments, _DIGIT_ORDERS.get((codes, width)))
+            return Reader(scheme.codec, tag, arguments, _DIGIT_ORDERS.get((codes, width)), run)
     return Reader(scheme.codec, scheme.codec, arguments)

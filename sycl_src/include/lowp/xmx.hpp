@@ -40,11 +40,12 @@ LOWP_FOR_WIDTHS(LOWP_DECLARE_DPAS, bf16_bf16)
 
 namespace lowp::xmx {
 
+/// The first lane's `value`. Where all lanes have the same, this tells the compiler so, which then
+/// keeps it, and all that follows from it, in one word in place of a whole register.
+LOWP_INLINE u32 uniform(u32 value) { return __spirv_SubgroupShuffleINTEL(value, 0U); }
+
 /// The sub-group's number in its work-group, and the item's in its sub-group.
-LOWP_INLINE u32 sub_group_id() {
-  // Only from this shuffle does an older compiler learn that all lanes have the same.
-  return __spirv_SubgroupShuffleINTEL(u32{this_item().get_sub_group().get_group_linear_id()}, 0U);
-}
+LOWP_INLINE u32 sub_group_id() { return uniform(this_item().get_sub_group().get_group_linear_id()); }
 LOWP_INLINE u32 lane_id() { return this_item().get_sub_group().get_local_linear_id(); }
 
 /// Whether `holds` is true in any lane.
@@ -53,7 +54,7 @@ template <u32 Width> LOWP_INLINE bool in_any_lane(bool holds) {
   unrolled<std::countr_zero(Width)>([&](u32 k) LOWP_LAMBDA {
     found |= __spirv_SubgroupShuffleINTEL(found, lane_id() ^ 1U << k);
   });
-  return found != 0;
+  return uniform(found) != 0;
 }
 
 /// The k-th A of some that lie one after another in global memory, row by row. All lanes pass the

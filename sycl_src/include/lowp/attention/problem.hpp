@@ -67,10 +67,9 @@ template <class Char> struct Heads {
   }
 };
 
-/// e^(score - top) * 2^Raise, for a `top` that is no smaller. It is 0 for a score of -infinity.
-template <int Raise = 0, class F> LOWP_INLINE F weight(F score, float top) {
-  return math::short_exp<Raise>(
-      lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F - Raise * math::kLn2));
+/// e^(score - top), for a `top` that is no smaller. It is 0 for a score of -infinity.
+template <class F> LOWP_INLINE F weight(F score, float top) {
+  return math::short_exp(lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F));
 }
 
 /// Neighbouring rows that share a head of keys.

@@ -31,14 +31,14 @@ template <class Element, u32 Columns, u32 Width> class XmxTask {
 
   struct alignas(16) Local {
     float sums[kKeyTiles][kXmxQueryTiles * Width][xmx::kRows];
+    u32 rows[kXmxQueryTiles * Width];
   };
 
 public:
   /// `queries` has room for `query_terms` terms of all rows of the launch.
   LOWP_INLINE XmxTask(const Problem& problem, Packed packed, char* queries, u32 query_terms)
       : problem_(problem), task_(problem.own_task(kXmxKeys)), packed_(packed), queries_(queries),
-        query_terms_(kIsHalf ? 1 : query_terms), local_(*local_memory<Local>()), first_row_(xmx::sub_group_id() * Width),
-        row_(lowp::min(first_row_ + xmx::lane_id(), task_.rows - 1)) {
+        query_terms_(kIsHalf ? 1 : query_terms), local_(*local_memory<Local>()), first_row_(xmx::sub_group_id() * Width) {
     packed_.key_terms = kIsHalf ? 1 : packed.key_terms;
     packed_.value_terms = kIsHalf ? 1 : packed.value_terms;
   }
@@ -47,6 +47,7 @@ public:
     if (first_row_ >= task_.rows) {
       return;
     }
+    local_.rows[local_id()] = lowp::min(first_row_ + xmx::lane_id(), task_.rows - 1);
     pack_query();
     // As vectors, Intel's compiler would keep two copies of these around each branch.
     float sums[Columns];
@@ -89,7 +90,7 @@ private:
   /// after those before.
   LOWP_INLINE u32 query(u32 term) const {
     return term * packed_.key_size / xmx::kDepth * query_step() +
-           (task_.number * problem_.block_rows + row_) * 2 * xmx::kDepth;
+           (task_.number * problem_.block_rows + own_row()) * 2 * xmx::kDepth;
   }
   LOWP_INLINE u32 query_step() const {
     return problem_.blocks * problem_.block_rows * 2 * xmx::kDepth;
@@ -97,7 +98,7 @@ private:
 
   /// A lane reads only what it has written itself. Other tasks of the block write the same.
   LOWP_INLINE void pack_query() const {
-    const auto given = problem_.q.row(problem_.place(task_, row_));
+    const auto given = problem_.q.row(problem_.place(task_, own_row()));
 #pragma nounroll
     for (u32 column = 0; column < packed_.key_size; column += 8) {
       auto rest = given.load(span_of(column, problem_.key_size));
@@ -116,7 +117,7 @@ private:
 
   /// Whether the mask hides this tile from all the sub-group's queries.
   LOWP_INLINE bool is_masked(u32 first) const {
-    const auto mask = problem_.mask.row(problem_.place(task_, row_));
+    const auto mask = problem_.mask.row(problem_.place(task_, own_row()));
     bool sees = false;
 #pragma nounroll
     for (u32 key = first; key < lowp::min(first + kXmxKeys, task_.keys.end); key += 8) {
@@ -154,7 +155,7 @@ private:
 
   /// Turns products into scores the general way.
   LOWP_INLINE void adjust(u32 first, Scores& scores) const {
-    const Place at = problem_.place(task_, row_);
+    const Place at = problem_.place(task_, own_row());
     const Share visible = problem_.visible(task_, at);
     unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { store(staged(t), scores[t]); });
 #pragma nounroll
@@ -169,6 +170,12 @@ private:
     unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] = load<xmx::kRows>(staged(t)); });
   }
 
+  /// This lane's row of the block. One past the last repeats that. It is read anew each time, or
+  /// Intel's compiler would work out all that follows from it ahead of the loop, and spill that.
+  LOWP_INLINE u32 own_row() const {
+    return *static_cast<const volatile u32*>(local_.rows + local_id());
+  }
+
   /// This item's own room for the t-th of kKeyTiles Sums. A loop cannot index registers.
   LOWP_INLINE float* staged(u32 t) const { return local_.sums[t][local_id()]; }
 
@@ -178,10 +185,14 @@ private:
     float top = top_;
     unrolled<kXmxKeys>([&](u32 k) LOWP_LAMBDA { top = lowp::fmax(top, score(k)); });
     const float shrink = weight(std::exchange(top_, top), top);
+    // The driver's exp2 is one instruction where `weight` is twelve, and is within 3 ulp.
+    const auto raised = [origin = top > -kInfinity ? top : 0.0F](float x) LOWP_LAMBDA {
+      return sycl::exp2(lowp::fma(x - origin, 0x1.715476p0F, float{kRaise}));
+    };
     float sum = 0;
     unrolled<kXmxKeys / 2>([&](u32 j) LOWP_LAMBDA {
-      const float a = weight<kRaise>(score(2 * j), top);
-      const float b = weight<kRaise>(score(2 * j + 1), top);
+      const float a = raised(score(2 * j));
+      const float b = raised(score(2 * j + 1));
       sum += a + b;
       // The larger term is cut to the bits that its type holds, so the smaller is exact so far.
       constexpr u32 kHeld = ~0U << (23 - Element::format().mantissa_bits);
@@ -232,6 +243,7 @@ private:
     if (first_row_ + xmx::lane_id() >= task_.rows) {
       return;
     }
+    const u32 row = own_row();
     float largest = 0;
     // Zero, unless a sum is not finite.
     float spoiled = weight_sum_ - weight_sum_;
@@ -247,7 +259,7 @@ private:
       u32 column = task_.columns.first + part * kXmxKeys;
 #pragma nounroll
       for (u32 t = 0; t < kKeyTiles && column < task_.columns.end; ++t, column += xmx::kRows) {
-        problem_.finish(task_, row_, span_of(column, task_.columns.end),
+        problem_.finish(task_, row, span_of(column, task_.columns.end),
                         load<xmx::kRows>(staged(t)), top_, weight_sum_ * pow2(-kRaise));
       }
     });
@@ -255,7 +267,7 @@ private:
     // these must stay under 2^-13 of the row's largest result.
     const bool is_inexact = weight_sum_ > 0 && lost_ * (kXmxKeys * 0x1p-24F * 0x1p13F) > largest;
     if (spoiled != 0.0F || is_inexact) [[unlikely]] {
-      problem_.mark(task_, row_) = 1;
+      problem_.mark(task_, row) = 1;
     }
   }
 
@@ -265,9 +277,8 @@ private:
   char* queries_;
   u32 query_terms_;
   Local& local_;
-  /// The sub-group's first row of the block, and this lane's. One past the last repeats that.
+  /// The sub-group's first row of the block.
   u32 first_row_;
-  u32 row_;
   float top_ = -kInfinity;
   float weight_sum_ = 0;
   /// The sum of each tile's largest value, shrunk as the other sums are.

@@ -56,10 +56,10 @@ public:
     moved.stride_bytes_ = stride / Codec::kSize * Codec::kBytes;
     return moved;
   }
-  /// A copy that stands at another piece of the same block.
-  LOWP_INLINE GgmlSource at(u32 place) const {
+  /// A copy that stands so many columns later in the same block.
+  LOWP_INLINE GgmlSource at(u32 columns) const {
     GgmlSource moved = *this;
-    moved.place_ = place;
+    moved.place_ += columns;
     return moved;
   }
   LOWP_INLINE void advance() { moved_bytes_ += stride_bytes_; }

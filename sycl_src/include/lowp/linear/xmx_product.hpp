@@ -3,7 +3,7 @@
 // A work-group multiplies Width rows of weights with kXmxRows rows of terms (xmx_activations.hpp).
 // Each lane owns a row of weights, so what its source decodes is a column of B as it is
 // (xmx_weights.hpp). The sums of each sub-block start from zero, and are added up in ordinary float32
-// under their scales. The group's kXmxSplits sub-groups take the blocks of a row in turn (split-K),
+// under their scales. The group's kXmxSplits sub-groups take the columns of a row in turn (split-K),
 // and add their sums up in local memory.
 //
 // An offset cancels a part of the sums, which magnifies their rounding errors where an outlier meets
@@ -15,7 +15,7 @@
 
 namespace lowp::linear {
 
-/// The inner loop takes `Turn` columns at once, which are whole blocks.
+/// The inner loop takes `Turn` columns at once, which lie in one block.
 template <u32 Width, u32 Turn, class Source> class XmxProduct {
   static constexpr u32 kTiles = kXmxRows / xmx::kRows;
   /// At the end, each item takes this many neighbouring results of one row of x.
@@ -200,7 +200,7 @@ private:
         // The sum over all pieces of (offset * error)^2 has these two bounds, of which the second is
         // Cauchy and Schwarz's. The addend makes up for fourth powers that have underflowed.
         noise += lowp::fmin(squares[k] * facts.squares,
-                            sycl::native::sqrt(fourths[k] + 0x1p-110F) * facts.fourths);
+                            lowp::sqrt(fourths[k] + 0x1p-110F) * facts.fourths);
       }
       // This keeps a result whose square has underflowed from passing as sound. It also covers
       // weights that were flushed.
