@@ -38,6 +38,8 @@ test-driver: $(VENV)/installed-test
 test-emulator: $(VENV)/installed-test
 	$(BIN)/python tools/gpu_results.py $(JOBS)
 	$(if $(JOBS),,$(BIN)/python -m pytest -m rig tests/rig)
+	$(if $(JOBS),,for units in 8 '8 --truncating' 16 '16 --truncating'; do \
+	  $(BIN)/python tools/emulate.py --matrix-units $$units -- $(PYTEST) -m xmx tests/xmx || exit; done)
 
 # For a machine with an NVIDIA GPU. NVIDIA_PACK takes the tool's arguments, such as --wide.
 nvidia-pack: $(VENV)/installed-models

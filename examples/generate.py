@@ -1,9 +1,10 @@
 """Generate text from a Llama-architecture GGUF file with lowp_sycl's ops alone.
 
-    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N] [--cache q8_0]
+    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N] [--dtype float16] [--cache q8_0]
 
 The weights may be floats or any of ggml's formats, and are used as they are stored. Each step takes
-the likeliest token. examples/quantize_smollm2.py makes two files to try.
+the likeliest token. With 16-bit activations, a GPU reads all of a prompt on its matrix units.
+examples/quantize_smollm2.py makes two files to try.
 """
 
 from __future__ import annotations
@@ -49,7 +50,10 @@ def rotary_options(config: Mapping[str, Any]) -> dict[str, Any]:
 class Llama:
     """A model, and a cache of the keys and values of up to `context` tokens."""
 
-    def __init__(self, tensors: lp.Tensors, context: int, cache: str = "float16") -> None:
+    def __init__(
+        self, tensors: lp.Tensors, context: int, cache: str = "float16", dtype: str = "float32"
+    ) -> None:
+        """`dtype` is that of the activations."""
         if (architecture := tensors.metadata.get("general.architecture")) != "llama":
             raise ValueError(f"this example runs the llama architecture, not {architecture!r}")
         config = {key.removeprefix("llama."): value for key, value in tensors.metadata.items()}
@@ -69,10 +73,10 @@ class Llama:
 
         def new_cache() -> lp.Array | lp.Quantized:
             zeros = lp.zeros((self.kv_heads, context, self.size), "float16")
-            return zeros if cache == "float16" else lp.quantize(zeros, cache)
+            return lp.quantize(zeros, cache) if cache == "q8_0" else lp.cast(zeros, cache)
 
         self.caches = [(new_cache(), new_cache()) for _ in self.layers]
-        self.context, self.length = context, 0
+        self.context, self.length, self.dtype = context, 0, dtype
         #: A token, its position, and the length after it.
         self.inputs = lp.zeros(3, "int32")
         self.step: lp.Recording | None = None
@@ -81,12 +85,13 @@ class Llama:
         """The last token's logits. `inputs` has n tokens, their positions, and the length after."""
         n, heads = len(inputs) // 2, self.heads + self.kv_heads
         tokens, positions, length = inputs[:n], inputs[n:-1], inputs[-1]
-        x, inner = lp.get_rows(self.embedding, tokens), self.layers[0]["ffn_up"].shape[0]
+        x = lp.get_rows(self.embedding, tokens, self.dtype)
+        inner = self.layers[0]["ffn_up"].shape[0]
 
         # All layers work in the same arrays. The queries lie beside the keys, for one call of rope.
         width = self.heads * self.size
         widths = x.shape[1], heads * self.size, self.kv_heads * self.size, width, inner, inner
-        h, qk, v, mixed, gate, up = (lp.empty((n, columns), "float32") for columns in widths)
+        h, qk, v, mixed, gate, up = (lp.empty((n, columns), self.dtype) for columns in widths)
         qk_heads, v_heads, mixed_heads = (a.reshape(n, -1, self.size) for a in (qk, v, mixed))
         q_by_head, k_by_head = (
             qk_heads.swapaxes(0, 1)[: self.heads],
@@ -110,7 +115,7 @@ class Llama:
             lp.linear(h, w["ffn_gate"], out=gate)
             lp.linear(h, w["ffn_up"], out=up)
             lp.linear(lp.swiglu(gate, up, out=gate), w["ffn_down"], x, out=x)
-        return lp.linear(lp.rms_norm(x[-1], self.norm, eps=self.eps), self.output)
+        return lp.linear(lp.rms_norm(x[-1], self.norm, eps=self.eps), self.output, dtype="float32")
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         """Append `tokens`, and score each token that could follow."""
@@ -159,7 +164,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--ids", type=int, nargs="+", help="take and print token ids, not text")
     parser.add_argument("--tokens", type=int, default=32, help="the most to generate")
-    parser.add_argument("--cache", choices=["float16", "q8_0"], default="float16")
+    types = ["float16", "bfloat16"]
+    parser.add_argument(
+        "--dtype", choices=["float32", *types], default="float32", help="of the activations"
+    )
+    parser.add_argument("--cache", choices=[*types, "q8_0"], default="float16")
     arguments = parser.parse_args(argv)
     try:
         tensors = lp.load_gguf(arguments.model)
@@ -171,7 +180,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 prompt.insert(0, metadata["tokenizer.ggml.bos_token_id"])
         if not prompt or arguments.tokens < 1:
             raise ValueError("the prompt must not be empty, and --tokens must be at least 1")
-        steps = Llama(tensors, len(prompt) + arguments.tokens, arguments.cache).generate(prompt)
+        model = Llama(tensors, len(prompt) + arguments.tokens, arguments.cache, arguments.dtype)
+        steps = model.generate(prompt)
         stop, start = metadata.get("tokenizer.ggml.eos_token_id"), time.perf_counter()
         made = list(itertools.islice(iter(steps.__next__, stop), arguments.tokens))
     except (ValueError, lp.LowpError) as error:

@@ -9,6 +9,9 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import row_ops, rules
 from lowp_sycl.ops.cast import NO_BOOL
 from lowp_sycl.ops.table import OPS, PREDICATES
+from lowp_sycl.products import table
+from lowp_sycl.products.variant import Family, Work
+from lowp_sycl.products.weights import family_of
 from lowp_sycl.quant import measure
 from lowp_sycl.quant.formats import FORMATS, parse
 from lowp_sycl.runtime.context import Context, context_of, refusal_of
@@ -39,6 +42,8 @@ class Support:
     #: "native", "emulated" (float16 in integer code), or None.
     path: str | None
     reason: str
+    #: For linear, matmul and attention: the kernel variants that the device has for these types.
+    variants: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.path is not None
@@ -102,10 +107,15 @@ def supports(
     queue = queue_for(device)
     if refusal := _refusal(op, source, target, format) or refusal_of(queue):
         return Support(None, refusal)
-    path, reason = _path(context_of(queue), op, source, target or _float_weights(op, format))
+    context = context_of(queue)
+    path, reason = _path(context, op, source, target or _float_weights(op, format))
     if path and op == "quantize" and format is not None and parse(format)[0].needs_importance:
         reason += f"; {format} needs importance="
-    return Support(path, reason)
+    family = Family.ANY
+    if format is not None:
+        family = family_of(_float_weights(op, format) or parse(format)[0])
+    variants = table.names(context, op, Work(source, 1, 1, family=family)) if path else []
+    return Support(path, reason, tuple(variants))
 
 
 def _path(context: Context, op: str, source: DType, target: DType | None) -> tuple[str | None, str]:

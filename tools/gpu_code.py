@@ -3,9 +3,11 @@
     python tools/gpu_code.py [REGEX] [--device tgllp|acm-g10|pvc|mtl|lnl|bmg]... [--in-turn]
 
 Prints SIMD width, instruction count and spilled bytes for each, and its instructions for a byte
-moved. For a product it prints those for a weight, with one, two and four rows of x. Exits with 1 if
-a module does not compile, passes its bound in gpu_budget.py or product_budget.py, or spills where
-it may not, and otherwise with 3 if a compiler could not be had.
+moved. For a product it prints those for a weight: with one, two and four rows of x, or on the
+matrix units with 32. For attention on those it prints the instructions for a query and a key.
+
+Exits with 1 if a module does not compile, passes its bound in one of the files *_budget.py, or
+spills where it may not, and otherwise with 3 if a compiler could not be had.
 """
 
 from __future__ import annotations
@@ -18,17 +20,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import current_ocloc
+import matrix_budget
 import product_budget
 from gpu_budget import JUDGED_DEVICES, bound_for, instructions_per_byte
 from gpu_listing import Listing, parse
 from unavailable import Unavailable, announce, exit_status
 
+from lowp_sycl.products import table
 from lowp_sycl.runtime.modules import Module, loadable, manifest
 
 #: ocloc's names for Iris Xe, Arc A and Max, which the installed ocloc compiles for.
@@ -37,6 +41,8 @@ INSTALLED = ("tgllp", "acm-g10", "pvc")
 CURRENT = ("mtl", "lnl", "bmg")
 #: The GPUs on which one allocation may pass 4 GiB, so that the runtime asks for wide addresses.
 LARGE_ALLOCATIONS = ("pvc", "lnl", "bmg")
+#: The width of the matrix units of those that have any.
+MATRIX_WIDTHS = {"acm-g10": 8, "pvc": 16, "lnl": 16, "bmg": 16}
 #: The interpreter, the one-off table fills, and the searches of ggml's formats.
 MAY_SPILL = re.compile(r"^fused|^table_|^ggml_search_")
 
@@ -52,6 +58,9 @@ class Compiled:
     per_byte: float | None = None
     bound: float | None = None
     per_weight: product_budget.InnerLoops | None = None
+    is_for_matrix_units: bool = False
+    #: For those: the instructions for a weight or for a pair.
+    per_unit: float | None = None
 
     @property
     def spills_wrongly(self) -> bool:
@@ -61,10 +70,14 @@ class Compiled:
 
     @property
     def _is_judged_product(self) -> bool:
-        return self.device in JUDGED_DEVICES and self.module.startswith("linear_")
+        return self.device in JUDGED_DEVICES and (
+            self.is_for_matrix_units or bool(product_budget.tag_of(self.module, table.PRODUCTS))
+        )
 
     @property
     def passes_bound(self) -> bool:
+        if self._is_judged_product and self.is_for_matrix_units:
+            return not 0 < (self.per_unit or 0) <= matrix_budget.bound_for(self.module, self.device)
         if self._is_judged_product:
             return not product_budget.is_within_bounds(self.module, self.per_weight)
         return self.bound is not None and (self.per_byte is None or self.per_byte >= self.bound)
@@ -81,6 +94,8 @@ class Compiled:
         cost = "    - a byte" if self.per_byte is None else f"{self.per_byte:5.1f} a byte"
         if self.per_weight:
             cost = " ".join(f"{figure:4.1f}" for figure in self.per_weight) + " a weight"
+        if self.per_unit:
+            cost = f"{self.per_unit:5.2f} {matrix_budget.unit(self.module)}"
         cost += "!" if self.passes_bound else " "
         spills = f"{self.spilled_bytes:5d} spilled{'!' * self.spills_wrongly}"
         return f"{self.device}: SIMD{self.simd:<2} {self.instructions:6d} instr {cost}{spills}"
@@ -90,8 +105,10 @@ class CompileError(Exception):
     """Holds the end of the compiler's output."""
 
 
-def gpu_modules(pattern: str = "") -> list[Module]:
+def gpu_modules(pattern: str = "", matrix_widths: Collection[int] = (8, 16)) -> list[Module]:
+    """Of those for matrix units, only the ones of these widths."""
     wanted = [m for m in manifest().values() if re.search(pattern, m.name)]
+    wanted = [m for m in wanted if not m.matrix_width or m.matrix_width in matrix_widths]
     return [module for module in wanted if not module.name.endswith("_cpu")]
 
 
@@ -137,7 +154,11 @@ def summary(module: Module, device: str, listing: Listing) -> Compiled:
         spilled_bytes=listing.spilled_bytes,
         per_byte=instructions_per_byte(module.name, listing),
         bound=bound_for(module, device),
-        per_weight=product_budget.inner_loops(module.name, listing),
+        per_weight=None
+        if module.matrix_width
+        else product_budget.inner_loops(module.name, listing),
+        is_for_matrix_units=bool(module.matrix_width),
+        per_unit=matrix_budget.figure(module.name, listing) if module.matrix_width else None,
     )
 
 
@@ -173,7 +194,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", metavar="REGEX")
     parser.add_argument("--device", action="append")
-    parser.add_argument("--in-turn", action="store_true", help="each module for one GPU only")
+    parser.add_argument("--in-turn", action="store_true", help="each plain module for one GPU only")
     arguments = parser.parse_args()
     wanted, modules = arguments.device or INSTALLED + CURRENT, gpu_modules(arguments.pattern)
     if not modules:
@@ -185,6 +206,10 @@ def main() -> int:
         module: [devices[k % len(devices)]] if arguments.in_turn else devices
         for k, module in enumerate(modules)
     }
+    # These are few, and their compiler is all that can be tried of the hardware.
+    for module in filter(lambda module: module.matrix_width, modules):
+        targets[module] = [d for d in devices if MATRIX_WIDTHS.get(d) == module.matrix_width]
+    modules = [module for module in modules if targets[module]]
     results = compile_all((module, device) for module in modules for device in targets[module])
     unsound = 0
     for module in modules:

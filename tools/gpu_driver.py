@@ -3,8 +3,9 @@
     python tools/gpu_driver.py [REGEX]
 
 All jobs of driver_jobs.py, or those whose names match, run as an Arc on Level Zero with its
-validation layer. Then a job for each kernel family runs as Iris Xe, on both backends, and as Max.
-This shows that the driver accepts the launches. It says nothing of their results or speed.
+validation layer. Then a job for each kernel family, and for each module for the matrix units, runs
+as Iris Xe, on both backends, and as Max. This shows that the driver accepts the launches. It says
+nothing of their results or speed.
 
 Exits with 1 on any error, and with 3 if the driver could not be had.
 """
@@ -33,8 +34,9 @@ def launch(gpu: str, backend: str, jobs: Sequence[str]) -> Launched:
 
 
 def _one_for_each_family(launched: Launched) -> list[str]:
-    """A family is the modules of one source file. Jobs with few modules are preferred."""
-    families = {module.name: module.path.parent.name for module in gpu_modules()}
+    """A family is the modules of one source file, or one module for the matrix units. Jobs with few
+    modules are preferred."""
+    families = {m.name: m.name if m.matrix_width else m.path.parent.name for m in gpu_modules()}
     chosen: dict[str, str] = {}
     for job, modules in sorted(launched.modules.items(), key=lambda item: len(item[1])):
         for name in modules:
@@ -55,13 +57,17 @@ def run(pattern: str) -> int:
             f"{gpu} on {backend}": pool.submit(launch, gpu, backend, sample)
             for gpu, backend in SAMPLED
         }
-        seen = {name for names in arc.modules.values() for name in names}
-        missed = [] if pattern else sorted({module.name for module in gpu_modules()} - seen)
+        wanted = {module.name for module in gpu_modules(matrix_widths=[8])}
+        missed = [] if pattern else sorted(wanted - arc.all_modules())
         if missed:
             print(f"NOT LAUNCHED by any job, so only built: {', '.join(missed)}")
             builds = [driver_jobs.BUILD + name for name in missed]
             others["arc, builds alone"] = pool.submit(launch, "arc", "level_zero", builds)
         found = [report(title, [future.result()], start) for title, future in others.items()]
+    on_units = {module.name for module in gpu_modules() if module.matrix_width}
+    if not pattern and (left := on_units.difference(*(x.all_modules() for x in (arc, *found)))):
+        print(f"  ERROR no job launched these on the matrix units: {', '.join(sorted(left))}")
+        return 1
     return 1 if any(launched.errors for launched in (arc, *found)) else 0
 
 

@@ -3,8 +3,9 @@
     python tools/gpu_results.py [REGEX] [--exhaustive] [--no-fp16]
 
 All jobs of driver_jobs.py, or those whose names match, are compared with their references. Then
-they run with the items in reverse order, and must give the same bits. Exits with 1 on any error,
-and if all jobs together leave a module unlaunched.
+they run with the items in reverse order, and must give the same bits. The products and attention
+do both again with matrix units of each width, and are also judged with units that truncate. Exits
+with 1 on any error, and if all jobs together leave a module unlaunched.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ from rig import build
 #: The rig's platform, whatever other devices there are.
 _DEVICE = "lowp_sycl rig"
 _MAX_PROCESSES_FOR_A_SHARE = 10
+#: The jobs that matrix units may change, and the modules that only they launch.
+_MATRIX_JOBS = re.compile(rf"^(MUL_MAT|FLASH_ATTN_EXT)(?!.*{driver_jobs.EMULATED}$)")
+_FOR_MATRIX_UNITS = re.compile("_xmx|^product_terms|^attention_pack")
 
 
 def _to_the_end(
@@ -43,7 +47,7 @@ def _to_the_end(
 def _on_all_cores(
     mode: str, variables: dict[str, str], jobs: Sequence[str], under: Sequence[str]
 ) -> Launched:
-    variables = {**variables, "LOWP_SYCL_SELF_CHECK": "1", "OMP_NUM_THREADS": "1"}
+    variables = {"LOWP_SYCL_SELF_CHECK": "1", **variables, "OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor(CORES) as pool:
         return merged(
             pool.map(lambda part: _to_the_end(mode, variables, part, under), shares(jobs))
@@ -58,8 +62,10 @@ def differences(forwards: Launched, backwards: Launched) -> list[str]:
     ]
 
 
-def unlaunched(launched: Launched, fp16: bool) -> list[str]:
+def unlaunched(launched: Launched, fp16: bool, has_matrix_units: bool) -> list[str]:
     wanted = {module.name for module in gpu_modules() if fp16 or not module.half}
+    if not has_matrix_units:
+        wanted = {name for name in wanted if not _FOR_MATRIX_UNITS.search(name)}
     missed = sorted(wanted - launched.all_modules())
     return [f"no job launched {name}; give it a case in lowp_sycl/check/cases" for name in missed]
 
@@ -85,22 +91,40 @@ def main() -> int:
     if not jobs:
         sys.exit("no job matches")
 
-    def run(mode: str, reverse: bool) -> Launched:
-        variables = build.switches(reverse, fp16)
+    def run(
+        title: str,
+        mode: str,
+        some: list[str],
+        width: int = 0,
+        truncating: bool = False,
+        reverse: bool = False,
+    ) -> Launched:
+        variables = build.switches(reverse, fp16, width, truncating)
+        if width and not truncating:
+            # The trials of these modules take long here, and the pass that truncates has made them.
+            variables["LOWP_SYCL_SELF_CHECK"] = "0"
         if not arguments.nvidia:
             variables |= build.variables("emulator")
-        found = _on_all_cores(mode, variables, jobs, arguments.under)
-        if jobs == names:
-            found.errors += unlaunched(found, fp16)
-        return found
+        found = _on_all_cores(mode, variables, some, arguments.under)
+        if reverse:
+            found.errors += differences(passes[-1], found)
+        return report(title, [found], start)
 
-    judged = report("judged", [run("judge", reverse=False)], start)
-    if arguments.nvidia:
-        return 1 if judged.errors else 0
-    backwards = run("hash", reverse=True)
-    backwards.errors += differences(judged, backwards)
-    report("in reverse order", [backwards], start)
-    return 1 if judged.errors or backwards.errors else 0
+    passes = [run("judged", "judge", jobs)]
+    if not arguments.nvidia:
+        passes.append(run("in reverse order", "hash", jobs, reverse=True))
+    has_units = fp16 and not arguments.nvidia
+    on_units = list(filter(_MATRIX_JOBS.search, jobs)) if has_units else []
+    for width in (8, 16) if on_units else ():
+        title = f"with matrix units of {width} lanes"
+        passes.append(run(f"{title} that truncate", "judge", on_units, width, truncating=True))
+        passes.append(run(title, "judge", on_units, width))
+        passes.append(run(f"{title}, in reverse order", "hash", on_units, width, reverse=True))
+    whole = merged(passes)
+    whole.modules = {"all": [name for each in passes for name in each.all_modules()]}
+    missed = unlaunched(whole, fp16, has_units) if jobs == names else []
+    print(*(f"  ERROR {error}\n" for error in missed), sep="", end="")
+    return 1 if whole.errors or missed else 0
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def _add_ptx(folder: Path, target: str) -> None:
 
     folder.mkdir()
     with ThreadPoolExecutor(CORES) as pool:
-        count = len(list(pool.map(add, (module.path for module in gpu_modules()))))
+        count = len(list(pool.map(add, (module.path for module in gpu_modules(matrix_widths=())))))
     print(f"{count} modules translated, and {'assembled' if ptxas else 'NOT assembled: no ptxas'}")
 
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_listing import Listing, Loop
 
 from lowp_sycl._constants import CONSTANTS
+from lowp_sycl.products import table
+from lowp_sycl.products.variant import Kernels, Variant
 from lowp_sycl.products.weights import PIECE
 from lowp_sycl.quant.ggml.format import FORMATS
 
@@ -42,9 +45,18 @@ class InnerLoops(NamedTuple):
     four: float
 
 
+def tag_of(name: str, variants: Sequence[Variant]) -> str | None:
+    """What a module's name says of the weights, if it is one of these variants'. That includes the
+    words, such as "strided", by which a stem is longer than the shortest for the same hardware."""
+    stems = sorted({v.stem for v in variants if isinstance(v, Kernels)}, key=len)
+    stems = [stem for stem in stems if ("{width}" in stem) == ("_xmx" in name)]
+    found = re.fullmatch(stems[0].format(tag=r"(\w+)", width=r"\d+") + "_gpu", name)
+    return found[1] if found else None
+
+
 def weights_of(name: str) -> Weights | None:
     """None for a module that is no product, or that is the slow one for any layout."""
-    tag = name.removeprefix("linear_").removesuffix("_gpu")
+    tag = tag_of(name, table.PRODUCTS) or ""
     if tag in _FLOAT_BITS:
         return Weights(_FLOAT_BITS[tag], 128 // _FLOAT_BITS[tag])
     if found := re.fullmatch(r"[a-z]+(\d+)_by(\d+)_(\w+)", tag):

@@ -19,6 +19,10 @@ def self_check_in_words(device: dict[str, Any]) -> str:
     return f"{status.upper()}: {fault}" if fault else str(status)
 
 
+def _route(variants: dict[str, int]) -> str:
+    return ", ".join(name + f" from {rows} rows" * (rows > 1) for name, rows in variants.items())
+
+
 def device_facts(device: dict[str, Any]) -> dict[str, str]:
     """`device` is from results.describe_device."""
     sizes = device["sub_group_sizes"]
@@ -33,6 +37,9 @@ def device_facts(device: dict[str, Any]) -> dict[str, str]:
         "fp64 aspect": "yes" if device["fp64"] else "no",
         "float16 ops": "none; it is not used" if device["self_check"] == FAILED else float16,
         "launch shape": device["launch_shape"],
+        "matrix units": device["matrix_units_unused"] or f"{device['matrix_width']} lanes wide",
+        "linear, q4_k": _route(device["routes"]["linear"]),
+        "attention": _route(device["routes"]["attention"]),
         "compute units": str(device["compute_units"]),
         "work-group size": f"up to {device['max_work_group_size']}",
         "sub-group sizes": listed or ", ".join(map(str, sizes)),

@@ -69,6 +69,8 @@ class Evidence(NamedTuple):
     totals: dict[str, int]
     #: A sentence for each baseline.
     conclusions: Sequence[str]
+    #: The time of each kernel variant, for each case to which it applies.
+    variants: Sequence[Result] = ()
 
 
 def _tag(name: str, text: object) -> str:
@@ -163,7 +165,11 @@ def _place(result: Result) -> tuple[str, str, str]:
     """The chart, the row and the series of a timed case."""
     named = _variables(result)
     if result.op == "FLASH_ATTN_EXT":
-        return "Attention", f"{named['nh']} heads, {named['nb']} queries", named["type_K"]
+        queries = f"{named['nb']} {named['type_q']} queries"
+        return "Attention", f"{named['nh']} heads, {queries}", named["type_K"]
+    if result.op.startswith("MUL_MAT") and named["type_b"] != "f32":
+        row = f"n={named['n']}" + ", experts" * (result.op == "MUL_MAT_ID")
+        return "Products with 16-bit activations", row, named["type_a"]
     if result.op == "MUL_MAT_ID":
         return "Products with experts", named["type_a"], f"n={named['n']}"
     if "format" in named:
@@ -234,6 +240,27 @@ def _side_by_side(timed: Sequence[Result], backends: Sequence[str]) -> Iterator[
         yield _table(("Case", *backends), ((name, *map(cell, own)) for name, own in by_case))
 
 
+def _variants(timed: Sequence[Result], variants: Sequence[Result]) -> Iterator[str]:
+    by_case: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    for result in variants:
+        if result.seconds:
+            by_case[result.name][result.backend.partition(":")[2]] = result.seconds * 1e3
+    taken = {r.name: r.seconds * 1e3 for r in timed if r.backend == OWN and r.seconds}
+    names = sorted({name for own in by_case.values() for name in own})
+    if rows := [
+        (case, taken.get(case), *map(own.get, names), min(own, key=own.__getitem__))
+        for case, own in by_case.items()
+        if len(own) > 1
+    ]:
+        yield "<h2>Kernel variants</h2>"
+        yield _tag(
+            "p",
+            "Milliseconds for a call with the variant that the library chose, and with each that "
+            "can run it. Where one is clearly faster than the choice, please pass this page on.",
+        )
+        yield _table(("Case", "As chosen", *names, "Fastest"), rows)
+
+
 def _error_plots(tests: Sequence[Result], backends: Sequence[str]) -> Iterator[str]:
     curves: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for result in tests:
@@ -254,7 +281,7 @@ def _error_plots(tests: Sequence[Result], backends: Sequence[str]) -> Iterator[s
 def _verdict(evidence: Evidence) -> str:
     """Green only if every case ran, was judged exactly, and passed."""
     device, tests = evidence.head["device"], evidence.results["test"]
-    everything = [*tests, *evidence.results["perf"]]
+    everything = [*tests, *evidence.results["perf"], *evidence.variants]
     lines, is_whole = [], True
     for mode, found in evidence.results.items():
         ran, total = sum(r.status != UNSUPPORTED for r in found), evidence.totals[mode]
@@ -302,10 +329,11 @@ def render(evidence: Evidence) -> str:
         _tag("p", f"{head['date']}, seed {head['seed']}"),
         _tag("pre", evidence.command),
         _verdict(evidence),
-        *_failures([*tests, *timed]),
+        *_failures([*tests, *timed, *evidence.variants]),
         *_regressions([*tests, *timed]),
         f"<h2>Device and software</h2>{_table((), facts.items())}",
         *_side_by_side(timed, backends := head["backends"]),
+        *_variants(timed, evidence.variants),
     ]
     for name in backends:
         whose = "" if backends == [OWN] else f": {name}"

@@ -16,6 +16,8 @@ import dpctl
 import dpnp
 
 import lowp_sycl
+from lowp_sycl.products import trials
+from lowp_sycl.products.routes import routes
 from lowp_sycl.runtime.context import Context, context_of, despite_faults
 from lowp_sycl.runtime.devices import queue_for
 from lowp_sycl.runtime.probe import Capabilities
@@ -126,13 +128,18 @@ def exit_status(mode: str, results: Sequence[Result]) -> int:
 
 def describe_device(context: Context) -> dict[str, Any]:
     """The probe, with the choices that were made for the device."""
+    taken = routes(context)
+    faults = "; ".join(f"{stem}: {fault}" for stem, fault in trials.faults(context).items())
+    checked = context.self_check._replace(wrong_matrix_units=faults)
     return {
         **dataclasses.asdict(context.caps),
         "float16_path": context.half_path,
         "launch_shape": context.launch_shape,
         "work_group_size": context.group_size,
-        "self_check": context.self_check.status,
-        "self_check_fault": context.self_check.fault,
+        "self_check": checked.status,
+        "self_check_fault": checked.fault,
+        "matrix_units_unused": context.lack_of_matrix_units(),
+        "routes": taken,
     }
 
 

@@ -6,12 +6,12 @@ import os
 import re
 import shlex
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowp_sycl._extras import MissingExtraError
 from lowp_sycl.check import timing
-from lowp_sycl.check.backends.base import Backend, Own
+from lowp_sycl.check.backends.base import Backend, OneVariant, Own
 from lowp_sycl.check.backends.functions import WrongResult
 from lowp_sycl.check.backends.ggml import GgmlBackend
 from lowp_sycl.check.baseline import Baseline
@@ -21,6 +21,7 @@ from lowp_sycl.check.request import NotApplicable, Outputs
 from lowp_sycl.check.results import FAIL, UNSUPPORTED, Result
 from lowp_sycl.check.rounding import Tensor
 from lowp_sycl.errors import LowpMemoryError
+from lowp_sycl.products.table import VariantError
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.self_check import FAILED
 
@@ -80,10 +81,11 @@ class Runner:
             elif self.mode == "test":
                 self._test(case, result)
             elif self.mode == "perf":
-                self._time(case, result)
+                with self.backend.in_use():
+                    self._time(case, result)
             elif result.path is None:
                 _execute(self.backend, case, case.inputs(self.seed))
-        except (NotApplicable, MissingExtraError, LowpMemoryError) as error:
+        except (NotApplicable, VariantError, MissingExtraError, LowpMemoryError) as error:
             refused = self.require_native and is_own and result.path is None
             result.status, result.reason = FAIL if refused else UNSUPPORTED, str(error)
         except WrongResult as error:
@@ -150,3 +152,12 @@ class Runner:
     def _command(self, case: Case) -> str:
         words = [self.mode, "-b", self.context.caps.filter_string, "-o", case.name]
         return command_line([*words, "--seed", str(self.seed), *self.arguments], self.is_public)
+
+
+def run_all(runners: Sequence[Runner], cases: Iterable[Case]) -> Iterator[Result]:
+    """Each case with each runner. A variant is left out of the cases to which it does not apply."""
+    for case in cases:
+        for runner in runners:
+            result = runner.run(case)
+            if result.status != UNSUPPORTED or not isinstance(runner.backend, OneVariant):
+                yield result

@@ -179,7 +179,7 @@ def _add_report(commands: Any) -> None:
 def _add_runner(commands: Any) -> None:
     for mode, description in _MODES.items():
         parser = commands.add_parser(mode, help=description, description=description)
-        parser.set_defaults(module="runner", exhaustive=False, against=None)
+        parser.set_defaults(module="runner", exhaustive=False, against=None, variants=False)
         flags.add_selection(parser)
         add = parser.add_argument
         add("--list-ops", action="store_true", help="print the op names and stop")
@@ -189,6 +189,8 @@ def _add_runner(commands: Any) -> None:
         add("--require", choices=["native"], help="fail where float16 is emulated or refused")
         if mode == "perf":
             flags.add_timing(parser)
+            text = "also time each kernel variant that can run a product or attention"
+            add("--variants", action="store_true", help=text)
         else:
             parser.set_defaults(slowdown=flags.DEFAULT_SLOWDOWN)
             flags.add_exhaustive(parser)

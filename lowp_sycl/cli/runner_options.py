@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowp_sycl.check import backends, cases
-from lowp_sycl.check.backends.base import Backend, Own
+from lowp_sycl.check.backends.base import Backend, OneVariant, Own
 from lowp_sycl.check.backends.ggml import GgmlBackend
 from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
@@ -55,8 +55,8 @@ class Contestants(NamedTuple):
 
 
 @contextlib.contextmanager
-def contestants(arguments: argparse.Namespace) -> Iterator[Contestants]:
-    """A device that failed its self-check runs here too."""
+def contestants(arguments: argparse.Namespace, variants: bool = False) -> Iterator[Contestants]:
+    """A device that failed its self-check runs here too. `variants` adds each of ours."""
     names, against = list(dict.fromkeys(arguments.backend)), arguments.against
     is_ggml, library = (against or "").lower() == "ggml", arguments.ggml_library
     if against and names:
@@ -85,4 +85,6 @@ def contestants(arguments: argparse.Namespace) -> Iterator[Contestants]:
             found[backend] = [f"--backend={name}"]
             if isinstance(backend, GgmlBackend):
                 found[backend].append(f"--ggml-library={backend.ggml.path}")
-        yield Contestants(context, found or {Own(context): list(rival.flags)}, rival)
+        found = found or {Own(context): list(rival.flags)}
+        found |= {each: ["--variants"] for each in OneVariant.all_on(context) if variants}
+        yield Contestants(context, found, rival)

@@ -1,7 +1,7 @@
 """Products with many rows of x, by oneMKL through dpnp, on tiles of bounded size.
 
-Tiles are float32, or float16 for a GPU's matrix units (include/lowp/linear/half_tiles.hpp). Sums are
-float32 either way.
+Tiles are float32, or float16 for a GPU's matrix units (include/lowp/linear/half_tiles.hpp). Sums
+are float32 either way.
 """
 
 from __future__ import annotations

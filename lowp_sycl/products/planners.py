@@ -70,7 +70,7 @@ def _multiply(
     work = Work(
         x.dtype, rows, k, rows * m * k, reading.family, reading.strides, bool(chosen), invariant
     )
-    trial = functools.partial(trials.of_product, plan_linear, work, weights, reading)
+    trial = functools.partial(trials.of_product, plan_linear, x.dtype, weights, reading)
     variant = trials.chosen(plan.context, table.PRODUCTS, work, reading.tag, trial)
     if chosen and isinstance(variant, Product):
         experts.multiply(plan, variant, out, x, weights, bias, chosen, batch[0])

@@ -87,7 +87,7 @@ PRODUCTS: Sequence[Product | Gemm] = (
     ),
     _HALF_GEMM,
     _GEMM,
-    # A CPU's own kernel multiplies ggml's formats as 16-bit integers, and so stays ahead for longer.
+    # A CPU's own kernel multiplies ggml's formats as 16-bit integers, so it stays ahead for longer.
     replace(_GEMM, needs=_CPU | Feature.ONEMKL, families=Family.GGML, from_rows=256),
     replace(_GEMM, needs=_CPU | Feature.ONEMKL, families=~Family.GGML),
     replace(_GEMV, families=Family.INTEGERS, prepare=steps.with_digits),
@@ -132,12 +132,16 @@ VARIANTS: dict[str, Sequence[Variant]] = {
 V = TypeVar("V", bound=Variant)
 
 
+class VariantError(UnsupportedError):
+    """The variant that the settings force cannot run a call."""
+
+
 def candidates(context: Context, rows: Sequence[V], work: Work) -> Iterator[V]:
     """The rows that suit the work, the best first."""
     able = [row for row in rows if row.can_run(context, work)]
     if forced := context.settings.variant:
         yield from (row for row in able if row.name == forced)
-        raise UnsupportedError(f"the variant {forced} cannot run this call on {context.caps.name}")
+        raise VariantError(f"the variant {forced} cannot run this call on {context.caps.name}")
     yield from (r for r in able if work.rows >= r.from_rows and work.products >= r.from_products)
 
 

@@ -34,7 +34,7 @@ _M, _K, _ROWS = 250, 2048, 37
 
 
 class Trial(NamedTuple):
-    """A call of a planner. Its operand `repeated` is taken `copies` times, along a new first axis."""
+    """A planner's call. Its operand `repeated` is taken `copies` times, along a new first axis."""
 
     planner: Planner
     options: tuple[Hashable, ...]
@@ -62,11 +62,11 @@ def _random_blocks(context: Context, layout: Layout, random: np.random.Generator
 
 
 def of_product(
-    planner: Planner, work: Work, weights: Weights, reading: Reading, context: Context
+    planner: Planner, x: DType, weights: Weights, reading: Reading, context: Context
 ) -> Trial:
     """With random weights that the same module reads as it does these. `planner` is linear's."""
     random, layout = np.random.default_rng(0), None
-    operands = {"x": random.standard_normal((_ROWS, _K)).astype(work.x.numpy)}
+    operands = {"x": random.standard_normal((_ROWS, _K)).astype(x.numpy)}
     if not isinstance(weights, QuantizedWeights):
         assert weights.dtype
         # Every other row is subnormal in float16.
@@ -155,7 +155,8 @@ def faults(context: Context) -> dict[str, str]:
 def _passes(
     context: Context, stem: str, x: DType, trial_for: Callable[[Context], Trial], *names: str
 ) -> bool:
-    if not context.settings.self_check or context.settings.variant:
+    # Only the runner forces a variant, or goes on with a device that has failed.
+    if not context.settings.self_check or context.settings.variant or context.self_check.failure:
         return True
     verdicts = _verdicts(context.queue.sycl_context, context.queue.sycl_device)
     if (stem, x) not in verdicts and stem not in faults(context):

@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     failure: str | None = None
     wrong_half: str | None = None
     wrong_packing: str | None = None
+    #: lowp_sycl.products.trials finds these, as each module is first used.
+    wrong_matrix_units: str | None = None
     was_run: bool = True
 
     @property
@@ -50,11 +52,13 @@ class Outcome(NamedTuple):
         if self.failure or not self.was_run:
             return FAILED if self.failure else SKIPPED
         faults = {"wrong half": self.wrong_half, "wrong packed products": self.wrong_packing}
+        faults["wrong matrix units"] = self.wrong_matrix_units
         return " and ".join(name for name, fault in faults.items() if fault) or PASSED
 
     @property
     def fault(self) -> str | None:
-        return "; ".join(filter(None, (self.failure, self.wrong_half, self.wrong_packing))) or None
+        faults = self.failure, self.wrong_half, self.wrong_packing, self.wrong_matrix_units
+        return "; ".join(filter(None, faults)) or None
 
     def explained(self, caps: Capabilities) -> str:
         """For an outcome with a fault: what it means for the user, and what to do."""

@@ -7,9 +7,10 @@
 using namespace lowp;
 using namespace lowp::attention;
 
-#define ATTENTION(tag, Caches, shape) \
-  LOWP_KERNEL_##shape(attention_##tag)(LOWP_PROBLEM_ARGUMENTS, LOWP_CACHE_ARGUMENTS(k), LOWP_CACHE_ARGUMENTS(v)) { \
-    attend(shape(), LOWP_PROBLEM, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v)); \
+#define ATTENTION(tag, Caches, shape)                                                              \
+  LOWP_KERNEL_##shape(attention_##tag)(LOWP_PROBLEM_ARGUMENTS, LOWP_CACHE_ARGUMENTS(k),            \
+                                       LOWP_CACHE_ARGUMENTS(v)) {                                  \
+    attend(shape(), LOWP_PROBLEM, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v));                     \
   }
 
 LOWP_FOR_SHAPES(ATTENTION, f16, WithHalf)
@@ -20,7 +21,8 @@ LOWP_FOR_SHAPES(ATTENTION, scaled, WithScaled)
 
 LOWP_KERNEL_cpu(attention_combine)(LOWP_RESULTS_ARGUMENTS) {
   for_each_own<cpu>(blocks * block_rows, [&](u32 row) LOWP_LAMBDA {
-    for_each_span(0, value_size, false, [&](auto span) LOWP_LAMBDA { LOWP_RESULTS.combine(row, span); });
+    for_each_span(0, value_size, false,
+                  [&](auto span) LOWP_LAMBDA { LOWP_RESULTS.combine(row, span); });
   });
 }
 

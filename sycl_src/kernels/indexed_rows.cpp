@@ -28,13 +28,13 @@ struct Destinations {
   }
 };
 
-/// Sorts the pairs of a token and an expert by their expert, and cuts them into Groups. A work-group
-/// takes one expert, and one more takes the pairs whose expert is out of range.
+/// Sorts the pairs of a token and an expert by their expert, and cuts them into Groups. A
+/// work-group takes one expert, and one more takes the pairs whose expert is out of range.
 struct Routes {
   const u32* experts;
   u32 pairs;
   u32 expert_count;
-  u32 group_rows; ///< the most in a Group
+  u32 group_rows;   ///< the most in a Group
   u32 pairs_in_row; ///< those that share a row of x
   Group* groups;
   /// The pair at each place of the sorted order, its row of x, and the place of each pair.
@@ -131,11 +131,18 @@ struct Routes {
       }                                                                                            \
     }                                                                                              \
   }                                                                                                \
-  LOWP_KERNEL_##shape(route_experts)(LOWP_IN(experts), u32 pairs, u32 expert_count,                \
-                                     u32 group_rows, u32 pairs_in_row, LOWP_OUT(groups), LOWP_OUT(sorted_pairs), LOWP_OUT(sorted_rows),     \
-                                     LOWP_OUT(places)) {                                           \
-    Routes{LOWP_AT(u32, experts), pairs, expert_count, group_rows, pairs_in_row, LOWP_AT(Group, groups),         \
-           LOWP_AT(u32, sorted_pairs), LOWP_AT(u32, sorted_rows), LOWP_AT(u32, places)}                                       \
+  LOWP_KERNEL_##shape(route_experts)(                                                              \
+      LOWP_IN(experts), u32 pairs, u32 expert_count, u32 group_rows, u32 pairs_in_row,             \
+      LOWP_OUT(groups), LOWP_OUT(sorted_pairs), LOWP_OUT(sorted_rows), LOWP_OUT(places)) {         \
+    Routes{LOWP_AT(u32, experts),                                                                  \
+           pairs,                                                                                  \
+           expert_count,                                                                           \
+           group_rows,                                                                             \
+           pairs_in_row,                                                                           \
+           LOWP_AT(Group, groups),                                                                 \
+           LOWP_AT(u32, sorted_pairs),                                                             \
+           LOWP_AT(u32, sorted_rows),                                                              \
+           LOWP_AT(u32, places)}                                                                   \
         .route<shape>();                                                                           \
   }
 

@@ -22,7 +22,8 @@ LOWP_INLINE void multiply_by_rows(const Product& product, FloatReader<Element> r
 } // namespace
 
 #define BY_ROWS(tag, Element, shape)                                                               \
-  LOWP_KERNEL_large_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w), [[maybe_unused]] i64 column_stride, u32 word,       \
+  LOWP_KERNEL_large_##shape(linear_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_ROWS_IN(w),                 \
+                                          [[maybe_unused]] i64 column_stride, u32 word,            \
                                           LOWP_BATCH_ARGUMENTS) {                                  \
     const Product product = LOWP_PRODUCT;                                                          \
     const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(product.own_task());   \
@@ -30,7 +31,7 @@ LOWP_INLINE void multiply_by_rows(const Product& product, FloatReader<Element> r
   }
 
 #define BY_COLUMNS(tag, Element, shape)                                                            \
-  LOWP_KERNEL_large_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_FLOAT_ARGUMENTS,    \
+  LOWP_KERNEL_large_##shape(linear_by_columns_##tag)(LOWP_PRODUCT_ARGUMENTS, LOWP_FLOAT_ARGUMENTS, \
                                                      LOWP_BATCH_ARGUMENTS) {                       \
     const Product product = LOWP_PRODUCT;                                                          \
     const Task task = product.own_task();                                                          \
@@ -46,7 +47,7 @@ LOWP_FOR_ELEMENTS(PRODUCTS, )
 BY_ROWS(half8, ByteByHalf, cpu)
 
 #define GET_ROWS(name, shape)                                                                      \
-  LOWP_KERNEL_##shape(name)(LOWP_GET_ROWS_ARGUMENTS, LOWP_FLOAT_ARGUMENTS) {                          \
+  LOWP_KERNEL_##shape(name)(LOWP_GET_ROWS_ARGUMENTS, LOWP_FLOAT_ARGUMENTS) {                       \
     LOWP_GET_ROWS(shape, [&](auto span) LOWP_LAMBDA {                                              \
       return with_element(OneOf<Byte, Float32, SoftHalf, BFloat16>(word),                          \
                           [&]<class E>(E e) LOWP_LAMBDA {                                          \

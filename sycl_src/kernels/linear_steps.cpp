@@ -30,9 +30,8 @@ LOWP_KERNEL_gpu(product_digits)(u64 extent, LOWP_ROWS_OUT(digits), LOWP_ROWS_OUT
 
 #define TERMS(tag, Element)                                                                        \
   LOWP_KERNEL_large_gpu(product_terms_##tag)(LOWP_TERMS_ARGUMENTS, LOWP_ROWS_IN(x), u32 x_type,    \
-                                             u32 columns, u32 order) {              \
-    TermsOfRow<Element>(LOWP_TERMS, static_cast<DigitOrder>(order))                     \
-        .make(LOWP_VALUES(x), columns);                                                            \
+                                             u32 columns, u32 order) {                             \
+    TermsOfRow<Element>(LOWP_TERMS, static_cast<DigitOrder>(order)).make(LOWP_VALUES(x), columns); \
   }
 
 TERMS(f16, Half)

@@ -8,12 +8,13 @@ using namespace lowp::linear;
 
 namespace {
 
-/// The columns that a sub-group takes at once. Scales of six bits take long to unpack for one piece,
-/// so those formats take a block. The others with blocks of 256 take two pieces, since a source must
-/// move on by a multiple of 4 bytes, which for some is two blocks.
+/// The columns that a sub-group takes at once. Scales of six bits take long to unpack for one
+/// piece, so those formats take a block. The others with blocks of 256 take two pieces, since a
+/// source must move on by a multiple of 4 bytes, which for some is two blocks.
 template <class Codec>
 constexpr u32 kTurn = std::is_same_v<Codec, ggml::q4_k> || std::is_same_v<Codec, ggml::q5_k> ? 256
-                      : Codec::kSize == 256 ? 2 * kPiece : kPiece;
+                      : Codec::kSize == 256 ? 2 * kPiece
+                                            : kPiece;
 
 } // namespace
 

@@ -8,10 +8,11 @@ using namespace lowp::linear;
 using namespace lowp::quant;
 
 #define KERNEL(tag, Codec, bits, by, scaling, width)                                               \
-  LOWP_KERNEL_xmx(linear_##tag##bits##_by##by##_##scaling, width, 256)(                            \
-      LOWP_PRODUCT_ARGUMENTS, LOWP_TERMS_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {                       \
+  LOWP_KERNEL_xmx(linear_##tag##bits##_by##by##_##scaling, width,                                  \
+                  256)(LOWP_PRODUCT_ARGUMENTS, LOWP_TERMS_ARGUMENTS, LOWP_SCALED_ARGUMENTS) {      \
     multiply_on_xmx<width>(LOWP_PRODUCT, LOWP_TERMS, [&](Task) LOWP_LAMBDA {                       \
-      return PackedRunSource<Codec, bits, by>({LOWP_RUNS(Codec, scaling)}, Format::unpack(element), {}); \
+      return PackedRunSource<Codec, bits, by>({LOWP_RUNS(Codec, scaling)},                         \
+                                              Format::unpack(element), {});                        \
     });                                                                                            \
   }
 #define KERNELS(...) LOWP_FOR_WIDTHS(KERNEL, __VA_ARGS__)

@@ -10,7 +10,7 @@ from lowp_sycl.runtime.context import Context, overridden
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    """test_trials.py is for the self-check. Here it would hide a wrong kernel behind a right one."""
+    """The self-check, which tests/rig covers, would hide a wrong kernel behind a right one."""
     assert lp.capabilities().matrix_width, "the default device has no matrix units"
     with overridden(self_check=False), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*self-check")

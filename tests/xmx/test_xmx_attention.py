@@ -102,7 +102,11 @@ def test_large_scores_and_values_that_cancel(dtype, check):
 
 
 def test_weights_below_the_range_of_float16_that_meet_large_values(check):
-    q, k, v = np.zeros((1, 32, 8), F16), np.zeros((1, 3000, 8), F16), np.full((1, 3000, 8), 6e4, F16)
+    q, k, v = (
+        np.zeros((1, 32, 8), F16),
+        np.zeros((1, 3000, 8), F16),
+        np.full((1, 3000, 8), 6e4, F16),
+    )
     q[..., 0], k[0, 0, 0], v[0, 0] = np.linspace(20, 32, 32), 1, 0
     check(q, k, v, scale=1.0)
 
@@ -147,7 +151,8 @@ def test_many_launches_give_the_result(dtype, check, replan):
     v[1, 1, 5] = np.nan
     mask = np.where(np.arange(700) == 5, -np.inf, 0).astype(dtype)
     assert_within_an_ulp(
-        lp.attention(q, k, v, mask=mask), row_references.attention(q, k, np.nan_to_num(v.astype("f4")), mask=mask)
+        lp.attention(q, k, v, mask=mask),
+        row_references.attention(q, k, np.nan_to_num(v.astype("f4")), mask=mask),
     )
 
 

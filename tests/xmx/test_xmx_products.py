@@ -199,7 +199,10 @@ def test_a_recording_follows_its_inputs(on_xmx):
     with lp.record() as step:
         y = on_xmx(lp.linear, x, w, experts=chosen, dtype=F32)
     for seed in range(2):
-        new_x, picks = normal((20, 256), F16, seed), np.random.default_rng(seed).integers(4, size=(20, 2))
+        new_x, picks = (
+            normal((20, 256), F16, seed),
+            np.random.default_rng(seed).integers(4, size=(20, 2)),
+        )
         x[...], chosen[...] = new_x, picks.astype("i4")
         step()
         assert nmse(y, (values[picks] @ new_x.astype("f8")[:, None, :, None])[..., 0]) < 1e-9

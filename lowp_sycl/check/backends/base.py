@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 
 from lowp_sycl.check.cases.case import Case, Portable
@@ -10,7 +11,8 @@ from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.request import Job, NotApplicable, Request
 from lowp_sycl.check.results import OWN as OWN
 from lowp_sycl.check.rounding import Tensor
-from lowp_sycl.runtime.context import Context
+from lowp_sycl.products import table
+from lowp_sycl.runtime.context import Context, overridden
 
 
 class Backend(abc.ABC):
@@ -33,6 +35,10 @@ class Backend(abc.ABC):
     def wait(self) -> None:
         self.context.wait()
 
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """It is entered while a case is timed."""
+        return contextlib.nullcontext()
+
 
 class Own(Backend):
     def __init__(self, context: Context) -> None:
@@ -47,6 +53,26 @@ class Own(Backend):
     def prepare(self, case: Case, inputs: list[Tensor]) -> Job:
         guarded = Guarded(self.context)
         return dataclasses.replace(case.prepare(guarded, inputs), broken_guard=guarded.broken_guard)
+
+
+class OneVariant(Own):
+    """Our kernels, with one variant of the products or of attention in place of our choice."""
+
+    def __init__(self, context: Context, variant: str) -> None:
+        self.name, self.context, self.variant = f"{OWN}:{variant}", context, variant
+
+    @staticmethod
+    def all_on(context: Context) -> list[OneVariant]:
+        names = {name for function in table.VARIANTS for name in table.names(context, function)}
+        return [OneVariant(context, name) for name in sorted(names)]
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return overridden(variant=self.variant)
+
+    def path(self, case: Case) -> str:
+        if self.variant not in table.names(self.context, getattr(case, "function", "")):
+            raise NotApplicable(f"{case.op} has no variant {self.variant}")
+        return super().path(case)
 
 
 class Foreign(Backend):

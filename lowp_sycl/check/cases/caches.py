@@ -189,6 +189,11 @@ def _attentions() -> Iterator[Case]:
         yield Attention(kind, kv=1100, nb=3, window=700, **every)
     for dtype in FLOAT16, BFLOAT16:
         yield Attention((dtype, {}), type_q=dtype, nb=8, mask=True, window=17, **every)
+    # From 32 rows of 16-bit queries on, a GPU may take its matrix units.
+    for dtype, hsk in itertools.product((FLOAT16, BFLOAT16), (64, 128)):
+        yield Attention((dtype, {}), type_q=dtype, hsk=hsk, nb=35, kv=600, causal=True)
+    for kind in _FLOATS[0], _FLOATS[-1], q8_0, int8:
+        yield Attention(kind, type_q=FLOAT16, nb=35, nr23=(1, 2), mask=True, length=True)
 
 
 def standard() -> Iterator[Case]:
@@ -207,4 +212,6 @@ def timed(ne: Shape) -> Iterator[Case]:
         yield Attention(kind, hsk=128, nh=8, kv=512, nb=512, causal=True)
         yield Attention(kind, nh=8, nr23=(8, 1), kv=8192, causal=True, window=128, sinks=True)
         yield Attention(kind, hsk=128, nh=8, kv=8192, logit_softcap=50.0)
+        for nb in 4, 16, 256:
+            yield Attention(kind, type_q=FLOAT16, hsk=128, nh=8, kv=2048, nb=nb, causal=True)
         yield SetRows(kind, ne, ne[1])

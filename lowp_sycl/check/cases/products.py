@@ -66,6 +66,12 @@ class _OnWeights(Portable):
             format=self.stored_as.name,
         )
 
+    def _result_type(self) -> tuple[DType, dict[str, DType]]:
+        """That of a product, and the keywords that ask for it. Ours is judged before its rounding.
+        Another library's gives the type of `x`."""
+        dtype = self.dtype if self.is_foreign else FLOAT32
+        return dtype, {} if dtype is self.dtype else {"dtype": dtype}
+
     def beside_ggml(self, inputs: list[Tensor], ours: Outputs, theirs: Outputs) -> Verdict:
         return _nmse_verdict(ours["output"], theirs["output"], _GGML_MAX_NMSE, "ggml")
 
@@ -138,13 +144,11 @@ class MulMat(_OnWeights):
         return [values, x]
 
     def request(self, context: Context, inputs: list[Tensor]) -> Request:
-        """Ours is judged before its rounding. Another library's gives the type of `x`."""
-        (values, x), dtype = inputs, self.dtype if self.is_foreign else FLOAT32
+        (values, x), (dtype, keywords) = inputs, self._result_type()
         w, stored = self.weights.made(context, values)
         if isinstance(w, np.ndarray) and self.function == "matmul":
             w = w.swapaxes(-1, -2).copy() if self.transposed else w.swapaxes(-1, -2)
         result = Blank((*x.shape[:-1], self.shape[-2]), dtype)
-        keywords = {} if dtype is self.dtype else {"dtype": dtype}
         elements = math.prod(result.shape) * self.shape[-1]
         return Request(
             self.function, (x, w), keywords, {"output": result}, stored=stored, elements=elements
@@ -163,29 +167,36 @@ class MulMatId(_OnWeights):
     is_reproducible = False
 
     def __init__(
-        self, weights: WeightType, n_mats: int, n_used: int, b: bool, sizes: tuple[int, int, int]
+        self,
+        weights: WeightType,
+        n_mats: int,
+        n_used: int,
+        b: bool,
+        sizes: tuple[int, int, int],
+        dtype: DType = FLOAT32,
     ) -> None:
         m, n, k = sizes
-        variables = {"type_a": type_name(weights[0]), "type_b": FLOAT32, "n_mats": n_mats}
+        variables = {"type_a": type_name(weights[0]), "type_b": dtype, "n_mats": n_mats}
         variables |= {"n_used": n_used, "b": b, "m": m, "n": n, "k": k}
-        x = samples.uniform((n, 1 if b else n_used, k), FLOAT32)
+        x = samples.uniform((n, 1 if b else n_used, k), dtype)
 
         def experts(random: samples.Random) -> Tensor:
             return random.integers(n_mats, size=(n, n_used), dtype="i4")
 
-        super().__init__("MUL_MAT_ID", variables, weights, (n_mats, m, k), FLOAT32, x, experts)
+        super().__init__("MUL_MAT_ID", variables, weights, (n_mats, m, k), dtype, x, experts)
 
     def operands(self, inputs: list[Tensor]) -> list[Tensor]:
         return []
 
     def request(self, context: Context, inputs: list[Tensor]) -> Request:
         (w, stored), (x, experts) = self.weights.made(context, inputs[0]), inputs[1:]
-        result, size = Blank((*experts.shape, self.shape[1]), FLOAT32), experts.size * self.shape[1]
+        dtype, keywords = self._result_type()
+        result, size = Blank((*experts.shape, self.shape[1]), dtype), experts.size * self.shape[1]
         nbytes = x.nbytes + w.nbytes * np.unique(experts).size // self.shape[0] + 4 * size
         return Request(
             "linear",
             (x, w),
-            {"experts": experts},
+            {"experts": experts, **keywords},
             {"output": result},
             stored=stored,
             elements=size * self.shape[-1],
@@ -242,6 +253,24 @@ class GetRows(_OnWeights):
         return self._beside(ours, widen(theirs["output"]), "ggml")
 
 
+def _batches() -> Iterator[Case]:
+    """From 9 rows of x on, a GPU may take its matrix units."""
+    in_runs: list[WeightType] = [
+        (FORMATS[name], {"axis": 1, "block_size": size})
+        for name in ("int8", "int4", "float4_e2m1fn")
+        for size in (16, 32)
+    ]
+    for weights in *_weight_types(), *in_runs:
+        yield MulMat(weights, FLOAT16, (19, 35, 512))
+    some: list[DType | Format] = [FLOAT16, BFLOAT16, FORMATS["q4_k"], FORMATS["q6_k"]]
+    for stored_as, dtype in itertools.product(some, (BFLOAT16, FLOAT32)):
+        yield MulMat((stored_as, {}), dtype, (19, 35, 4352), outliers=True)
+    for stored_as in FLOAT16, BFLOAT16:
+        yield MulMat((stored_as, {}), stored_as, (19, 35, 77), (3, 2), transposed=True)
+    for stored_as in some:
+        yield MulMatId((stored_as, {}), 8, 2, True, (19, 150, 256), FLOAT16)
+
+
 def standard() -> Iterator[Case]:
     for weights in _weight_types():
         for sizes in (16, 1, 256), (16, 8, 256), (17, 3, 4352):
@@ -269,6 +298,7 @@ def standard() -> Iterator[Case]:
     for weights, b, n in itertools.product(stacks, (False, True), (1, 17)):
         yield MulMatId(weights, 8, 2, b, (19, n, 256))
     yield MulMatId((FORMATS["q4_k"], {}), 4, 2, True, (5, 1, 16640))
+    yield from _batches()
     for weights in _weight_types():
         yield from (GetRows(weights, dtype, 256, 5, 4) for dtype in (FLOAT32, BFLOAT16))
 
@@ -283,5 +313,10 @@ def timed(ne: Shape) -> Iterator[Case]:
         yield MulMat((stored_as, {}), FLOAT32, (4096, n, 14336))
     for stored_as, n in itertools.product(some, (1, 128)):
         yield MulMatId((stored_as, {}), 32, 4, True, (768, n, 2048))
+    # These lie around the sizes at which a GPU changes its variant.
+    for stored_as, n in itertools.product(some[::2], (4, 9, 32, 64, 128, 256)):
+        yield MulMat((stored_as, {}), FLOAT16, (4096, n, 4096))
+    for n in 16, 128:
+        yield MulMatId((FORMATS["q4_k"], {}), 32, 4, True, (768, n, 2048), FLOAT16)
     for stored_as in some:
         yield GetRows((stored_as, {}), FLOAT32, ne[0], ne[1], ne[1])

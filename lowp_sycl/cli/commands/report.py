@@ -6,9 +6,10 @@ import argparse
 from pathlib import Path
 
 from lowp_sycl.check import cases, page, results, timing
+from lowp_sycl.check.backends.base import OneVariant
 from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
-from lowp_sycl.check.runner import Runner, command_line
+from lowp_sycl.check.runner import Runner, command_line, run_all
 from lowp_sycl.cli import runner_options
 from lowp_sycl.cli.long_job import notice, progress_line, stoppable
 from lowp_sycl.cli.text import for_terminal
@@ -30,8 +31,9 @@ def _run_all(runners: list[Runner], selected: list[Case]) -> list[results.Result
     with progress_line(f"{runners[0].mode} ") as show:
         for number, case in enumerate(selected):
             show(number / len(selected), case.op)
-            found += (runner.run(case) for runner in runners)
-    print(for_terminal(results.summary(runners[0].mode, found)), flush=True)
+            found += run_all(runners, [case])
+    if found or not isinstance(runners[0].backend, OneVariant):
+        print(for_terminal(results.summary(runners[0].mode, found)), flush=True)
     return found
 
 
@@ -99,6 +101,13 @@ def run(arguments: argparse.Namespace) -> int:
             for backend, flags in contest.backends.items()
         ]
         found["perf"] = _run_all(timers, picked["perf"])
+        variants: list[results.Result] = []
+        if results.OWN in head["backends"]:
+            timers = [
+                Runner("perf", each, seed, arguments=[*size, "--variants"], is_public=True)
+                for each in OneVariant.all_on(context)
+            ]
+            variants = _run_all(timers, picked["perf"])
         conclusions = [for_terminal(old.conclusion(found[m])) for m, old in baselines.items()]
         evidence = page.Evidence(
             head,
@@ -107,7 +116,8 @@ def run(arguments: argparse.Namespace) -> int:
             found,
             {mode: len(own) * len(testers) for mode, own in listed.items()},
             conclusions,
+            variants,
         )
         file.write(page.render(evidence).encode(errors="backslashreplace"))
     print(*conclusions, f"Wrote {for_terminal(path)}", sep="\n")
-    return results.exit_status("test", found["test"] + found["perf"])
+    return results.exit_status("test", found["test"] + found["perf"] + variants)

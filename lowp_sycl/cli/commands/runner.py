@@ -8,7 +8,7 @@ import sys
 from lowp_sycl.check import cases, results, tensor_files, timing
 from lowp_sycl.check.backends.base import Own
 from lowp_sycl.check.cases.case import Case
-from lowp_sycl.check.runner import Runner
+from lowp_sycl.check.runner import Runner, run_all
 from lowp_sycl.cli import runner_options
 from lowp_sycl.cli.results import PRINTERS
 from lowp_sycl.cli.text import for_terminal
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.baseline, [mode], arguments.slowdown, selected
         )
     seed = arguments.seed if arguments.seed is not None else baseline.seed if baseline else 0
-    with runner_options.contestants(arguments) as contest:
+    with runner_options.contestants(arguments, arguments.variants) as contest:
         context, rival, twins = contest.context, contest.rival.reference, None
         if isinstance(rival, Own) and rival.context is context:
             _notice(f"--against names the device under test, {context.caps.filter_string}")
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             Runner(mode, backend, seed, rival, native, baseline, own + flags, twins=twins)
             for backend, own in contest.backends.items()
         ]
-        coming = (runner.run(case) for case in selected for runner in runners)
+        coming = run_all(runners, selected)
         found = PRINTERS[arguments.output](head, coming)
     if baseline:
         stream = sys.stderr if arguments.output in ("csv", "json") else sys.stdout

@@ -1,4 +1,5 @@
-// Intel's matrix units (XMX), reached through the OpenCL built-ins that every driver since 2022 has.
+// Intel's matrix units (XMX), reached through the OpenCL built-ins that every driver since 2022
+// has.
 //
 // One instruction (DPAS) adds A times B to an 8 by Width matrix of float32 sums. A is 8 by 16 and B
 // is 16 by Width, both of float16 or both of bfloat16. Width is the kernel's sub-group size: 8 on
@@ -32,7 +33,7 @@ template <u32 Width> using Matrix = Lanes<std::conditional_t<Width == 8, i32, i1
 #define LOWP_FOR_WIDTHS(M, ...) M(__VA_ARGS__, 8) M(__VA_ARGS__, 16)
 
 #define LOWP_DECLARE_DPAS(name, width)                                                             \
-  extern SYCL_EXTERNAL lowp::xmx::Sums intel_sub_group_##name##_matrix_mad_k16(     \
+  extern SYCL_EXTERNAL lowp::xmx::Sums intel_sub_group_##name##_matrix_mad_k16(                    \
       lowp::xmx::Matrix<width>, lowp::xmx::Column, lowp::xmx::Sums);
 LOWP_FOR_WIDTHS(LOWP_DECLARE_DPAS, f16_f16)
 LOWP_FOR_WIDTHS(LOWP_DECLARE_DPAS, bf16_bf16)
@@ -45,7 +46,9 @@ namespace lowp::xmx {
 LOWP_INLINE u32 uniform(u32 value) { return __spirv_SubgroupShuffleINTEL(value, 0U); }
 
 /// The sub-group's number in its work-group, and the item's in its sub-group.
-LOWP_INLINE u32 sub_group_id() { return uniform(this_item().get_sub_group().get_group_linear_id()); }
+LOWP_INLINE u32 sub_group_id() {
+  return uniform(this_item().get_sub_group().get_group_linear_id());
+}
 LOWP_INLINE u32 lane_id() { return this_item().get_sub_group().get_local_linear_id(); }
 
 /// Whether `holds` is true in any lane.

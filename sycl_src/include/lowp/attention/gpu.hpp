@@ -142,7 +142,8 @@ private:
     const float weights = fold_team(local_.slots, group_items(), float{weight_sums_[r]}, Plus());
     store(local_.numbers + local_id() * N, sums_[r]);
     barrier();
-    const u32 columns = problem_.is_left_out(task_, r) ? 0 : task_.columns.end - task_.columns.first;
+    const u32 columns =
+        problem_.is_left_out(task_, r) ? 0 : task_.columns.end - task_.columns.first;
 #pragma nounroll
     for (u32 column = local_id(); column < columns; column += group_items()) {
       float sum = 0;

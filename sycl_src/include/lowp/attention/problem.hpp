@@ -22,26 +22,30 @@
 #define LOWP_HEADS(name)                                                                           \
   {LOWP_AT(char, name), name##_batch, name##_head, name##_query, lowp::AnyValue(name##_type)}
 
-#define LOWP_RESULTS_ARGUMENTS \
-  LOWP_OUT(out), LOWP_HEADS_STEPS(out), LOWP_IN(sinks), LOWP_HEADS_STEPS(sinks), \
-      LOWP_OUT(partials), lowp::u32 kv_heads, lowp::u32 query_group, lowp::u32 queries, lowp::u32 value_size, \
-      lowp::u32 block_rows, lowp::u32 first_block, lowp::u32 blocks, lowp::u32 sections, LOWP_OUT(marks), lowp::u32 only_marked
-#define LOWP_RESULTS \
-  lowp::attention::Results { \
-    LOWP_HEADS(out), LOWP_HEADS(sinks), LOWP_AT(float, partials), kv_heads, query_group, queries, \
-        value_size, block_rows, first_block, blocks, sections, LOWP_AT(lowp::u8, marks), only_marked != 0 \
-  }
+#define LOWP_RESULTS_ARGUMENTS                                                                     \
+  LOWP_OUT(out), LOWP_HEADS_STEPS(out), LOWP_IN(sinks), LOWP_HEADS_STEPS(sinks),                   \
+      LOWP_OUT(partials), lowp::u32 kv_heads, lowp::u32 query_group, lowp::u32 queries,            \
+      lowp::u32 value_size, lowp::u32 block_rows, lowp::u32 first_block, lowp::u32 blocks,         \
+      lowp::u32 sections, LOWP_OUT(marks), lowp::u32 only_marked
+#define LOWP_RESULTS                                                                               \
+  lowp::attention::Results{LOWP_HEADS(out), LOWP_HEADS(sinks), LOWP_AT(float, partials),           \
+                           kv_heads,        query_group,       queries,                            \
+                           value_size,      block_rows,        first_block,                        \
+                           blocks,          sections,          LOWP_AT(lowp::u8, marks),           \
+                           only_marked != 0}
 
-#define LOWP_PROBLEM_ARGUMENTS \
-  LOWP_RESULTS_ARGUMENTS, LOWP_IN(q), LOWP_HEADS_STEPS(q), LOWP_IN(mask), LOWP_HEADS_STEPS(mask), \
-      LOWP_IN(lengths), lowp::i64 lengths_step, lowp::u32 length_bytes, lowp::u32 length, LOWP_OUT(report), \
-      lowp::u32 capacity, lowp::u32 key_size, lowp::u32 task_columns, lowp::u32 first_section, lowp::u32 causal, lowp::u32 window, \
-      float scale, float softcap, float inverse_softcap
-#define LOWP_PROBLEM \
-  lowp::attention::Problem { \
-    LOWP_RESULTS, LOWP_HEADS(q), LOWP_HEADS(mask), \
-        {LOWP_AT(char, lengths), lengths_step, length_bytes, length, LOWP_AT(lowp::u32, report)}, \
-        capacity, key_size, task_columns, first_section, causal != 0, window, scale, softcap, inverse_softcap \
+#define LOWP_PROBLEM_ARGUMENTS                                                                     \
+  LOWP_RESULTS_ARGUMENTS, LOWP_IN(q), LOWP_HEADS_STEPS(q), LOWP_IN(mask), LOWP_HEADS_STEPS(mask),  \
+      LOWP_IN(lengths), lowp::i64 lengths_step, lowp::u32 length_bytes, lowp::u32 length,          \
+      LOWP_OUT(report), lowp::u32 capacity, lowp::u32 key_size, lowp::u32 task_columns,            \
+      lowp::u32 first_section, lowp::u32 causal, lowp::u32 window, float scale, float softcap,     \
+      float inverse_softcap
+#define LOWP_PROBLEM                                                                               \
+  lowp::attention::Problem {                                                                       \
+    LOWP_RESULTS, LOWP_HEADS(q), LOWP_HEADS(mask),                                                 \
+        {LOWP_AT(char, lengths), lengths_step, length_bytes, length, LOWP_AT(lowp::u32, report)},  \
+        capacity, key_size, task_columns, first_section, causal != 0, window, scale, softcap,      \
+        inverse_softcap                                                                            \
   }
 
 namespace lowp::attention {
@@ -96,8 +100,8 @@ struct Results {
   u32 first_block;
   u32 blocks;
   u32 sections;
-  /// A byte for each row of all heads. The kernel on the matrix units sets those of the rows that it
-  /// cannot get right, and launches with `only_marked` then make just those again.
+  /// A byte for each row of all heads. The kernel on the matrix units sets those of the rows that
+  /// it cannot get right, and launches with `only_marked` then make just those again.
   u8* marks;
   bool only_marked;
 

@@ -1,9 +1,9 @@
 // Attention on the matrix units, from packed keys and values (xmx_packing.hpp).
 //
-// Each lane owns one query, so the products are the transposes of the usual ones: the keys times the
-// queries, and then the values times the weights. A query's scores, weights and sums thus stay in its
-// own lane, and the online softmax needs no other. Each sub-group goes through just the tiles of keys
-// that its own queries see.
+// Each lane owns one query, so the products are the transposes of the usual ones: the keys times
+// the queries, and then the values times the weights. A query's scores, weights and sums thus stay
+// in its own lane, and the online softmax needs no other. Each sub-group goes through just the
+// tiles of keys that its own queries see.
 //
 // A weight is the sum of two terms of 16 bits. The sums of each tile start from zero, so a device
 // that truncates them cannot drift. A row that is not finite, or whose weights were too small for
@@ -38,7 +38,8 @@ public:
   /// `queries` has room for `query_terms` terms of all rows of the launch.
   LOWP_INLINE XmxTask(const Problem& problem, Packed packed, char* queries, u32 query_terms)
       : problem_(problem), task_(problem.own_task(kXmxKeys)), packed_(packed), queries_(queries),
-        query_terms_(kIsHalf ? 1 : query_terms), local_(*local_memory<Local>()), first_row_(xmx::sub_group_id() * Width) {
+        query_terms_(kIsHalf ? 1 : query_terms), local_(*local_memory<Local>()),
+        first_row_(xmx::sub_group_id() * Width) {
     packed_.key_terms = kIsHalf ? 1 : packed.key_terms;
     packed_.value_terms = kIsHalf ? 1 : packed.value_terms;
   }
@@ -62,7 +63,8 @@ public:
     const u32 end = any_sees.first < any_sees.end ? ceil_div(any_sees.end - origin, kXmxKeys) : 0;
     const auto next_unmasked = [&](u32 number) LOWP_LAMBDA {
 #pragma nounroll
-      while (problem_.mask.type.word != 0 && number < end && is_masked(origin + number * kXmxKeys)) {
+      while (problem_.mask.type.word != 0 && number < end &&
+             is_masked(origin + number * kXmxKeys)) {
         ++number;
       }
       return number;
@@ -104,7 +106,8 @@ private:
       auto rest = given.load(span_of(column, problem_.key_size));
 #pragma nounroll
       for (u32 term = 0; term < query_terms_; ++term) {
-        const u32 offset = query(term) + column / xmx::kDepth * query_step() + column % xmx::kDepth * 2;
+        const u32 offset =
+            query(term) + column / xmx::kDepth * query_step() + column % xmx::kDepth * 2;
         store(pointer_to<u32>(queries_ + offset), take_terms<Element>(rest, term));
       }
     }
@@ -138,7 +141,8 @@ private:
         u32 into_queries = query(term);
         const u32 end = tile + packed_.keys(key_term + 1, 0);
 #pragma nounroll
-        for (u32 offset = tile + packed_.keys(key_term, 0); offset != end; offset += kPanels * Packed::kPanelBytes) {
+        for (u32 offset = tile + packed_.keys(key_term, 0); offset != end;
+             offset += kPanels * Packed::kPanelBytes) {
           const u32* const keys = packed_.at<u32>(offset);
           unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
             const auto own = as<i32>(load<xmx::kWords>(pointer_to<u32>(queries_ + into_queries)));
@@ -220,21 +224,21 @@ private:
 #pragma nounroll
     for (u32 term = 0; term < packed_.value_terms; ++term, shrink = 1) {
       const auto values = [&](u32 panel, u32 t) LOWP_LAMBDA {
-        const u32 offset = packed_.values(term, panel * xmx::kDepth) +
-                           2 * xmx::kDepth * task_.columns.first;
+        const u32 offset =
+            packed_.values(term, panel * xmx::kDepth) + 2 * xmx::kDepth * task_.columns.first;
         return xmx::load_matrix<Width>(packed_.at<u32>(tile + offset), t);
       };
       unrolled<kColumnTiles>([&](u32 t) LOWP_LAMBDA {
-          xmx::Sums own(0);
-          unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
-            const auto columns = values(panel, t);
-            own = xmx::multiply_add<Element>(columns, weights.low[panel], own);
-            own = xmx::multiply_add<Element>(columns, weights.high[panel], own);
-          });
-          unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
-            float& sum = sums[t * xmx::kRows + k];
-            sum = lowp::fma(sum, shrink, float{own[k]});
-          });
+        xmx::Sums own(0);
+        unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
+          const auto columns = values(panel, t);
+          own = xmx::multiply_add<Element>(columns, weights.low[panel], own);
+          own = xmx::multiply_add<Element>(columns, weights.high[panel], own);
+        });
+        unrolled<xmx::kRows>([&](u32 k) LOWP_LAMBDA {
+          float& sum = sums[t * xmx::kRows + k];
+          sum = lowp::fma(sum, shrink, float{own[k]});
+        });
       });
     }
   }
@@ -259,12 +263,12 @@ private:
       u32 column = task_.columns.first + part * kXmxKeys;
 #pragma nounroll
       for (u32 t = 0; t < kKeyTiles && column < task_.columns.end; ++t, column += xmx::kRows) {
-        problem_.finish(task_, row, span_of(column, task_.columns.end),
-                        load<xmx::kRows>(staged(t)), top_, weight_sum_ * pow2(-kRaise));
+        problem_.finish(task_, row, span_of(column, task_.columns.end), load<xmx::kRows>(staged(t)),
+                        top_, weight_sum_ * pow2(-kRaise));
       }
     });
-    // float16 leaves each weight with an error of up to 2^-24, however small the weight is. Together
-    // these must stay under 2^-13 of the row's largest result.
+    // float16 leaves each weight with an error of up to 2^-24, however small the weight is.
+    // Together these must stay under 2^-13 of the row's largest result.
     const bool is_inexact = weight_sum_ > 0 && lost_ * (kXmxKeys * 0x1p-24F * 0x1p13F) > largest;
     if (spoiled != 0.0F || is_inexact) [[unlikely]] {
       problem_.mark(task_, row) = 1;

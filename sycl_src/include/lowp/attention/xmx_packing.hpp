@@ -16,13 +16,14 @@
 #define LOWP_PACKED                                                                                \
   lowp::attention::Packed {                                                                        \
     LOWP_AT(char, packed), first_head, head_tiles, key_terms, value_terms,                         \
-        lowp::ceil_div(key_size, lowp::kXmxKeys) * lowp::kXmxKeys, lowp::ceil_div(value_size, task_columns) * task_columns                     \
+        lowp::ceil_div(key_size, lowp::kXmxKeys) * lowp::kXmxKeys,                                 \
+        lowp::ceil_div(value_size, task_columns) * task_columns                                    \
   }
 
 namespace lowp::attention {
 
-/// Takes a term off each of 8 numbers, and gives those in pairs. A number of which a term could be a
-/// subnormal of bfloat16 gives NaN, so that the rows which meet it are made again.
+/// Takes a term off each of 8 numbers, and gives those in pairs. A number of which a term could be
+/// a subnormal of bfloat16 gives NaN, so that the rows which meet it are made again.
 template <class Element> LOWP_INLINE Lanes<u32, 4> take_terms(Lanes<float, 8>& rest, u32 term) {
   u32 codes[8];
   unrolled<8>([&](u32 k) LOWP_LAMBDA {
@@ -56,7 +57,8 @@ struct Packed {
     return (term * key_size + column) / xmx::kDepth * kPanelBytes;
   }
   LOWP_INLINE u32 values(u32 term, u32 key) const {
-    return keys(key_terms, 0) + 2 * (term * kXmxKeys + key / xmx::kDepth * xmx::kDepth) * value_size;
+    return keys(key_terms, 0) +
+           2 * (term * kXmxKeys + key / xmx::kDepth * xmx::kDepth) * value_size;
   }
   LOWP_INLINE u32 largest() const { return values(value_terms, 0); }
 
@@ -91,7 +93,8 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
   const u32 start = packed.tile(head, tile);
   const u32 key = local_id() % kXmxKeys;
   // Calls f(column, term, the terms of 8 columns) for this item's part of a key or a value.
-  const auto for_each = [&](const Cache& cache, u32 size, u32 padded, u32 terms, auto f) LOWP_LAMBDA {
+  const auto for_each = [&](const Cache& cache, u32 size, u32 padded, u32 terms,
+                            auto f) LOWP_LAMBDA {
     float largest = 0;
 #pragma nounroll
     for (u32 column = local_id() / kXmxKeys * 8; column < padded;
@@ -119,14 +122,14 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
              u32* const panel = packed.at<u32>(start + packed.keys(term, column));
              store(panel + (key * xmx::kDepth + column % xmx::kDepth) / 2, pairs);
            });
-  const float own = for_each(
-      values, problem.value_size, packed.value_size, packed.value_terms,
-      [&](u32 column, u32 term, Lanes<u32, 4> pairs) LOWP_LAMBDA {
-        u16* const panel = packed.at<u16>(start + packed.values(term, key));
-        unrolled<8>([&](u32 k) LOWP_LAMBDA {
-          panel[(column + k) * xmx::kDepth + key % xmx::kDepth] = pairs[k / 2] >> k % 2 * 16;
-        });
-      });
+  const float own = for_each(values, problem.value_size, packed.value_size, packed.value_terms,
+                             [&](u32 column, u32 term, Lanes<u32, 4> pairs) LOWP_LAMBDA {
+                               u16* const panel = packed.at<u16>(start + packed.values(term, key));
+                               unrolled<8>([&](u32 k) LOWP_LAMBDA {
+                                 panel[(column + k) * xmx::kDepth + key % xmx::kDepth] =
+                                     pairs[k / 2] >> k % 2 * 16;
+                               });
+                             });
   const float largest = fold_team(*local_memory<TeamSlots>(), group_items(), own, Max());
   if (local_id() == 0) {
     *packed.at<float>(start + packed.largest()) = largest;

@@ -11,8 +11,8 @@
 namespace lowp::linear {
 
 /// The exponent of the power of two that a row is divided by, so that its largest finite magnitude
-/// lies between 2^14 and 2^15. `for_each(f)` calls f with this item's share of the row's values. The
-/// whole work-group must call this.
+/// lies between 2^14 and 2^15. `for_each(f)` calls f with this item's share of the row's values.
+/// The whole work-group must call this.
 template <class ForEach> LOWP_INLINE int half_range_exponent(TeamSlots& slots, ForEach for_each) {
   u32 largest = 0;
   for_each([&](float value) LOWP_LAMBDA {
@@ -87,7 +87,8 @@ LOWP_INLINE F unscaled(F sums, S span, const HalfTile& x, const HalfTile& w, u32
     float sum = 0;
 #pragma nounroll
     for (u32 column = 0; column < columns; ++column) {
-      sum = lowp::fma(x.rows.load(element(span.row, column)), w.rows.load(element(row, column)), sum);
+      sum =
+          lowp::fma(x.rows.load(element(span.row, column)), w.rows.load(element(row, column)), sum);
     }
     return sum;
   });

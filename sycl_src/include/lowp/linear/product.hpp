@@ -7,10 +7,11 @@
 #include <lowp/spans.hpp>
 #include <lowp/unroll.hpp>
 
-/// `weights_extent` is (m, k), and `x_extent` is the rows of x, in all and in each batch. Those of x, of the bias and of
-/// the output count through all batches. With 0 rows in each, `experts` holds Groups. The weights are cut into a grid of parts: `part_extent` is
-/// the size of one, and `parts_extent` their number on each axis. A `bias_type` of 0 stands for no
-/// bias. `experts_extent` is the fields of Experts.
+/// `weights_extent` is (m, k), and `x_extent` is the rows of x, in all and in each batch. Those of
+/// x, of the bias and of the output count through all batches. With 0 rows in each, `experts` holds
+/// Groups. The weights are cut into a grid of parts: `part_extent` is the size of one, and
+/// `parts_extent` their number on each axis. A `bias_type` of 0 stands for no bias.
+/// `experts_extent` is the fields of Experts.
 #define LOWP_PRODUCT_ARGUMENTS                                                                     \
   lowp::u64 weights_extent, lowp::u64 x_extent, lowp::u64 part_extent, lowp::u64 parts_extent,     \
       LOWP_ROWS_OUT(out), lowp::u32 out_type, LOWP_ROWS_IN(x), lowp::u32 x_type,                   \
@@ -69,7 +70,8 @@ struct Experts {
   u32 rows;
 };
 
-/// Neighbouring rows of x that have one expert, and that one task takes. `route_experts` makes them.
+/// Neighbouring rows of x that have one expert, and that one task takes. `route_experts` makes
+/// them.
 struct Group {
   u32 expert;
   u32 first_row;

@@ -6,20 +6,21 @@
 
 #define LOWP_SCALED_ARGUMENTS LOWP_TILE_ARGUMENTS, LOWP_OUT(data), LOWP_SCHEME_ARGUMENTS
 /// The tile, the codes and the scheme of a matrix whose scales go by runs.
-#define LOWP_RUNS(Codec, scaling) \
-  lowp::linear::tile_of<lowp::Scaling::scaling>(LOWP_TILE), LOWP_AT(lowp::u8, data), LOWP_FIXED_SCHEME(scaling, Codec)
+#define LOWP_RUNS(Codec, scaling)                                                                  \
+  lowp::linear::tile_of<lowp::Scaling::scaling>(LOWP_TILE), LOWP_AT(lowp::u8, data),               \
+      LOWP_FIXED_SCHEME(scaling, Codec)
 
-/// Calls M(tag, Codec, bits of a code, what the length of a run divides by, Scaling) for the layouts
-/// whose weights are small integers times a scale.
-#define LOWP_FOR_SMALL_INTEGERS(M) \
-  M(integer, IntegerCodec, 8, 32, scaled) \
-  M(integer, IntegerCodec, 8, 16, scaled) \
-  M(integer, IntegerCodec, 8, 32, mx) \
-  M(integer, IntegerCodec, 4, 32, scaled) \
-  M(integer, IntegerCodec, 4, 16, scaled) \
-  M(float, FloatCodec, 4, 32, scaled) \
-  M(float, FloatCodec, 4, 16, scaled) \
-  M(float, FloatCodec, 4, 32, mx) \
+/// Calls M(tag, Codec, bits of a code, what the length of a run divides by, Scaling) for the
+/// layouts whose weights are small integers times a scale.
+#define LOWP_FOR_SMALL_INTEGERS(M)                                                                 \
+  M(integer, IntegerCodec, 8, 32, scaled)                                                          \
+  M(integer, IntegerCodec, 8, 16, scaled)                                                          \
+  M(integer, IntegerCodec, 8, 32, mx)                                                              \
+  M(integer, IntegerCodec, 4, 32, scaled)                                                          \
+  M(integer, IntegerCodec, 4, 16, scaled)                                                          \
+  M(float, FloatCodec, 4, 32, scaled)                                                              \
+  M(float, FloatCodec, 4, 16, scaled)                                                              \
+  M(float, FloatCodec, 4, 32, mx)                                                                  \
   M(float, FloatCodec, 4, 16, nvfp4)
 
 namespace lowp::linear {

@@ -1,24 +1,25 @@
 // The activations of a product on the matrix units (see xmx_product.hpp), and the launch that
 // prepares them.
 //
-// Each row of x is multiplied by the power of two that brings its largest magnitude just under 2^15,
-// and is then split into one to three terms of the weights' 16-bit type. Each term is a row of A.
+// Each row of x is multiplied by the power of two that brings its largest magnitude just under
+// 2^15, and is then split into one to three terms of the weights' 16-bit type. Each term is a row
+// of A.
 #pragma once
 
 #include <lowp/linear/half_tiles.hpp>
 #include <lowp/linear/packed.hpp>
 #include <lowp/xmx.hpp>
 
-/// `term_rows` is the number of rows in each panel of `terms`. With `is_sorted`, the rows are pairs of
-/// a token and an expert, in the order that `route_experts` has given them.
+/// `term_rows` is the number of rows in each panel of `terms`. With `is_sorted`, the rows are pairs
+/// of a token and an expert, in the order that `route_experts` has given them.
 #define LOWP_TERMS_ARGUMENTS                                                                       \
   LOWP_OUT(terms), LOWP_OUT(term_sums), LOWP_OUT(row_facts), lowp::u32 term_rows,                  \
       lowp::u32 term_count, lowp::u32 is_sorted, LOWP_IN(sorted_pairs), LOWP_IN(sorted_rows)
 #define LOWP_TERMS                                                                                 \
   lowp::linear::Terms {                                                                            \
-    LOWP_AT(char, terms), LOWP_AT(char, term_sums),                                          \
-        LOWP_AT(lowp::linear::RowFacts, row_facts), term_rows, term_count,                         \
-        is_sorted != 0, LOWP_AT(lowp::u32, sorted_pairs), LOWP_AT(lowp::u32, sorted_rows)                                             \
+    LOWP_AT(char, terms), LOWP_AT(char, term_sums), LOWP_AT(lowp::linear::RowFacts, row_facts),    \
+        term_rows, term_count, is_sorted != 0, LOWP_AT(lowp::u32, sorted_pairs),                   \
+        LOWP_AT(lowp::u32, sorted_rows)                                                            \
   }
 
 namespace lowp::linear {
@@ -57,8 +58,8 @@ struct Terms {
   LOWP_INLINE u32 x_row(u32 row) const { return is_sorted ? sorted_rows[row] : row; }
 };
 
-/// Sixteen columns of the terms, from some row on. It keeps offsets, since a pointer that moved would
-/// cost Arc 64-bit addresses.
+/// Sixteen columns of the terms, from some row on. It keeps offsets, since a pointer that moved
+/// would cost Arc 64-bit addresses.
 class Panel {
 public:
   LOWP_INLINE Panel(const Terms& terms, u32 column, u32 row)

@@ -2,13 +2,13 @@
 //
 // A work-group multiplies Width rows of weights with kXmxRows rows of terms (xmx_activations.hpp).
 // Each lane owns a row of weights, so what its source decodes is a column of B as it is
-// (xmx_weights.hpp). The sums of each sub-block start from zero, and are added up in ordinary float32
-// under their scales. The group's kXmxSplits sub-groups take the columns of a row in turn (split-K),
-// and add their sums up in local memory.
+// (xmx_weights.hpp). The sums of each sub-block start from zero, and are added up in ordinary
+// float32 under their scales. The group's kXmxSplits sub-groups take the columns of a row in turn
+// (split-K), and add their sums up in local memory.
 //
-// An offset cancels a part of the sums, which magnifies their rounding errors where an outlier meets
-// small weights. So the results of each row of x are judged, and those that fail are made again in
-// plain float32, as are any that are not finite.
+// An offset cancels a part of the sums, which magnifies their rounding errors where an outlier
+// meets small weights. So the results of each row of x are judged, and those that fail are made
+// again in plain float32, as are any that are not finite.
 #pragma once
 
 #include <lowp/linear/xmx_weights.hpp>
@@ -124,7 +124,8 @@ private:
         u32 column = split * Turn;
         ((add(operands_of(pieces, column), panel, sums, sizes), column += kPiece), ...);
       };
-      // All are fetched first, since the compiler would load a block's scales again after each DPAS.
+      // All are fetched first, since the compiler would load a block's scales again after each
+      // DPAS.
       [&]<u32... J>(std::integer_sequence<u32, J...>) LOWP_LAMBDA {
         add_each(at(source, J * kPiece).quick()...);
       }(std::make_integer_sequence<u32, Turn / kPiece>());
@@ -149,7 +150,8 @@ private:
       unrolled<kHalves>([&](u32 half) LOWP_LAMBDA {
         unrolled<kTiles>([&](u32 tile) LOWP_LAMBDA {
           products[tile] = xmx::multiply_add<typename Piece::Element>(
-              xmx::load_matrix<Width>(panel.words(), tile), piece.columns[sub + half], half == 0 ? xmx::Sums(0) : products[tile]);
+              xmx::load_matrix<Width>(panel.words(), tile), piece.columns[sub + half],
+              half == 0 ? xmx::Sums(0) : products[tile]);
         });
         panel.advance(xmx::kDepth);
       });
@@ -197,8 +199,8 @@ private:
       const float reach = reaches[k] * facts.lost;
       float noise = 2 * (reach * reach + squares[k] * facts.lost * facts.lost);
       if constexpr (Piece::kHasOffsets) {
-        // The sum over all pieces of (offset * error)^2 has these two bounds, of which the second is
-        // Cauchy and Schwarz's. The addend makes up for fourth powers that have underflowed.
+        // The sum over all pieces of (offset * error)^2 has these two bounds, of which the second
+        // is Cauchy and Schwarz's. The addend makes up for fourth powers that have underflowed.
         noise += lowp::fmin(squares[k] * facts.squares,
                             lowp::sqrt(fourths[k] + 0x1p-110F) * facts.fourths);
       }
@@ -224,9 +226,9 @@ private:
         in_steps_of<Turn / kPiece, 1>([&](u32 j) LOWP_LAMBDA {
           const auto weights = at(source, j * kPiece).plain();
           float part = 0;
-          for_each_in_piece(
-              product_.x, x_row, first + j * kPiece, product_.weights.columns,
-              [&](u32 k, float x) LOWP_LAMBDA { part = lowp::fma(weights[k], x, part); });
+          for_each_in_piece(product_.x, x_row, first + j * kPiece, product_.weights.columns,
+                            [&](u32 k, float x)
+                                LOWP_LAMBDA { part = lowp::fma(weights[k], x, part); });
           sum += part;
         });
       });

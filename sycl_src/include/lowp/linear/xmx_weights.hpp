@@ -29,7 +29,9 @@ template <class Form> LOWP_INLINE auto operands_of(const IntegerPiece<Form>& pie
   constexpr bool kIsSigned = Form::kLowest < 0;
   constexpr int kBits = std::bit_width(u32{Form::kHighest}) + (kIsSigned ? 1 : 0);
   constexpr bool kIsBiased = kBits <= 6;
-  Operands<Half, IntegerPiece<Form>::kSubs, kIsBiased || Form::kHasMins || Form::kZero != 0, 2 << kBits> found;
+  Operands<Half, IntegerPiece<Form>::kSubs, kIsBiased || Form::kHasMins || Form::kZero != 0,
+           2 << kBits>
+      found;
   float bias = 0;
   if constexpr (kIsBiased) {
     constexpr u32 kBoth = 0x10001U, kMask = ((1U << kBits) - 1) << (10 - kBits);
@@ -72,14 +74,16 @@ LOWP_INLINE auto operands_of(const FloatPiece<Element>& piece, u32 /*column*/) {
   u32 bits = 0;
   unrolled<16>([&](u32 j) LOWP_LAMBDA {
     found.columns[j / 8][j % 8] = as<i32>(piece.words[j]);
-    bits = lowp::max(bits, lowp::max(piece.words[j] << 1, piece.words[j] << 17));
+    bits |= piece.words[j];
   });
-  found.reach = Element::decode(bits >> 17);
+  // This bound is loose, but matters only for rare activations, and saves 2 instructions a weight.
+  found.reach =
+      Element::decode(lowp::min((bits | bits >> 16) & 0x7FFFU, Element::format().max_code()));
   return found;
 }
 
 /// A source (see gpu.hpp) of such pieces. If `IsDense`, rows are whole pieces of adjacent weights,
-/// and start on a word. Otherwise they may have any strides and any length.
+/// and start on a word. Otherwise they may have any length and any strides.
 template <class Element, bool IsDense> struct FloatPieceSource {
   using Bits = typename Element::Bits;
   StridedWeights<Element> weights;
@@ -94,7 +98,8 @@ template <class Element, bool IsDense> struct FloatPieceSource {
   }
   LOWP_INLINE void advance() { column += stride; }
 
-  LOWP_INLINE FloatPiece<Element> plain() const {
+  /// Past the row's end, it repeats the last weight, which meets activations of zero.
+  LOWP_INLINE FloatPiece<Element> quick() const {
     FloatPiece<Element> piece;
     if constexpr (IsDense) {
       unrolled<4>([&](u32 part) LOWP_LAMBDA {
@@ -102,17 +107,24 @@ template <class Element, bool IsDense> struct FloatPieceSource {
         unrolled<4>([&](u32 j) LOWP_LAMBDA { piece.words[4 * part + j] = four[j]; });
       });
     } else {
-      // Past the row's end, its last weight is read again, and then dropped.
-      const auto one = [&](u32 k) LOWP_LAMBDA -> u32 {
-        const u32 code = weights.data[lowp::min(column + k, columns - 1) * weights.column_stride];
-        return code & (column + k < columns ? 0xFFFFU : 0);
-      };
-      unrolled<kPiece / 2>([&](u32 j)
-                               LOWP_LAMBDA { piece.words[j] = one(2 * j) | one(2 * j + 1) << 16; });
+      i64 offset = column * weights.column_stride;
+      unrolled<kPiece>([&](u32 k) LOWP_LAMBDA {
+        const u32 code = weights.data[offset];
+        piece.words[k / 2] = k % 2 == 0 ? code : piece.words[k / 2] | code << 16;
+        offset += k + 1 < columns - column ? weights.column_stride : 0;
+      });
     }
     return piece;
   }
-  LOWP_INLINE FloatPiece<Element> quick() const { return plain(); }
+
+  /// Past the row's end, it has zeros.
+  LOWP_INLINE FloatPiece<Element> plain() const {
+    FloatPiece<Element> piece = quick();
+    unrolled<IsDense ? 0 : kPiece>([&](u32 k) LOWP_LAMBDA {
+      piece.words[k / 2] &= column + k < columns ? ~0U : ~(0xFFFFU << k % 2 * 16);
+    });
+    return piece;
+  }
 };
 
 } // namespace lowp::linear
