@@ -35,7 +35,10 @@ FLAGS = [
 
 
 def run(*command: object) -> None:
-    if subprocess.run([str(word) for word in command], check=False).returncode != 0:
+    done = subprocess.run(list(map(str, command)), stderr=subprocess.PIPE, text=True, check=False)
+    # A GPU's driver defines the built-ins of the matrix units.
+    sys.stderr.write(re.sub(r"warning: Undefined function \w+_matrix_mad_.*\n", "", done.stderr))
+    if done.returncode != 0:
         sys.exit(f"failed: {' '.join(map(str, command))}")
 
 

@@ -1,6 +1,7 @@
 """Generate text from a Llama-architecture GGUF file with lowp_sycl's ops alone.
 
-    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N] [--dtype float16] [--cache q8_0]
+    python examples/generate.py MODEL.gguf [--prompt TEXT] [--tokens N]
+        [--dtype float16] [--cache q8_0]
 
 The weights may be floats or any of ggml's formats, and are used as they are stored. Each step takes
 the likeliest token. With 16-bit activations, a GPU reads all of a prompt on its matrix units.

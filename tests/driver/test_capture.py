@@ -214,3 +214,25 @@ def test_the_tool_reports_an_error_and_a_crash():
     assert found.errors == ["build absent: KeyError: 'absent'"]
     found = gpu_driver.launch("xe", "cuda", ["self_check"])
     assert found.errors[0] == "the process ended with status 1, in self_check"
+
+
+@pytest.mark.parametrize(("gpu", "width"), [("xe", 0), ("arc", 8), ("max", 16)])
+def test_the_probe_finds_the_matrix_units_on_both_backends(gpu, width):
+    script = """
+        from lowp_sycl.runtime.devices import probed
+        print([caps.matrix_width for caps in probed() if caps.device_type == "gpu"])
+    """
+    assert json.loads(run_as(gpu, script, **UNCHECKED)) == [width, width]
+
+
+@pytest.mark.parametrize(("gpu", "width"), [("arc", 8), ("max", 16)])
+def test_a_batch_takes_the_matrix_units_with_their_registers(dumping, gpu, width):
+    script = f"""
+        from lowp_sycl.runtime import modules
+        context, w = context_for(), lp.zeros((256, 256), "bfloat16")
+        lp.linear(lp.zeros((32, 256), "bfloat16"), w), lp.synchronize()
+        built = modules.built(context.queue.sycl_context, context.queue.sycl_device)
+        assert "linear_bf16_xmx{width}_gpu" in built
+        assert "256-GRF-per-thread" in "".join(build_options() + build_options("internal_options"))
+    """
+    run_as(gpu, script, **dumping)

@@ -10,7 +10,7 @@ import lowp_sycl as lp
 from lowp_sycl.products import launch, onemkl
 from lowp_sycl.runtime.context import Context, overridden
 
-F32 = np.float32
+F32, BF16 = np.float32, ml_dtypes.bfloat16
 
 
 @pytest.fixture(autouse=True)
@@ -100,9 +100,54 @@ def test_sums_of_float16_tiles_are_float32(by_onemkl):
     assert by_onemkl and np.allclose(y, 256 * 60000.0**2, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("x_type", "w_type"), [("float32", "float16"), ("float16", "float32"), ("float16", "bfloat16")]
-)
+@pytest.mark.parametrize("name", ["q4_k", "int4:32", "float16", "float8_e4m3fn"])
+def test_bfloat16_batches_go_to_float16_tiles_whatever_their_size(name, by_onemkl, replan):
+    replan(onemkl, "TILE_ELEMENTS", 1 << 17)
+    w = (
+        normal((301, 512), name)
+        if name.startswith("float")
+        else lp.quantize(normal((301, 512)), name)
+    )
+    values = (w if name.startswith("float") else lp.dequantize(w)).astype("f8")
+    sizes = np.logspace(-35, 35, 300)[:, None]
+    x = (normal((300, 512), seed=1) * sizes).astype(BF16)
+    y = lp.linear(x, w, dtype="float32")
+    assert len(by_onemkl) > 2 and {dtype for *_, dtype in by_onemkl} == {np.dtype("f2")}
+    assert nmse(y / sizes, x.astype("f8") @ rounded_to_half(values).T / sizes) < 1e-12
+
+
+@pytest.mark.parametrize("x_type", ["float16", BF16])
+@pytest.mark.parametrize("order", "CF")
+def test_bfloat16_weights_are_not_rounded_in_float16_tiles(x_type, order, by_onemkl):
+    sizes = np.logspace(-30, 30, 256)
+    w = (normal((256, 256)) * sizes[:, None]).astype(BF16, order=order)
+    x, bias = normal((256, 256), x_type, seed=1), (normal(256) * sizes).astype(F32)
+    exact = x.astype("f8") @ w.T.astype("f8") + bias
+    assert nmse(lp.linear(x, w, bias, dtype="float32") / sizes, exact / sizes) < 1e-12
+    assert [dtype for *_, dtype in by_onemkl] == ["f2"]
+
+
+@pytest.mark.parametrize("outlier", [1e6, 1e11, 1e30])
+def test_outliers_do_not_drown_the_rest_of_a_bfloat16_tile(outlier, by_onemkl):
+    x, w = normal((256, 256), BF16), normal((256, 256), BF16, seed=1)
+    # Each outlier meets zeros on the other side.
+    x[::9, 3], w[:, 3] = outlier, 0
+    w[::7, 5], x[:, 5] = outlier, 0
+    exact = x.astype("f8") @ w.T.astype("f8")
+    for y, wanted in zip(lp.linear(x, w, dtype="float32"), exact, strict=True):
+        assert nmse(y, wanted) < 1e-9
+    assert [dtype for *_, dtype in by_onemkl] == ["f2"]
+
+
+def test_nan_and_infinity_in_a_bfloat16_tile(by_onemkl):
+    x, w = normal((256, 256), BF16), normal((256, 256), BF16, seed=1)
+    x[1, 1], x[2, 2], w[3, 2] = np.nan, np.inf, 1e-30
+    y = lp.linear(x, w, dtype="float32")
+    assert by_onemkl and np.isnan(y[1]).all() and np.isfinite(np.delete(y, [1, 2], 0)).all()
+    assert_same(y[2], w[:, 2].astype(F32) * F32(np.inf))
+
+
+@pytest.mark.parametrize(("x_type", "w_type"), [("float32", "float16"), ("float16", "float32")])
 def test_other_types_keep_float32_tiles(x_type, w_type, by_onemkl):
     x, w = normal((256, 256), x_type), normal((256, 256), w_type, seed=1)
     assert nmse(lp.linear(x, w, dtype="float32"), x.astype("f8") @ w.T.astype("f8")) < 1e-12

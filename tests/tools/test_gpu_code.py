@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gpu_budget
+import matrix_budget
 import product_budget
 import pytest
 from gpu_code import Compiled
@@ -197,3 +198,36 @@ def test_four_rows_of_q4_k_have_a_bound():
     assert not product_budget.is_within_bounds(
         "linear_q4_k_gpu", product_budget.InnerLoops(3, 5, 11)
     )
+
+
+DPAS = "dpas.8x8 (16|M0) r50:f null:f r60:hf r70.0:hf"
+
+
+def test_a_product_on_the_matrix_units_is_counted_for_32_rows():
+    # Eight DPAS take 32 weights of each lane through 32 rows.
+    parsed = listing(([1],), ([1, 2], *[DPAS] * 8, *[ADD] * 152), ([],))
+    assert matrix_budget.figure("linear_q4_k_xmx16_gpu", parsed) == 5
+
+    def is_sound(figure, device, spilled=0):
+        name = "linear_q4_k_xmx16_gpu"
+        return Compiled(name, device, "", 16, 9, spilled, None, None, None, True, figure).is_sound
+
+    assert [is_sound(figure, "bmg") for figure in (5, 5.01, None)] == [True, False, False]
+    assert [is_sound(figure, "acm-g10") for figure in (7.5, 7.51)] == [True, False]
+    assert not is_sound(4, "bmg", spilled=64)
+
+
+def test_attention_is_counted_on_the_way_of_a_tile_that_all_queries_see():
+    keys, values = [DPAS] * 8 + [ADD] * 8, [DPAS] * 64 + [ADD] * 500
+    parsed = listing(
+        ([1],),
+        # A way round the loop over the columns of the keys lacks its products, and does not count.
+        ([2, 3], ADD),
+        ([2, 3], *keys),
+        ([4, 5], ADD),
+        ([6], *[ADD] * 1000),
+        ([6], *[ADD] * 10),
+        ([1, 7], *values),
+        ([],),
+    )
+    assert matrix_budget.figure("attention_f16_128_xmx16_gpu", parsed) == (2 + 64 + 10 + 564) / 32
