@@ -21,8 +21,9 @@ STORAGE_WORKGROUP = 4
 MODE_VEC_TYPE_HINT, MODE_SUBGROUP_SIZE = 30, 35
 CAPABILITY_SUBGROUP_DISPATCH = 58
 SIXTEEN_FLOATS = 16 << 16 | 5
-#: The header's word that is one more than the largest id.
-BOUND = 3
+#: The header's words with the version, and with one more than the largest id.
+VERSION, BOUND = 1, 3
+VERSION_1_1 = 0x10100
 
 
 def _with_modes(code: list[Instruction], *modes: tuple[int, ...]) -> list[Instruction]:
@@ -104,6 +105,7 @@ def finish(entry: str, module: bytes, sub_group: int | None) -> bytes:
         # explicit lanes a second time, across items, which takes it ten times as long.
         code = _with_modes(code, (MODE_LOCAL_SIZE, 1, 1, 1), (MODE_VEC_TYPE_HINT, SIXTEEN_FLOATS))
     if sub_group:
+        header[VERSION] = max(header[VERSION], VERSION_1_1)
         capability = OP_CAPABILITY, (CAPABILITY_SUBGROUP_DISPATCH,)
         code = [capability, *_with_modes(code, (MODE_SUBGROUP_SIZE, sub_group))]
     words = header

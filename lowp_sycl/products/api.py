@@ -55,7 +55,8 @@ def linear(
     `dtype` is given. Sums are kept in integers or float32, and are rounded once.
 
     With up to 8 rows of `x`, and with any number if `invariant`, a row of the result has the same
-    bits whatever the other rows are. Otherwise large batches go to oneMKL.
+    bits whatever the other rows are. Otherwise batches go to a GPU's matrix units, and large ones
+    to oneMKL.
 
     With `experts` of shape (n, used), `w` is a stack of shape (experts, m, k), and each token is
     multiplied with the matrices that its row names. `x` is (n, k) or (n, used, k), and the result
@@ -190,7 +191,7 @@ def attention(
     out: AnyArray | None = None,
     device: DeviceLike = None,
 ) -> OfKind:
-    """softmax(q @ k.mT * scale + mask) @ v, in float32, without a matrix of all the scores.
+    """softmax(q @ k.mT * scale + mask) @ v, with sums in float32, and no matrix of all the scores.
 
     `q` is (..., heads, n, d), and the result has its type. `k` and `v` are (..., kv_heads, t, d),
     floats or Quantized, and each of their heads serves heads // kv_heads neighbouring ones of `q`.

@@ -3,94 +3,30 @@
 from __future__ import annotations
 
 import functools
-import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from lowp_sycl._constants import CONSTANTS, ENUMS
-from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, UINT8, VALUE_TYPES, DType
+from lowp_sycl._constants import CONSTANTS
+from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32
 from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.cast import cast
-from lowp_sycl.ops.operand import Operand, Shape, dense_strides, each_batch
+from lowp_sycl.ops.operand import Operand, Shape, each_batch
 from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.products import attention_launch, indices, table, trials
-from lowp_sycl.products.attention_cut import Sizes, matrix_columns
+from lowp_sycl.products.attention_caches import Cache
+from lowp_sycl.products.attention_cut import Sizes, even_ranges, matrix_columns
 from lowp_sycl.products.planners import broadcast, check_values
 from lowp_sycl.products.variant import Work
-from lowp_sycl.products.weights import PIECE, shape_of
+from lowp_sycl.products.weights import shape_of
 from lowp_sycl.quant.faults import Findings
 from lowp_sycl.quant.format import Layout
-from lowp_sycl.quant.grid import matrix_grid
-from lowp_sycl.quant.scaled.launch import MAX_READ_ELEMENTS
 
 MAX_HEAD_SIZE = CONSTANTS["MaxHeadSize"]
 #: The most keys, and the most queries of all the heads of a sequence.
 MAX_KEYS = MAX_QUERIES = 1 << 24
+#: The most memory for copies of the keys and values, unless one head needs more.
+COPIED_BYTES = 1 << 26
 #: The call's numbers.
 SCALE, LENGTH, SOFTCAP, INVERSE_SOFTCAP = map(Number, range(4))
-
-
-class _Cache(NamedTuple):
-    """Keys or values, as lowp::attention::Cache reads them."""
-
-    #: The last part of the stem that reads it, or None if every one does.
-    family: str | None
-    kind: int
-    #: Of its shape. For a quantized one, its strides and its offset count rows.
-    places: Operand
-    #: The Reader's arguments, if it is quantized.
-    stored: Arguments | None = None
-
-    @property
-    def dtype(self) -> DType:
-        """One that holds its values."""
-        return FLOAT32 if self.stored else self.places.dtype
-
-    def arguments(self, name: str, places: Operand) -> Arguments:
-        """LOWP_CACHE_ARGUMENTS for one launch's `places`, which starts at the first row."""
-        batch_step, head_step, stride = places.strides[:3]
-        own: Arguments = {"kind": self.kind, "batch": batch_step, "head": head_step}
-        own |= dict.fromkeys(("stride", "extent", "grouping", "height", "element", "options"), 0)
-        if not self.stored:
-            own |= {"stride": stride, "data": places, "element": places.dtype.word}
-        elif self.family == "scaled":
-            own |= self.stored
-        else:
-            row_bytes = self.stored["row_bytes"]
-            own |= {"stride": row_bytes, "data": self.stored["data"].at(places.offset * row_bytes)}
-        # The data stands in for the buffers that the kernel does not read.
-        data = own.pop("data")
-        own = {"scales": data, "extra": data, **own}
-        return {name: data} | {f"{name}_{field}": value for field, value in own.items()}
-
-
-def _cache(
-    plan: Plan, name: str, layout: Layout | None, beside: str | None, batch: Shape
-) -> _Cache:
-    """What no kernel reads, or none together with the family `beside`, is decoded first."""
-    kinds = ENUMS["CacheKind"]
-    if layout is None:
-        x = plan.input(name)
-        family = None if x.dtype in VALUE_TYPES else "byte"
-        if family and beside not in (None, family):
-            given, x, family = x, plan.temporary(x.shape, FLOAT32), None
-            cast(plan, x, given)
-        return _Cache(family, 0, x if x.has_dense_rows else staging.densified(plan, x))
-    fmt, arrays = layout.format, plan.fields(name)
-    rows = Operand(None, 0, layout.shape, (*dense_strides(layout.shape[:-1]), 0), UINT8)
-    if fmt.ggml_type is not None:
-        family, kind = "ggml", kinds.index("ggml") + fmt.ggml_type
-        is_read = fmt.block_size == PIECE and math.prod(layout.shape[:-1]) < 1 << 32
-    else:
-        family, kind = "scaled", kinds.index("scaled")
-        has_grid = matrix_grid(layout.shape, layout.axis, layout.block_size) is not None
-        # Its reader cannot start at a later row, so all sequences must fit one launch.
-        is_read = has_grid and layout.size <= MAX_READ_ELEMENTS and sum(n > 1 for n in batch) <= 1
-    if is_read and beside in (None, family):
-        return _Cache(family, kind, rows, fmt.reader(plan, layout, arrays).arguments)
-    decoded = plan.temporary(layout.shape, FLOAT32)
-    fmt.decode(plan, layout, arrays, decoded)
-    return _Cache(None, 0, decoded)
 
 
 def _checked_batch(q: Shape, k: Shape, v: Shape) -> Shape:
@@ -137,7 +73,7 @@ def _sinks(plan: Plan, heads: int) -> Operand | None:
         raise LowpValueError(
             f"sinks has shape {sinks.shape}, but must be ({heads},): one for each head of q"
         )
-    return sinks.view((1, heads, 1, 1), (0, sinks.strides[0], 0, 0))
+    return sinks.view((heads, 1, 1), (sinks.strides[0], 0, 0))
 
 
 def _lengths(plan: Plan, batch: Shape) -> Operand | None:
@@ -162,6 +98,13 @@ def _heads(name: str, x: Operand | None, stand_in: Operand | None = None) -> Arg
     return {name: x or stand_in, **dict(zip(fields, numbers, strict=True))}
 
 
+def _parts(sequences: int, kv_heads: int, head_bytes: int) -> Iterator[tuple[range, range]]:
+    """The sequences and heads whose caches are copied at once, at `head_bytes` for a head."""
+    most = max(COPIED_BYTES // head_bytes, 1) if head_bytes else sequences * kv_heads
+    for some in even_ranges(range(sequences), max(most // kv_heads, 1)):
+        yield from ((some, heads) for heads in even_ranges(range(kv_heads), most))
+
+
 def plan_attention(
     plan: Plan, k_layout: Layout | None, v_layout: Layout | None, causal: bool, window: int
 ) -> Findings:
@@ -180,13 +123,10 @@ def plan_attention(
         return findings
     # The kernel does not say which length it was.
     report = findings.word(plan, range(1)) if lengths else q
-    k = _cache(plan, "k", k_layout, None, batch)
-    v = _cache(plan, "v", v_layout, k.family, batch)
-    native = "f16" if plan.context.half_path == "native" else "soft16"
-    tag, terms = (
-        k.family or v.family or native,
-        attention_launch.terms_of(q.dtype, k.dtype, v.dtype),
-    )
+    k = Cache(plan, "k", k_layout, None)
+    v = Cache(plan, "v", v_layout, k.family)
+    tag = k.family or v.family or ("f16" if plan.context.half_path == "native" else "soft16")
+    terms = attention_launch.terms_of(q.dtype, k.dtype, v.dtype)
     sizes = Sizes(1, kv_heads, heads // kv_heads, queries, key_size, size, capacity, window)
     work = Work(q.dtype, sizes.head_rows, terms.head_bytes(sizes) // 2)
     cache_type = FLOAT16 if terms.dtype is FLOAT16 else FLOAT32
@@ -197,26 +137,38 @@ def plan_attention(
     plain = table.plain(plan.context, table.ATTENTION, work)
     target = result if result.has_dense_rows else plan.temporary(result.shape, result.dtype)
     q = q if q.has_dense_rows else staging.densified(plan, q)
-    inputs = [x.broadcast_to((*batch, *x.shape[-3:])) for x in (q, k.places, v.places)]
-    for out, q, keys, values, added, counts in each_batch(
-        [target, *inputs, mask or target, lengths or target], 3
-    ):
-        problem = _heads("q", q) | _heads("mask", added if mask else None, q)
-        problem |= {"lengths": counts, "lengths_step": counts.strides[0], "length": LENGTH}
-        problem |= {"length_bytes": counts.dtype.itemsize if lengths else 0, "report": report}
-        problem |= {"causal": causal, "scale": SCALE}
-        problem |= {"softcap": SOFTCAP, "inverse_softcap": INVERSE_SOFTCAP}
-        launches = attention_launch.Launches(
-            plan,
-            sizes._replace(sequences=out.shape[0]),
-            _heads("out", out) | _heads("sinks", sinks, q),
-            problem,
-            tag,
-            k.arguments("k", keys) | v.arguments("v", values),
-        )
-        if variant.packs:
-            launches.on_matrix_units(variant, terms)
-        launches.in_float32(plain, only_marked=variant.packs)
+    by_head = [
+        x.broadcast_to((*batch, count, *x.shape[-2:]))
+        for x, count in [
+            *((x, heads) for x in (target, q, mask or target, sinks or target, lengths or target)),
+            *((cache.places, kv_heads) for cache in (k, v)),
+        ]
+    ]
+    for arrays in each_batch(by_head, 3):
+        copied = k.copied_head_bytes + v.copied_head_bytes
+        for sequences, own in _parts(arrays[0].shape[0], kv_heads, copied):
+            out, q, added, own_sinks, counts, keys, values = (
+                x.sliced(0, sequences.start, sequences.stop).sliced(
+                    1, own.start * x.shape[1] // kv_heads, own.stop * x.shape[1] // kv_heads
+                )
+                for x in arrays
+            )
+            problem = _heads("q", q) | _heads("mask", mask and added, q)
+            problem |= {"lengths": counts, "lengths_step": counts.strides[0], "length": LENGTH}
+            problem |= {"length_bytes": counts.dtype.itemsize if lengths else 0, "report": report}
+            problem |= {"causal": causal, "scale": SCALE}
+            problem |= {"softcap": SOFTCAP, "inverse_softcap": INVERSE_SOFTCAP}
+            launches = attention_launch.Launches(
+                plan,
+                sizes._replace(sequences=len(sequences), kv_heads=len(own)),
+                _heads("out", out) | _heads("sinks", sinks and own_sinks, q),
+                problem,
+                tag,
+                k.arguments(keys) | v.arguments(values),
+            )
+            if variant.packs:
+                launches.on_matrix_units(variant, terms)
+            launches.in_float32(plain, only_marked=variant.packs)
     if target is not result:
         staging.copy(plan, result, target)
     return findings

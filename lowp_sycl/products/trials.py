@@ -12,11 +12,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import dpctl
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl._constants import CONSTANTS
+from lowp_sycl._extras import imported
 from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import DeviceError, warn
 from lowp_sycl.ops.operand import Operand, ceil_div, download, upload
@@ -130,7 +130,7 @@ def _fault(context: Context, trial_for: Callable[[Context], Trial], *names: str)
         right = _result(context, trial, names[1], 1).astype(np.float32)
     except DeviceError as error:
         return str(error)
-    limits = ml_dtypes.finfo(found.dtype)
+    limits = imported("ml_dtypes").finfo(found.dtype)
     largest = np.abs(right).reshape(-1, right.shape[-1]).max(axis=0)
     allowed = max(2 * float(limits.eps), 1e-4) * largest + float(limits.smallest_subnormal)
     for index in np.argwhere(~(np.abs(found.astype(np.float32) - right) <= allowed))[:1]:

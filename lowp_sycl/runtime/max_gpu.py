@@ -32,4 +32,6 @@ def with_sub_group(spirv: bytes, size: int) -> bytes:
     entry, after = words[place + 2], place + (words[place] >> 16)
     words[after:after] = array("I", [4 << 16 | _EXECUTION_MODE, entry, _SUBGROUP_SIZE, size])
     words[_HEADER_WORDS:_HEADER_WORDS] = array("I", [2 << 16 | _CAPABILITY, _SUBGROUP_DISPATCH])
+    # That capability came with version 1.1, which the header's second word gives.
+    words[1] = max(words[1], 0x10100)
     return words.tobytes()

@@ -1,6 +1,7 @@
 """--backend."""
 
 import json
+import sys
 
 import pytest
 from model_files import lowp, refusal
@@ -27,7 +28,8 @@ def softmax(x):
 
 
 @pytest.fixture
-def file(tmp_path):
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "kernels.py").write_text(KERNELS)
     return tmp_path / "kernels.py"
 

@@ -13,7 +13,7 @@ from lowp_sycl.check import row_references as exact
 from lowp_sycl.dtypes.formats import FLOAT16
 from lowp_sycl.ops.operand import Operand, dense_strides
 from lowp_sycl.ops.plan import Plan
-from lowp_sycl.products import attention_cut, launch
+from lowp_sycl.products import attention, attention_cut, launch
 from lowp_sycl.products.attention import plan_attention
 from lowp_sycl.runtime.context import context_of
 from lowp_sycl.runtime.devices import queue_for
@@ -156,6 +156,26 @@ def test_many_launches_give_the_result(products, partial_bytes, device, replan):
     for window in None, 550:
         found = lp.attention(Q, k, V, window=window, device=device, **options)
         assert_close(found, exact.attention(Q, lp.dequantize(k), V, window=window, **options))
+
+
+@pytest.mark.parametrize("head_count", [1, 2, 5])
+def test_caches_that_must_be_copied_are_copied_a_few_heads_at_a_time(head_count, shape, replan):
+    q, k, v = (normal((2, 3, n, t, 256), "f4", seed=n + t) for n, t in ((6, 2), (3, 9), (3, 9)))
+    options = {"mask": normal((2, 3, 6, 1, 9), "f4"), "length": [[9, 3, 5]], "sinks": SINKS}
+    replan(attention, "COPIED_BYTES", head_count * 9 * 256 * 4)
+    by_columns = v.swapaxes(-1, -2).copy().swapaxes(-1, -2)
+    for keys, values in [
+        (lp.quantize(k, "q4_k"), v),
+        (lp.quantize(k[:, :1], "int8:32"), lp.quantize(v[:1], "q8_0")),
+        (lp.quantize(k, "q8_0"), v.astype("float8_e4m3fn")),
+        (lp.quantize(k[:1], "nvfp4"), by_columns),
+        (k, lp.quantize(v[:, :1], "q6_k")),
+    ]:
+        plain = (lp.dequantize(x) if isinstance(x, lp.Quantized) else x for x in (keys, values))
+        whole = (np.broadcast_to(x, k.shape) for x in plain)
+        assert_close(
+            lp.attention(q, keys, values, **options), exact.attention(q, *whole, **options)
+        )
 
 
 def planned_launches(monkeypatch, q, k, window):

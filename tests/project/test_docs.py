@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 from checkpoints import save_with_tokenizer, tiny_llama, write_f16, write_text
@@ -37,6 +38,8 @@ def run_commands(text):
 @pytest.mark.parametrize("guide", ["device", "judge"])
 def test_a_guides_commands_succeed(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A backend's folder goes on the path, where this file would hide the package of that name.
+    monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "kernels.py").write_text(code_in("docs/guides/judge.md", "py"))
     run_commands(code_in(f"docs/guides/{guide}.md", "sh"))
 

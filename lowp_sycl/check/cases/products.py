@@ -264,7 +264,8 @@ def _batches() -> Iterator[Case]:
         yield MulMat(weights, FLOAT16, (19, 35, 512))
     some: list[DType | Format] = [FLOAT16, BFLOAT16, FORMATS["q4_k"], FORMATS["q6_k"]]
     for stored_as, dtype in itertools.product(some, (BFLOAT16, FLOAT32)):
-        yield MulMat((stored_as, {}), dtype, (19, 35, 4352), outliers=True)
+        # ggml rounds x to the type of float16 weights, which cannot hold the outliers.
+        yield MulMat((stored_as, {}), dtype, (19, 35, 4352), outliers=stored_as is not FLOAT16)
     for stored_as in FLOAT16, BFLOAT16:
         yield MulMat((stored_as, {}), stored_as, (19, 35, 77), (3, 2), transposed=True)
     for stored_as in some:

@@ -7,16 +7,17 @@
 #include <lowp/quant/reader.hpp>
 
 /// For an array of floats, the steps and the stride count elements. For a quantized one the steps
-/// count rows, and the stride is the bytes of a row of ggml's. `kind` is a CacheKind, plus ggml's
-/// number for one of its formats. The rest are as for a quant::Reader, but that `element` also
-/// describes an array of floats.
+/// count rows, from the `first` on, and the stride is the bytes of a row of ggml's. `kind` is a
+/// CacheKind, plus ggml's number for one of its formats. The rest are as for a quant::Reader, but
+/// that `element` also describes an array of floats.
 #define LOWP_CACHE_ARGUMENTS(name)                                                                 \
-  lowp::u32 name##_kind, lowp::i64 name##_batch, lowp::i64 name##_head, lowp::i64 name##_stride,   \
-      lowp::u64 name##_extent, lowp::u64 name##_grouping, lowp::u32 name##_height, LOWP_OUT(name), \
-      LOWP_OUT(name##_scales), LOWP_OUT(name##_extra), lowp::u32 name##_element,                   \
-      lowp::u32 name##_options
+  lowp::u32 name##_kind, lowp::u32 name##_first, lowp::i64 name##_batch, lowp::i64 name##_head,    \
+      lowp::i64 name##_stride, lowp::u64 name##_extent, lowp::u64 name##_grouping,                 \
+      lowp::u32 name##_height, LOWP_OUT(name), LOWP_OUT(name##_scales), LOWP_OUT(name##_extra),    \
+      lowp::u32 name##_element, lowp::u32 name##_options
 #define LOWP_CACHE(name)                                                                           \
   {name##_kind,                                                                                    \
+   name##_first,                                                                                   \
    name##_batch,                                                                                   \
    name##_head,                                                                                    \
    name##_stride,                                                                                  \
@@ -33,6 +34,7 @@ namespace lowp::attention {
 /// Those of ggml's are the ones with blocks of 32.
 template <class Floats, CacheKind Also = CacheKind::floats> struct Cache {
   u32 kind;
+  u32 first_row;
   i64 batch_step;
   i64 head_step;
   i64 stride;
@@ -43,9 +45,14 @@ template <class Floats, CacheKind Also = CacheKind::floats> struct Cache {
   u32 element;
   u32 options;
 
-  /// Calls f(read), where read(span) gives a span of a key of the task's head, as a reader does.
-  template <class F> LOWP_INLINE void with_reader(const Task& task, F f) const {
-    const i64 first = task.batch * batch_step + task.kv_head * head_step;
+  /// Where the task's head starts, in the units of the steps.
+  LOWP_INLINE i64 head_of(const Task& task) const {
+    return first_row + task.batch * batch_step + task.kv_head * head_step;
+  }
+
+  /// Calls f(read), where read(span) gives a span of a key of the head that starts at `first`, as
+  /// a reader does.
+  template <class F> LOWP_INLINE void with_reader(i64 first, F f) const {
     [[maybe_unused]] const auto from_first_row = [&](const auto& reader) LOWP_LAMBDA {
       f([&](auto span) LOWP_LAMBDA {
         span.row += static_cast<u32>(first);

@@ -73,7 +73,7 @@ private:
 
   template <class Cache>
   LOWP_INLINE void decode(const Cache& cache, u32 first, u32 count, u32 size, u32 step) const {
-    cache.with_reader(task_, [&](auto read) LOWP_LAMBDA {
+    cache.with_reader(cache.head_of(task_), [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
       for (u32 j = 0; j < count; ++j) {
         for_each_span(0, size, false, [&]<class S>(S span) LOWP_LAMBDA {

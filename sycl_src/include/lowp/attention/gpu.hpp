@@ -19,6 +19,7 @@ class GpuTask {
   struct Coding {
     u32 element;
     u32 options;
+    i64 head;
   };
 
   struct alignas(16) Local {
@@ -48,8 +49,8 @@ public:
     }
     local_.columns[local_id()] = task_.columns.first + (local_id() & (spans_ - 1)) * N;
     if (local_id() == 0) {
-      local_.codings[0] = {keys.element, keys.options};
-      local_.codings[1] = {values.element, values.options};
+      local_.codings[0] = {keys.element, keys.options, keys.head_of(task_)};
+      local_.codings[1] = {values.element, values.options, values.head_of(task_)};
     }
     load_queries();
 #pragma nounroll
@@ -86,7 +87,7 @@ private:
       return found;
     }
     ByRow products(0);
-    keys.with_reader(task_, [&](auto read) LOWP_LAMBDA {
+    keys.with_reader(local_.codings[0].head, [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
       for (u32 column = 0; column < problem_.key_size; column += N) {
         const F some = read(span_of(key, column, problem_.key_size));
@@ -123,7 +124,7 @@ private:
     const u32 column = local_.columns[local_id()];
     const u32 count =
         column < task_.columns.end ? lowp::min(task_.keys.end - first, group_items()) : 0;
-    values.with_reader(task_, [&](auto read) LOWP_LAMBDA {
+    values.with_reader(local_.codings[1].head, [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
       for (u32 j = local_id() / spans_; j < count; j += group_items() / spans_) {
         const F some = read(span_of(first + j, column, task_.columns.end));

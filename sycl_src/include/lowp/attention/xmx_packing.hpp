@@ -102,7 +102,7 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
       Lanes<float, 8> rest(0);
       if (first + key < task.length && column < size) {
         const auto count = static_cast<int>(lowp::min(size - column, 8U));
-        cache.with_reader(task, [&](auto read) LOWP_LAMBDA {
+        cache.with_reader(cache.head_of(task), [&](auto read) LOWP_LAMBDA {
           rest = read(Span<8, Access::checked>{first + key, column, count});
         });
         unrolled<8>([&](int k) LOWP_LAMBDA {
