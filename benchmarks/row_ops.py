@@ -1,4 +1,4 @@
-"""rms_norm, layer_norm, softmax and rope beside PyTorch and memcpy, on Gaussian data.
+"""The norms, softmax, rope, top_k and argmax beside PyTorch and memcpy, on Gaussian data.
 
 Both sides make a new result in each call, since PyTorch's norms have no out=.
 """
@@ -40,6 +40,9 @@ def jobs(rows: int, length: int, dtype: str) -> Iterator[tuple[str, Job, Job]]:
     theirs = partial(functional.layer_norm, tx, (length,), tw, tb)
     yield "layer_norm", ours(lp.layer_norm, x, w, b), theirs
     yield "softmax", ours(lp.softmax, x), partial(torch.softmax, tx, -1)
+    yield "argmax", ours(lp.argmax, x), partial(torch.argmax, tx, -1)
+    k = min(40, length)
+    yield f"top_k, {k}", ours(lp.top_k, x, k), partial(torch.topk, tx, k)
     if length == ROW:
         masked = ours(lp.softmax, x, scale=0.1, mask=b)
         yield "softmax, masked", masked, lambda: torch.softmax(torch.add(tb, tx, alpha=0.1), -1)
@@ -53,7 +56,8 @@ def compare(elements: int, length: int, dtype: str, target: float | None = None)
     for op, job, theirs in jobs(rows, length, dtype):
         if OPTIONS.wants(name := f"{op} {dtype} {rows}x{length}"):
             times = race({"ours": job, "PyTorch": theirs, "memcpy": copy}, OPTIONS.rounds)
-            over_torch = verdict(times["PyTorch"] / times["ours"], "PyTorch", target)
+            goal = None if op.startswith("top_k") else target
+            over_torch = verdict(times["PyTorch"] / times["ours"], "PyTorch", goal)
             over_copy = verdict(times["memcpy"] / times["ours"], "memcpy")
             show(f"{name:40}", rows * length, times["ours"], over_torch, over_copy)
 

@@ -23,6 +23,7 @@ public:
     float tops[kCpuQueryRows];
     float shrinks[kCpuQueryRows];
     Place places[kCpuQueryRows];
+    Share visible[kCpuQueryRows];
   };
 
   LOWP_INLINE CpuTask(const Problem& problem, Memory& memory)
@@ -60,6 +61,7 @@ private:
 
   LOWP_INLINE void start(u32 r) const {
     m_.places[r] = problem_.place(task_, r);
+    m_.visible[r] = problem_.visible(task_, m_.places[r]);
     m_.tops[r] = -kInfinity;
     m_.weight_sums[r] = 0;
     for_each_span(0, problem_.key_size, false, [&](auto span) LOWP_LAMBDA {
@@ -117,12 +119,13 @@ private:
   }
 
   LOWP_INLINE void weigh(u32 r, u32 first, u32 count) const {
-    const u32 end = first + count;
+    const u32 end = lowp::min(first + count, m_.visible[r].end);
     F scores[2] = {F(-kInfinity), F(-kInfinity)};
     unrolled<2>([&](u32 h) LOWP_LAMBDA {
       if (const u32 key = first + h * N; key < end) {
         with_span<cpu>(key, lowp::min(end - key, N), [&](auto span) LOWP_LAMBDA {
-          scores[h] = problem_.scores(task_, m_.places[r], span, load<N>(m_.weights[r] + h * N));
+          scores[h] = problem_.scores(load<N>(m_.weights[r] + h * N),
+                                      problem_.mask_of(m_.places[r], span), key, m_.visible[r]);
         });
       }
     });

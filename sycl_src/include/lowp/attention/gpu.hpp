@@ -99,8 +99,9 @@ private:
       }
     });
     unrolled<R>([&](u32 r) LOWP_LAMBDA {
-      found[r] = problem_.scores(task_, problem_.place(task_, r), linear::element(0, key),
-                                 float{products[r]});
+      const Place at = problem_.place(task_, r);
+      found[r] = problem_.scores(float{products[r]}, problem_.mask_of(at, linear::element(0, key)),
+                                 key, problem_.visible(task_, at));
     });
     return found;
   }

@@ -265,12 +265,6 @@ struct Problem : Results {
     return {lowp::max(all.first, task.keys.first), lowp::min(all.end, task.keys.end)};
   }
 
-  /// The scores of a span of the task's keys. A lane past their end gets -infinity.
-  template <class S, class F>
-  LOWP_INLINE F scores(const Task& task, Place at, S keys, F products) const {
-    return scores(products, mask_of(at, keys), keys.column, visible(task, at));
-  }
-
   /// Takes a span of the sums of values of the task's r-th row.
   template <class S, class F>
   LOWP_INLINE void finish(const Task& task, u32 r, S span, F sums, float top, float weights) const {
