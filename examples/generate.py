@@ -182,6 +182,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not prompt or arguments.tokens < 1:
             raise ValueError("the prompt must not be empty, and --tokens must be at least 1")
         model = Llama(tensors, len(prompt) + arguments.tokens, arguments.cache, arguments.dtype)
+        for token in prompt:
+            if not 0 <= token < (size := model.embedding.shape[0]):
+                raise ValueError(f"a token id is {token}, but the vocabulary has {size} tokens")
         steps = model.generate(prompt)
         stop, start = metadata.get("tokenizer.ggml.eos_token_id"), time.perf_counter()
         made = list(itertools.islice(iter(steps.__next__, stop), arguments.tokens))

@@ -111,11 +111,18 @@ def supports(
     path, reason = _path(context, op, source, target or _float_weights(op, format))
     if path and op == "quantize" and format is not None and parse(format)[0].needs_importance:
         reason += f"; {format} needs importance="
-    family = Family.ANY
-    if format is not None:
-        family = family_of(_float_weights(op, format) or parse(format)[0])
-    variants = table.names(context, op, Work(source, 1, 1, family=family)) if path else []
-    return Support(path, reason, tuple(variants))
+    work = Work(source, 1, 1, family=_family(op, format))
+    return Support(path, reason, tuple(table.names(context, op, work) if path else ()))
+
+
+def _family(op: str, format_name: str | None) -> Family:
+    if format_name is None:
+        return Family.ANY
+    if dtype := _float_weights(op, format_name):
+        return family_of(dtype)
+    fmt, block = parse(format_name)
+    run = block[-1] if isinstance(block, tuple) else block
+    return Family.OTHER_SCALED if run and run % 16 else family_of(fmt)
 
 
 def _path(context: Context, op: str, source: DType, target: DType | None) -> tuple[str | None, str]:

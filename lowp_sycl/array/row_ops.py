@@ -6,7 +6,7 @@ four compute in float32 and round once to the type of `x`, and their `out` may b
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,10 +97,15 @@ def softmax(
     return result_of(device, _inputs("softmax", x, mask=mask), out, plan_softmax, (), (factor,))
 
 
+class TopK(NamedTuple):
+    values: OfKind
+    indices: OfKind
+
+
 @uncompiled
 def top_k(
     x: ArrayLike, k: int, *, out: tuple[AnyArray, AnyArray] | None = None, device: DeviceLike = None
-) -> tuple[OfKind, OfKind]:
+) -> TopK:
     """The `k` largest elements along the last axis, and their int32 indices, the largest first.
 
     `k` is from 0 to the length of a row. NaN counts as the largest. Of equal elements, such as the
@@ -119,7 +124,7 @@ def top_k(
             call.storage("out.values"), call.storage("out.indices"), "itself", False
         )
     results = call.run(plan_top_k, rules.integer(k, "k", optional=False))
-    return results["out.values"], results["out.indices"]
+    return TopK(results["out.values"], results["out.indices"])
 
 
 @uncompiled

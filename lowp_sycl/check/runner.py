@@ -79,9 +79,10 @@ class Runner:
             if self.require_native and is_own and result.path != "native":
                 result.status, result.reason = FAIL, "it is emulated, and --require native is set"
             elif self.mode == "test":
-                self._test(case, result)
+                with self.backend.in_use(is_judged=True):
+                    self._test(case, result)
             elif self.mode == "perf":
-                with self.backend.in_use():
+                with self.backend.in_use(is_judged=False):
                     self._time(case, result)
             elif result.path is None:
                 _execute(self.backend, case, case.inputs(self.seed))

@@ -86,5 +86,7 @@ def contestants(arguments: argparse.Namespace, variants: bool = False) -> Iterat
             if isinstance(backend, GgmlBackend):
                 found[backend].append(f"--ggml-library={backend.ggml.path}")
         found = found or {Own(context): list(rival.flags)}
-        found |= {each: ["--variants"] for each in OneVariant.all_on(context) if variants}
+        for each in OneVariant.all_on(context) if variants else ():
+            if each.name not in names:
+                found[each] = [f"--backend={each.name}"]
         yield Contestants(context, found, rival)

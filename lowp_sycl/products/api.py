@@ -168,6 +168,8 @@ def _softcap(softcap: Any) -> tuple[float, float]:
     """The kernel's softcap and its reciprocal, or zeros for none."""
     if softcap is None:
         return 0.0, 0.0
+    if isinstance(softcap, bool):
+        raise LowpTypeError(f"softcap must be a number, such as 50.0, or None, not {softcap}")
     cap = float(np.float32(rules.finite_float32(softcap, "softcap")))
     if cap <= 0:
         raise LowpValueError(f"softcap must be positive in float32, or None, not {softcap}")
@@ -207,6 +209,8 @@ def attention(
 
         y = lp.attention(q, keys, values, causal=True, length=300, window=128, softcap=50.0)
     """
+    if getattr(causal, "ndim", 0):
+        raise LowpTypeError("causal must be True or False; pass an array as mask=")
     k, v = unwrapped(k), unwrapped(v)
     number: Any = length if rules.is_scalar(length) else None
     inputs = {"q": q, "k": bundled(k), "v": bundled(v), **_given(sinks=sinks)}

@@ -83,8 +83,8 @@ def _lengths(plan: Plan, batch: Shape) -> Operand | None:
         return None
     if given.size != 1 and broadcast(given.shape, batch) != batch:
         raise LowpValueError(
-            f"length has shape {given.shape}, but must be one number, or one for each sequence of "
-            f"{batch}"
+            f"length has shape {given.shape}, but must be one number, or one for each sequence: "
+            f"the axes of q, k and v before the heads have shape {batch}"
         )
     lengths = indices.for_kernels(plan, "length")
     lengths = (lengths.view(()) if given.size == 1 else lengths).broadcast_to(batch)

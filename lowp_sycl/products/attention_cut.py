@@ -79,6 +79,11 @@ class Sizes(NamedTuple):
         return self.group * self.queries
 
     @property
+    def partial_size(self) -> int:
+        """The float32 of a row's partial result: its sums of values, and a Totals."""
+        return self.value_size + 3
+
+    @property
     def heads(self) -> range:
         """Those of the keys, through all sequences."""
         return range(self.sequences * self.kv_heads)
@@ -114,8 +119,7 @@ def cuts(sizes: Sizes, geometry: Geometry, heads: range) -> Iterator[Cut]:
     products = launch.LAUNCH_PRODUCTS * geometry.speed
     launch_tiles = max(products // (geometry.rows * row_products * tile), 1)
     fewest_sections = ceil_div(tiles, min(MAX_SECTION // tile, launch_tiles))
-    # A row's partial result is its values and two more float32.
-    partials = PARTIAL_BYTES // (4 * (sizes.value_size + 2))
+    partials = PARTIAL_BYTES // (4 * sizes.partial_size)
     # The matrix units' kernel copies its queries, padded to 32 columns.
     most_rows = launch.LAUNCH_RESULTS // max(sizes.key_size, sizes.value_size, 32)
     if fewest_sections > 1:

@@ -42,7 +42,7 @@ class Terms(NamedTuple):
     def head_bytes(self, sizes: Sizes) -> int:
         columns = self.of_keys * _padded(sizes.key_size, _TILE)
         columns += self.of_values * _padded(sizes.value_size, matrix_columns(sizes.value_size))
-        return _tiles(sizes) * (2 * _TILE * columns + 64)
+        return _tiles(sizes) * (2 * _TILE * columns + 256)
 
 
 def terms_of(q: DType, k: DType, v: DType) -> Terms:
@@ -83,7 +83,7 @@ class Launches:
         results = self._results | {"sections": cut.sections, "block_rows": cut.block_rows}
         results |= {"first_block": cut.blocks.start, "blocks": len(cut.blocks)}
         if cut.sections > 1:
-            shape = len(cut.blocks) * cut.block_rows, cut.sections, self._sizes.value_size + 2
+            shape = len(cut.blocks) * cut.block_rows, cut.sections, self._sizes.partial_size
             results["partials"] = self._plan.temporary(shape, FLOAT32, "partials")
         return results, self._problem | {"task_columns": geometry.columns, "first_section": 0}
 

@@ -66,7 +66,6 @@ def _multiply(
         weights, batch, chosen, k = FloatWeights(out.view((m, 0), (0, 1))), [], None, 0
     rows = out.size // m // (chosen.shape[-1] if chosen else math.prod(size for size, _ in batch))
     reading = weights.for_product(plan, batch)
-    invariant |= plan.context.settings.deterministic
     work = Work(
         x.dtype, rows, k, rows * m * k, reading.family, reading.strides, bool(chosen), invariant
     )
@@ -97,8 +96,9 @@ def plan_linear(
     x = _by_expert(x, chosen.shape) if chosen else x
     shape = *(chosen.shape if chosen else x.shape[:-1]), weights.shape[0]
     if bias and broadcast(bias.shape, shape) != shape:
+        hint = "; with one for each expert, pass lp.get_rows(bias, experts)" if chosen else ""
         raise LowpValueError(
-            f"bias has shape {bias.shape}, but w has shape {w_shape} and the result {shape}"
+            f"bias has shape {bias.shape}, but w has shape {w_shape} and the result {shape}{hint}"
         )
     out = plan.output("out", shape, dtype or x.dtype, in_place=["bias"])
     if chosen is None:

@@ -141,7 +141,12 @@ def candidates(context: Context, rows: Sequence[V], work: Work) -> Iterator[V]:
     able = [row for row in rows if row.can_run(context, work)]
     if forced := context.settings.variant:
         yield from (row for row in able if row.name == forced)
-        raise VariantError(f"the variant {forced} cannot run this call on {context.caps.name}")
+        why = (
+            "failed its self-check"
+            if any(r.name == forced for r in able)
+            else "cannot run this call"
+        )
+        raise VariantError(f"the variant {forced} {why} on {context.caps.name}")
     yield from (r for r in able if work.rows >= r.from_rows and work.products >= r.from_products)
 
 

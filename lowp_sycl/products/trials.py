@@ -110,7 +110,8 @@ def _on_device(context: Context, x: Host) -> Operand:
 
 
 def _result(context: Context, trial: Trial, variant: str, copies: int) -> Host:
-    context = Context(context.queue, dataclasses.replace(context.settings, variant=variant))
+    settings = dataclasses.replace(context.settings, variant=variant, is_on_trial=True)
+    context = Context(context.queue, settings)
     operands = {name: _on_device(context, x) for name, x in trial.operands.items()}
     once = operands[trial.repeated]
     operands[trial.repeated] = once.broadcast_to((copies, *once.shape))
@@ -155,8 +156,9 @@ def faults(context: Context) -> dict[str, str]:
 def _passes(
     context: Context, stem: str, x: DType, trial_for: Callable[[Context], Trial], *names: str
 ) -> bool:
-    # Only the runner forces a variant, or goes on with a device that has failed.
-    if not context.settings.self_check or context.settings.variant or context.self_check.failure:
+    # Only the runner goes on with a device that has failed.
+    settings = context.settings
+    if not settings.self_check or settings.is_on_trial or context.self_check.failure:
         return True
     verdicts = _verdicts(context.queue.sycl_context, context.queue.sycl_device)
     if (stem, x) not in verdicts and stem not in faults(context):

@@ -91,7 +91,7 @@ class Variant:
     strides: Strides = Strides.ANY
     x_types: Collection[DType] = VALUE_TYPES
     max_length: int = 1 << 62
-    #: Whether a row's result has the same bits in any batch, as with the smallest.
+    #: Whether it serves batches of any size, so that a product's row has the same bits in each.
     is_invariant: bool = False
     #: It is the choice from so many rows and multiplications on, unless an earlier row is.
     from_rows: int = 0
@@ -103,7 +103,7 @@ class Variant:
             and bool(self.families & work.family and self.strides & work.strides)
             and work.x in self.x_types
             and work.length <= self.max_length
-            and (self.is_invariant or not work.is_invariant)
+            and (self.is_invariant or not (work.is_invariant or context.settings.deterministic))
         )
 
 

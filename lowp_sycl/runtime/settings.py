@@ -20,8 +20,10 @@ class Settings:
     self_check: bool = True
     matrix_units: bool = True
     #: The name of the kernel variant that products and attention must take. The runner sets it, to
-    #: time each one.
+    #: judge or time each one.
     variant: str | None = None
+    #: Whether the results of that variant are being judged, so that it needs no self-check first.
+    is_on_trial: bool = False
     #: Whether a device is used as far as it can be though its self-check found a fault. The
     #: runner sets it, to show what is wrong.
     despite_faults: bool = False

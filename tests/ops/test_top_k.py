@@ -100,7 +100,7 @@ def test_any_strides_and_empty_results(device):
 def test_results_are_of_the_kind_of_x(kind):
     x = kind(X)
     found, first = lp.top_k(x, 4), lp.argmax(x)
-    assert {type(y) for y in (*found, first)} == {type(x)}
+    assert {type(y) for y in (found.values, found.indices, first)} == {type(x)}
     assert_top(found, X, 4)
     assert_top(lp.top_k(-X, 4, out=found), -X, 4)
     np.testing.assert_array_equal(lp.asnumpy(first), X.argmax(-1))

@@ -247,6 +247,8 @@ def test_a_recording_follows_the_length_past_the_window(shape):
         (lambda: lp.attention(Q, K, V, causal=True, window=0), "at least 1"),
         (lambda: lp.attention(Q, K, V, causal=True, window=True), "window must be an integer"),
         (lambda: lp.attention(Q, K, V, causal=True, window=4.0), "window must be an integer"),
+        (lambda: lp.attention(Q, K, V, softcap=True), "softcap must be a number"),
+        (lambda: lp.attention(Q, K, V, causal=np.ones((2, 2), bool)), "an array as mask="),
         (lambda: lp.attention(Q, K, V, softcap=0), "softcap must be positive"),
         (lambda: lp.attention(Q, K, V, softcap=1e-60), "softcap must be positive"),
         (lambda: lp.attention(Q, K, V, softcap=np.inf), "softcap must be finite"),

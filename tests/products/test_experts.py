@@ -52,3 +52,5 @@ def test_shapes():
     for x, w, message in (W[0], W[0], "stack of matrices"), (W[0], W, r"\(n, used, k\)"):
         with pytest.raises(lp.LowpValueError, match=message):
             lp.linear(x, w, experts=[[0, 1]])
+    with pytest.raises(lp.LowpValueError, match=r"pass lp\.get_rows\(bias, experts\)"):
+        lp.linear(W[0, :1], W, W[:, :, 0], experts=[[0, 1]])

@@ -11,6 +11,7 @@ import lowp_sycl as lp
 from lowp_sycl.cli.main import main
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32
 from lowp_sycl.products import table
+from lowp_sycl.products.routes import routes
 from lowp_sycl.products.variant import Family, Kernels, Strides, Work
 from lowp_sycl.runtime.context import Context, context_for, overridden
 from lowp_sycl.runtime.modules import manifest
@@ -58,6 +59,11 @@ def test_experts_and_invariant_calls_never_go_to_onemkl():
     context = described("gpu", 16)
     assert choices(context, FLOAT16, Family.GGML, has_experts=True) == "gemv" + " xmx" * 5
     assert choices(context, FLOAT16, Family.GGML, is_invariant=True) == "gemv" + " gemv" * 5
+
+
+def test_the_deterministic_setting_leaves_only_the_plain_variants():
+    context = described("gpu", 16, deterministic=True)
+    assert routes(context) == {"linear": {"gemv": 1}, "attention": {"float32": 1}}
 
 
 @pytest.mark.parametrize(

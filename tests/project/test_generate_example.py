@@ -148,6 +148,7 @@ def test_a_quantized_model_gives_the_references_logits(example, tmp_path, shape,
         ("gpt2", ["--ids", "1"], "runs the llama architecture, not 'gpt2'"),
         ("llama", [], "pass the prompt as --ids"),
         ("llama", ["--ids", "1", "50"], "is 50"),
+        ("llama", ["--ids", "50"], "is 50"),
     ],
 )
 def test_what_it_cannot_run_is_named(example, tmp_path, capsys, architecture, arguments, message):

@@ -91,3 +91,19 @@ def test_perf_times_each_variant_that_applies():
     timed = json.loads(emulated(16, *command))["cases"]
     assert [case["backend"] for case in timed] == ["lowp_sycl", "lowp_sycl:gemv", "lowp_sycl:xmx"]
     assert all(case["seconds"] > 0 for case in timed)
+
+
+def test_a_variant_that_failed_its_self_check_is_judged_but_not_timed():
+    name = (
+        "MUL_MAT(type_a=q4_K,type_b=f16,m=19,n=35,k=512,bs=[1,1],nr=[1,1],per=[0,1,2,3],k_v=0,o=1)"
+    )
+
+    def result(mode, **variables):
+        emulator = "tools/emulate.py", "--matrix-units", 16, "--", sys.executable, "-m", "lowp_sycl"
+        flags = "--backend", "lowp_sycl:xmx", "-o", name, "--output", "json"
+        (case,) = json.loads(run_python(*emulator, mode, *flags, **variables).stdout)["cases"]
+        return case
+
+    assert result("test")["status"] == "ok"
+    assert result("test", LOWP_RIG_MATRIX_FAULT="build")["status"] == "fail"
+    assert "xmx failed its self-check" in result("perf", LOWP_RIG_MATRIX_FAULT="late")["reason"]

@@ -101,6 +101,32 @@ def test_large_scores_and_values_that_cancel(dtype, check):
     check(q, k, v)
 
 
+@pytest.mark.parametrize(("keys", "run"), [(100, 1), (64, 32), (512, 256)])
+def test_values_that_nearly_cancel_in_a_tile_or_between_sections(keys, run, on_xmx):
+    q, k, _ = arrays(BF16, queries=128, keys=keys, heads=(1, 1), batch=1)
+    v = np.broadcast_to((-1.0) ** (np.arange(keys) // run)[:, None], k.shape).astype(BF16)
+    scale = 3e-6 * keys**0.5
+    found = on_xmx(lp.attention, q, k, v, scale=scale)
+    exact = row_references.attention(q, k, v, scale=scale)
+    # Beyond this, sums in float32 would not do either.
+    is_in_reach = np.abs(exact).max(axis=-1) > 2.0**-15
+    assert is_in_reach.sum() > 16
+    assert_within_an_ulp(found[is_in_reach], exact[is_in_reach])
+
+
+@both_types
+@pytest.mark.parametrize("keys", [100, 3000])
+def test_usual_rows_are_not_made_again(dtype, keys, check, replan):
+    """Most of the weight goes to a first key with a small value, as in a real model."""
+    q, k, v = arrays(dtype, queries=32, keys=keys, heads=(2, 1), batch=1)
+    v[..., 0, :] *= dtype(0.01)
+    mask = np.where(np.arange(keys) == 0, [[[0]], [[18]]], 0).astype(dtype)
+    found = lp.attention(q, k, v, mask=mask)
+    replan(attention_launch.Launches, "in_float32", lambda *_, **__: None)
+    check(q, k, v, mask=mask)
+    assert_same(lp.attention(q, k, v, mask=mask), found)
+
+
 def test_weights_below_the_range_of_float16_that_meet_large_values(check):
     q, k, v = (
         np.zeros((1, 32, 8), F16),

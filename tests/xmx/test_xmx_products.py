@@ -206,3 +206,8 @@ def test_a_recording_follows_its_inputs(on_xmx):
         x[...], chosen[...] = new_x, picks.astype("i4")
         step()
         assert nmse(y, (values[picks] @ new_x.astype("f8")[:, None, :, None])[..., 0]) < 1e-9
+
+
+def test_supports_names_them_only_for_blocks_that_they_take():
+    for name, expected in {"q4_k": True, "int4:32": True, "int8": True, "int4:24": False}.items():
+        assert ("xmx" in lp.supports("linear", "float16", format=name).variants) is expected

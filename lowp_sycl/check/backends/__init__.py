@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowp_sycl._extras import imported, require
 from lowp_sycl.check.backends import dpnp_functions, kinds
-from lowp_sycl.check.backends.base import OWN, Backend, Own
+from lowp_sycl.check.backends.base import OWN, Backend, OneVariant, Own
 from lowp_sycl.check.backends.functions import Functions
 from lowp_sycl.check.backends.ggml import GgmlBackend
 from lowp_sycl.check.libggml import Ggml
@@ -38,6 +38,11 @@ def named(name: str, context: Context, ggml_library: str | None = None) -> Backe
         return _of_file(Path(name), context)
     if name in (OWN, "lowp-sycl", "lowp"):
         return Own(context)
+    if library == OWN:
+        variants = {each.variant: each for each in OneVariant.all_on(context)}
+        if device not in variants:
+            raise LowpValueError(f"--backend {name}: the device has {', '.join(variants)}")
+        return variants[device]
     if library == "torch":
         require("torch")
         functions = imported("lowp_sycl.check.backends.torch_functions").FUNCTIONS
@@ -47,6 +52,6 @@ def named(name: str, context: Context, ggml_library: str | None = None) -> Backe
     if library == "ggml":
         return GgmlBackend(Ggml(ggml_library, device or "CPU"), context)
     raise LowpValueError(
-        f"--backend {name} is not one of {OWN}, torch, torch:xpu, dpnp, ggml:NAME and FILE.py; a "
-        "device is chosen with -b"
+        f"--backend {name} is not one of {OWN}, {OWN}:VARIANT, torch, torch:xpu, dpnp, ggml:NAME "
+        "and FILE.py; a device is chosen with -b"
     )

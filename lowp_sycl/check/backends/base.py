@@ -35,8 +35,8 @@ class Backend(abc.ABC):
     def wait(self) -> None:
         self.context.wait()
 
-    def in_use(self) -> contextlib.AbstractContextManager[None]:
-        """It is entered while a case is timed."""
+    def in_use(self, is_judged: bool) -> contextlib.AbstractContextManager[None]:
+        """It is entered while a case is judged or timed."""
         return contextlib.nullcontext()
 
 
@@ -66,8 +66,8 @@ class OneVariant(Own):
         names = {name for function in table.VARIANTS for name in table.names(context, function)}
         return [OneVariant(context, name) for name in sorted(names)]
 
-    def in_use(self) -> contextlib.AbstractContextManager[None]:
-        return overridden(variant=self.variant)
+    def in_use(self, is_judged: bool) -> contextlib.AbstractContextManager[None]:
+        return overridden(variant=self.variant, is_on_trial=is_judged)
 
     def path(self, case: Case) -> str:
         if self.variant not in table.names(self.context, getattr(case, "function", "")):

@@ -104,8 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
         variants: list[results.Result] = []
         if results.OWN in head["backends"]:
             timers = [
-                Runner("perf", each, seed, arguments=[*size, "--variants"], is_public=True)
-                for each in OneVariant.all_on(context)
+                Runner("perf", v, seed, arguments=[*size, f"--backend={v.name}"], is_public=True)
+                for v in OneVariant.all_on(context)
             ]
             variants = _run_all(timers, picked["perf"])
         conclusions = [for_terminal(old.conclusion(found[m])) for m, old in baselines.items()]

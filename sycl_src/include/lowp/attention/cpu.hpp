@@ -46,7 +46,7 @@ public:
       const float weights = fold(m_.weight_sums[r], Plus());
       for_each_span(0, task_.columns.end, false, [&](auto span) LOWP_LAMBDA {
         const F sums = load<N>(m_.sums + r * value_step_ + span.column);
-        problem_.finish(task_, r, span, sums, m_.tops[r], weights);
+        problem_.finish(task_, r, span, sums, {m_.tops[r], weights});
       });
     });
   }

@@ -153,8 +153,8 @@ private:
       for (u32 k = column; k < group_items() * N; k += spans_ * N) {
         sum += local_.numbers[k];
       }
-      problem_.finish(task_, r, linear::element(0, task_.columns.first + column), sum, tops_[r],
-                      weights);
+      problem_.finish(task_, r, linear::element(0, task_.columns.first + column), sum,
+                      {tops_[r], weights});
     }
   }
 

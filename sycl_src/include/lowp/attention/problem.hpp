@@ -10,7 +10,7 @@
 // and the values summed under the same weights. When the largest grows, both sums shrink to match.
 //
 // Where the keys are many or the blocks too few to fill the device, a block's keys are cut into
-// sections (split-KV). Each task then leaves those three things, and a last launch combines them.
+// sections (split-KV). Each task then leaves those things, and a last launch combines them.
 #pragma once
 
 #include <lowp/linear/product.hpp>
@@ -76,6 +76,19 @@ template <class F> LOWP_INLINE F weight(F score, float top) {
   return math::short_exp(lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F));
 }
 
+/// What a row has besides its sums of values.
+struct Totals {
+  float top; ///< the largest score
+  float weights;
+  /// On the matrix units: for each tile of keys, the weighted sum of each value's largest
+  /// magnitude, squared, and summed over the tiles. Rounding errors grow with its root.
+  float energy = 0;
+};
+
+/// Whether a sum of values is so much smaller than its addends that weights of 16 significant bits
+/// could leave it with an error of a quarter of bfloat16's ulp. So it is if the squares underflow.
+LOWP_INLINE bool cancels(float sum, float energy) { return energy >= sum * sum * 0x1p12F; }
+
 /// Neighbouring rows that share a head of keys.
 struct Block {
   u32 number; ///< within the launch
@@ -89,8 +102,7 @@ struct Block {
 struct Results {
   Heads<char> out;
   Heads<const char> sinks; ///< one column; its type is 0 if there are none
-  /// For each row of each block and each section: the sums of values, then the largest score and
-  /// the sum of weights.
+  /// For each row of each block and each section: the sums of values, and then its Totals.
   float* partials;
   u32 kv_heads;
   u32 group; ///< the heads of queries for each of those
@@ -129,7 +141,11 @@ struct Results {
   }
 
   LOWP_INLINE float* partial(const Block& block, u32 r, u32 section) const {
-    return partials + (u64{block.number * block_rows + r} * sections + section) * (value_size + 2);
+    return partials + (u64{block.number * block_rows + r} * sections + section) * (value_size + 3);
+  }
+
+  LOWP_INLINE Totals& totals(const Block& block, u32 r, u32 section) const {
+    return *reinterpret_cast<Totals*>(partial(block, r, section) + value_size);
   }
 
   /// Stores a span of a row, from its sums over all keys. The sink joins only here, so it counts
@@ -157,19 +173,37 @@ struct Results {
     float top = -kInfinity;
 #pragma nounroll
     for (u32 section = 0; section < sections; ++section) {
-      top = lowp::max(top, partial(own, r, section)[value_size]);
+      top = lowp::max(top, totals(own, r, section).top);
     }
-    Lanes<float, S::lanes> sums(0);
-    float weights = 0;
+    Totals all{top, 0};
+    const auto summed = [&]<class Columns>(Columns columns) LOWP_LAMBDA {
+      Lanes<float, Columns::lanes> sums(0);
+      all = {top, 0};
 #pragma nounroll
-    for (u32 section = 0; section < sections; ++section) {
-      const float* const left = partial(own, r, section);
-      const float factor = weight(left[value_size], top);
-      sums = lowp::fma(as<float>(rows_of(reinterpret_cast<const u32*>(left), 0).load(span)), factor,
-                       sums);
-      weights = lowp::fma(left[value_size + 1], factor, weights);
+      for (u32 section = 0; section < sections; ++section) {
+        const Totals left = totals(own, r, section);
+        const float factor = weight(left.top, top);
+        const auto row = rows_of(reinterpret_cast<const u32*>(partial(own, r, section)), 0);
+        sums = lowp::fma(as<float>(row.load(columns)), factor, sums);
+        all.weights = lowp::fma(left.weights, factor, all.weights);
+        all.energy = lowp::fma(left.energy * factor, factor, all.energy);
+      }
+      return sums;
+    };
+    const auto sums = summed(span);
+    store(place(own, r), span, sums, top, all.weights);
+    // The sections may cancel each other. As a rule, one of the first columns shows that they do
+    // not.
+    if (span.column == 0 && all.energy > 0) {
+      u32 column = 0;
+#pragma nounroll
+      while (column < value_size && cancels(summed(linear::element(0, column)), all.energy)) {
+        ++column;
+      }
+      if (column == value_size) {
+        mark(own, r) = 1;
+      }
     }
-    store(place(own, r), span, sums, top, weights);
   }
 };
 
@@ -267,16 +301,15 @@ struct Problem : Results {
 
   /// Takes a span of the sums of values of the task's r-th row.
   template <class S, class F>
-  LOWP_INLINE void finish(const Task& task, u32 r, S span, F sums, float top, float weights) const {
+  LOWP_INLINE void finish(const Task& task, u32 r, S span, F sums, Totals own) const {
     if (sections == 1) {
-      store(place(task, r), span, sums, top, weights);
+      store(place(task, r), span, sums, own.top, own.weights);
       return;
     }
     float* const left = partial(task, r, task.section);
     rows_of(reinterpret_cast<u32*>(left), 0).store(span, as<u32>(sums));
     if (span.column == 0) {
-      left[value_size] = top;
-      left[value_size + 1] = weights;
+      totals(task, r, task.section) = own;
     }
   }
 };

@@ -6,8 +6,8 @@
 // tiles of keys that its own queries see.
 //
 // A weight is the sum of two terms of 16 bits. The sums of each tile start from zero, so a device
-// that truncates them cannot drift. A row that is not finite, or whose weights were too small for
-// float16, is marked, and later launches of the float32 kernel make it again.
+// that truncates them cannot drift. A row is marked if it is not finite, if its values cancel, or
+// if its weights were too small for float16. Later launches of the float32 kernel make it again.
 #pragma once
 
 #include <lowp/attention/xmx_packing.hpp>
@@ -205,8 +205,15 @@ private:
       weights.low[j / xmx::kWords][j % xmx::kWords] = pair_of(a - high(a), b - high(b));
     });
     weight_sum_ = lowp::fma(weight_sum_, shrink, sum);
+    // A row of this matrix has the largest magnitudes of each panel's keys.
+    const auto largest = xmx::load_matrix<Width>(packed_.at<u32>(tile + packed_.largest(0)), 0);
+    float size = 0;
+    unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
+      size += xmx::multiply_add<Element>(largest, weights.high[panel], xmx::Sums(0))[panel];
+    });
+    energy_ = lowp::fma(energy_ * shrink, shrink, size * size);
     if constexpr (kIsHalf) {
-      lost_ = lowp::fma(lost_, shrink, *packed_.at<float>(tile + packed_.largest()));
+      lost_ = lowp::fma(lost_, shrink, *packed_.at<float>(tile + packed_.largest(kXmxKeys)));
     }
     return shrink;
   }
@@ -264,13 +271,13 @@ private:
 #pragma nounroll
       for (u32 t = 0; t < kKeyTiles && column < task_.columns.end; ++t, column += xmx::kRows) {
         problem_.finish(task_, row, span_of(column, task_.columns.end), load<xmx::kRows>(staged(t)),
-                        top_, weight_sum_ * pow2(-kRaise));
+                        {top_, weight_sum_ * pow2(-kRaise), energy_ * pow2(-2 * kRaise)});
       }
     });
     // float16 leaves each weight with an error of up to 2^-24, however small the weight is.
     // Together these must stay under 2^-13 of the row's largest result.
-    const bool is_inexact = weight_sum_ > 0 && lost_ * (kXmxKeys * 0x1p-24F * 0x1p13F) > largest;
-    if (spoiled != 0.0F || is_inexact) [[unlikely]] {
+    const bool is_inexact = lost_ * (0x1p-24F * 0x1p13F) > largest || cancels(largest, energy_);
+    if (spoiled != 0.0F || (weight_sum_ > 0 && is_inexact)) [[unlikely]] {
       problem_.mark(task_, row) = 1;
     }
   }
@@ -285,7 +292,9 @@ private:
   u32 first_row_;
   float top_ = -kInfinity;
   float weight_sum_ = 0;
-  /// The sum of each tile's largest value, shrunk as the other sums are.
+  /// As in Totals.
+  float energy_ = 0;
+  /// The sum of each key's largest value, shrunk as the other sums are.
   float lost_ = 0;
 };
 

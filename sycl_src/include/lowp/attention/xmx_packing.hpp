@@ -37,7 +37,8 @@ template <class Element> LOWP_INLINE Lanes<u32, 4> take_terms(Lanes<float, 8>& r
 
 /// A tile holds kXmxKeys keys. For each term of the keys and each 16 of their columns, it has those
 /// columns of each key. For each term of the values and each 16 keys, it has each column of those
-/// keys. It ends with the largest magnitude among its values.
+/// keys. It ends with the largest magnitude in each key's value, as the first two rows of a matrix
+/// whose others do not count, and with the sum of those as a float.
 struct Packed {
   static constexpr u32 kPanelBytes = 2 * kXmxKeys * xmx::kDepth;
   char* data;
@@ -51,7 +52,8 @@ struct Packed {
 
   // These are offsets in bytes: of a tile in `data`, and of a part in its tile.
   LOWP_INLINE u32 tile(u32 head, u32 number) const {
-    return ((head - first_head) * head_tiles + number) * (largest() + 64);
+    return ((head - first_head) * head_tiles + number) *
+           (largest(0) + 2 * xmx::kRows * xmx::kDepth);
   }
   LOWP_INLINE u32 keys(u32 term, u32 column) const {
     return (term * key_size + column) / xmx::kDepth * kPanelBytes;
@@ -60,7 +62,7 @@ struct Packed {
     return keys(key_terms, 0) +
            2 * (term * kXmxKeys + key / xmx::kDepth * xmx::kDepth) * value_size;
   }
-  LOWP_INLINE u32 largest() const { return values(value_terms, 0); }
+  LOWP_INLINE u32 largest(u32 key) const { return values(value_terms, 0) + 2 * key; }
 
   template <class T> LOWP_INLINE T* at(u32 offset) const { return pointer_to<T>(data + offset); }
 };
@@ -130,9 +132,21 @@ LOWP_INLINE void pack(const Problem& problem, Packed packed, bool in_half, const
                                      pairs[k / 2] >> k % 2 * 16;
                                });
                              });
-  const float largest = fold_team(*local_memory<TeamSlots>(), group_items(), own, Max());
+  auto& of_items = *local_memory<float[kMaxTeamGroup]>();
+  of_items[local_id()] = own;
+  barrier();
+  float largest = 0;
+#pragma nounroll
+  for (u32 item = key; item < group_items(); item += kXmxKeys) {
+    largest = lowp::max(largest, of_items[item]);
+  }
+  const float sum = fold_team(*local_memory<TeamSlots>(), kXmxKeys, largest, Plus());
+  if (local_id() < kXmxKeys) {
+    *packed.at<u16>(start + packed.largest(key)) =
+        in_half ? encode(Half(), largest) : encode(BFloat16(), largest);
+  }
   if (local_id() == 0) {
-    *packed.at<float>(start + packed.largest()) = largest;
+    *packed.at<float>(start + packed.largest(kXmxKeys)) = sum;
   }
 }
 
