@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32
-from lowp_sycl.errors import UnsupportedError
+from lowp_sycl.errors import DeviceError, UnsupportedError
 from lowp_sycl.products import attention_cut, launch, onemkl, steps
 from lowp_sycl.products.variant import (
     Attention,
@@ -137,16 +137,14 @@ class VariantError(UnsupportedError):
 
 
 def candidates(context: Context, rows: Sequence[V], work: Work) -> Iterator[V]:
-    """The rows that suit the work, the best first."""
+    """The rows that suit the work, the best first. Ask for more only after a failed trial."""
     able = [row for row in rows if row.can_run(context, work)]
     if forced := context.settings.variant:
         yield from (row for row in able if row.name == forced)
-        why = (
-            "failed its self-check"
-            if any(r.name == forced for r in able)
-            else "cannot run this call"
-        )
-        raise VariantError(f"the variant {forced} {why} on {context.caps.name}")
+        name = context.caps.name
+        if any(row.name == forced for row in able):
+            raise DeviceError(f"the variant {forced} failed its self-check on {name}")
+        raise VariantError(f"the variant {forced} cannot run this call on {name}")
     yield from (r for r in able if work.rows >= r.from_rows and work.products >= r.from_products)
 
 
