@@ -22,6 +22,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_ranges(whole: range, most: int) -> list[range]:
+    """The fewest that cover `whole`, of nearly equal lengths."""
+    step = ceil_div(len(whole), ceil_div(len(whole), most))
+    return [whole[first : first + step] for first in range(0, len(whole), step)]
+
+
 @functools.lru_cache(maxsize=1024)
 def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1

@@ -9,11 +9,11 @@ from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import FLOAT16, FLOAT32
 from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Operand, Shape, each_batch
+from lowp_sycl.ops.operand import Operand, Shape, each_batch, even_ranges
 from lowp_sycl.ops.plan import Arguments, Number, Plan
 from lowp_sycl.products import attention_launch, indices, table, trials
 from lowp_sycl.products.attention_caches import Cache
-from lowp_sycl.products.attention_cut import Sizes, even_ranges, matrix_columns
+from lowp_sycl.products.attention_cut import Sizes, matrix_columns
 from lowp_sycl.products.planners import broadcast, check_values
 from lowp_sycl.products.variant import Work
 from lowp_sycl.products.weights import shape_of

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lowp_sycl._constants import CONSTANTS
-from lowp_sycl.ops.operand import ceil_div
+from lowp_sycl.ops.operand import ceil_div, even_ranges
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES
 from lowp_sycl.products import launch
@@ -98,12 +98,6 @@ class Cut(NamedTuple):
     sections: int
     #: For each launch of the kernel: its sections, and its number of tasks.
     launches: list[tuple[range, int]]
-
-
-def even_ranges(whole: range, most: int) -> list[range]:
-    """The fewest that cover `whole`, of nearly equal lengths."""
-    step = ceil_div(len(whole), ceil_div(len(whole), most))
-    return [whole[first : first + step] for first in range(0, len(whole), step)]
 
 
 def cuts(sizes: Sizes, geometry: Geometry, heads: range) -> Iterator[Cut]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops.operand import ceil_div
+from lowp_sycl.ops.operand import ceil_div, even_ranges
 from lowp_sycl.ops.plan import Arguments, Plan
-from lowp_sycl.products.attention_cut import Cut, Geometry, Sizes, cuts, even_ranges, matrix_columns
+from lowp_sycl.products.attention_cut import Cut, Geometry, Sizes, cuts, matrix_columns
 from lowp_sycl.products.steps import BFLOAT16_TERMS
 from lowp_sycl.products.variant import Attention
 

@@ -12,7 +12,7 @@ from lowp_sycl.array.storage import OnDevice
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT32, VALUE_TYPES, DType
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
-from lowp_sycl.ops.operand import Operand, ceil_div
+from lowp_sycl.ops.operand import Operand, even_ranges
 from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
 from lowp_sycl.products import steps
@@ -75,10 +75,6 @@ def finish_halves(
     )
 
 
-def _even_steps(total: int, most: int) -> range:
-    return range(0, total, ceil_div(total, ceil_div(total, most)))
-
-
 def _sums(plan: Plan, x: Operand, w: Operand) -> Operand:
     sums = plan.temporary((x.shape[0], w.shape[0]), FLOAT32, "result tile")
     plan.call(_gemm, sums, x, w.view(w.shape[::-1], w.strides[::-1]))
@@ -90,20 +86,20 @@ def multiply(
 ) -> None:
     """The operands are matrices, and `dtype` is the type of the tiles."""
     (n, k), m = x.shape, weights.shape[0]
-    x_rows = _even_steps(n, min(TILE_ELEMENTS // k, 1 << 12))
-    rows = _even_steps(m, TILE_ELEMENTS // max(k, x_rows.step))
+    x_tiles = even_ranges(range(n), min(TILE_ELEMENTS // k, 1 << 12))
+    w_tiles = even_ranges(range(m), TILE_ELEMENTS // max(k, len(x_tiles[0])))
     # float16 holds every value of the narrower floats.
     is_scaled = dtype is FLOAT16 and (x.dtype is BFLOAT16 or weights.dtype in (None, BFLOAT16))
-    for x_row in x_rows:
-        x_stop = min(x_row + x_rows.step, n)
+    for x_rows in x_tiles:
+        x_row, x_stop = x_rows.start, x_rows.stop
         a, x_tile = x.sliced(0, x_row, x_stop), None
         if is_scaled:
             x_tile = half_tile(plan, a, "x")
         elif not suits_onemkl(plan, a, dtype):
             given, a = a, plan.temporary(a.shape, dtype, "x tile")
             cast(plan, a, given)
-        for row in rows:
-            stop = min(row + rows.step, m)
+        for rows in w_tiles:
+            row, stop = rows.start, rows.stop
             target = out.sliced(0, x_row, x_stop).sliced(1, row, stop)
             addend = bias and bias.sliced(0, x_row, x_stop).sliced(1, row, stop)
             if x_tile:
