@@ -83,6 +83,9 @@ def build(icpx: Path, source: Path, output: Path) -> None:
             sub_group = None if request["only_on_max"] else request["sub_group"]
             extensions = "-all,+SPV_INTEL_subgroups" if sub_group else "-all"
             portable = ["--spirv-max-version=1.2", f"--spirv-ext={extensions}"]
+            if name.endswith("_cpu"):
+                # It stays a call to an imported function, which drivers know by its name.
+                portable.append("--spirv-allow-unknown-intrinsics=llvm.prefetch")
             run(tools / "llvm-spirv", *portable, symbols.with_suffix(".bc"), "-o", module)
             module.write_bytes(finish(entry, module.read_bytes(), sub_group))
             manifest[name] = describe(name, module.read_bytes()) | request | {"names": names[name]}

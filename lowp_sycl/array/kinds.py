@@ -14,7 +14,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT16, FLOAT64, DType, resolve
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError
 from lowp_sycl.ops import rules
-from lowp_sycl.ops.operand import Shape, new_operand, refuse_if_recording
+from lowp_sycl.ops.operand import Operand, Shape, dense_strides, refuse_if_recording
 from lowp_sycl.runtime import interop, recycling
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
@@ -100,7 +100,8 @@ class Adapter(abc.ABC):
     ) -> tuple[OfKind, Storage]:
         """An uninitialized array on the queue of `x`, and its storage. As in dpnp, it is in the
         same sort of USM memory."""
-        storage = OnDevice(new_operand(context, shape, dtype, self.usm_type(x)), context.queue)
+        memory = context.allocate_result(math.prod(shape) * dtype.itemsize, self.usm_type(x))
+        storage = OnDevice(Operand(memory, 0, shape, dense_strides(shape), dtype), context.queue)
         return self.make(storage), storage
 
     def bitcast(self, x: OfKind, storage: Storage, dtype: DType) -> OfKind:

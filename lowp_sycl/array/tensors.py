@@ -23,7 +23,7 @@ from lowp_sycl.dtypes.formats import DTYPES, DType
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, refuse_if_recording
-from lowp_sycl.runtime import interop, loans, process
+from lowp_sycl.runtime import interop, loans, process, recycling
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
 
@@ -188,6 +188,7 @@ class TensorAdapter(Adapter):
         if dtype not in _library().theirs or 0 in shape:
             return super().new_on_host(shape, dtype)
         x = _empty(shape, dtype, "cpu")
+        recycling.ask_for_huge_pages(x.data_ptr(), x.nbytes)
         return x, _InTensor(x, dtype, x.data_ptr())
 
     def make(self, storage: Any) -> OfKind:

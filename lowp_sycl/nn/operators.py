@@ -16,9 +16,6 @@ from lowp_sycl.nn.packed import parsed, unpacked
 from lowp_sycl.products import api as products
 from lowp_sycl.quant.api import dequantize
 
-#: The most weights that the backward pass holds as floats at a time, unless one row has more.
-DECODED_WEIGHTS = 1 << 21
-
 
 @torch.library.custom_op("lowp_sycl::linear", mutates_args=())
 def linear(x: Tensor, description: str, bits: list[Tensor], bias: Tensor | None) -> Tensor:
@@ -32,17 +29,7 @@ def _(x: Tensor, description: str, bits: list[Tensor], bias: Tensor | None) -> T
 
 @torch.library.custom_op("lowp_sycl::linear_backward", mutates_args=())
 def linear_backward(gradient: Tensor, description: str, bits: list[Tensor]) -> Tensor:
-    """gradient @ w, summed in float32 over a few rows of w at a time."""
-    w = unpacked(description, bits)
-    (rows, columns), batch = w.shape, gradient.shape[:-1]
-    flat, step = gradient.reshape(batch.numel(), rows), max(DECODED_WEIGHTS // max(columns, 1), 1)
-    total = flat.new_zeros((len(flat), columns), dtype=torch.float32)
-    decoded = total.new_empty((min(step, rows), columns))
-    for start in range(0, rows, step):
-        part = range(start, min(start + step, rows))
-        values = products.get_rows(w, part, out=decoded[: len(part)])
-        total.addmm_(flat[:, start : part.stop].float(), values)
-    return total.to(gradient.dtype).reshape(*batch, columns)
+    return products.matmul(gradient, unpacked(description, bits))
 
 
 @linear_backward.register_fake

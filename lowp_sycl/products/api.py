@@ -55,8 +55,8 @@ def linear(
     `dtype` is given. Sums are kept in integers or float32, and are rounded once.
 
     With up to 8 rows of `x`, and with any number if `invariant`, a row of the result has the same
-    bits whatever the other rows are. Otherwise batches go to a GPU's matrix units, and large ones
-    to oneMKL.
+    bits whatever the other rows are. Otherwise batches go to a CPU's register tiles, or to a GPU's
+    matrix units or oneMKL.
 
     With `experts` of shape (n, used), `w` is a stack of shape (experts, m, k), and each token is
     multiplied with the matrices that its row names. `x` is (n, k) or (n, used, k), and the result
@@ -80,7 +80,7 @@ def linear(
 @uncompiled
 def matmul(
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | Quantized,
     *,
     dtype: DTypeLike = None,
     out: AnyArray | None = None,
@@ -90,11 +90,20 @@ def matmul(
 
     `a` is float32, float16 or bfloat16, and `b` of any signed float type. The result has the wider
     of the two types unless `dtype` is given.
+
+    `b` may also be a Quantized matrix, and the result then has the type of `a`. For the weights `w`
+    of lp.linear, lp.matmul(gradient, w) is the gradient of x.
     """
-    if any(isinstance(unwrapped(x), Quantized) for x in (a, b)):
-        raise LowpTypeError("matmul takes arrays; with a Quantized w, lp.linear(x, w) is x @ w.T")
-    inputs, options = {"a": a, "b": b}, (None if dtype is None else resolve(dtype),)
-    return result_of(device, inputs, out, planners.plan_matmul, options, never_in_place=("a", "b"))
+    if isinstance(unwrapped(a), Quantized):
+        raise LowpTypeError("a must be an array; with a Quantized w, lp.linear(x, w) is x @ w.T")
+    b, wanted = unwrapped(b), None if dtype is None else resolve(dtype)
+    if isinstance(b, Quantized):
+        inputs, planner = {"a": a, "b": bundled(b)}, planners.plan_quantized_matmul
+        return result_of(device, inputs, out, planner, (b._layout, wanted), never_in_place=("a",))
+    inputs = {"a": a, "b": b}
+    return result_of(
+        device, inputs, out, planners.plan_matmul, (wanted,), never_in_place=("a", "b")
+    )
 
 
 @uncompiled

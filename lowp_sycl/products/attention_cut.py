@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.ops.operand import ceil_div, even_ranges
 from lowp_sycl.ops.plan import Plan
-from lowp_sycl.ops.rows import CPU_LANES, GPU_LANES
+from lowp_sycl.ops.rows import GPU_LANES
 from lowp_sycl.products import launch
 
 #: The most memory for the partial results of split-KV. All launches of a call share it.
@@ -36,11 +36,14 @@ class Geometry(NamedTuple):
     filling_tasks: int
     #: A launch may have this many times the usual multiplications.
     speed: int = 1
+    #: For a kernel with register tiles: whether they are those for 512 bits.
+    is_wide: bool | None = None
 
 
 def cpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
     tasks = 2 * plan.context.caps.compute_units
-    return Geometry(CONSTANTS["CpuQueryRows"], value_size, 2 * CPU_LANES, 1, tasks)
+    rows, keys = CONSTANTS["CpuQueryRows"], CONSTANTS["CpuKeys"]
+    return Geometry(rows, value_size, keys, 1, tasks, is_wide=plan.context.has_512_bits)
 
 
 def gpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
@@ -108,12 +111,14 @@ def cuts(sizes: Sizes, geometry: Geometry, heads: range) -> Iterator[Cut]:
     # The most keys that a block sees: each of its later queries moves the window on by one.
     keys = min(sizes.capacity, sizes.window + ceil_div(rows - 1, sizes.group))
     tiles = ceil_div(keys, tile)
-    # Each part of the columns computes the scores again, and a task pays for rows that it lacks.
-    row_products = parts * (sizes.key_size + _SCORE_PRODUCTS) + sizes.value_size
-    products = launch.LAUNCH_PRODUCTS * geometry.speed
-    launch_tiles = max(products // (geometry.rows * row_products * tile), 1)
-    fewest_sections = ceil_div(tiles, min(MAX_SECTION // tile, launch_tiles))
     partials = PARTIAL_BYTES // (4 * sizes.partial_size)
+    fewest_sections = ceil_div(tiles, MAX_SECTION // tile)
+    # Each part of the columns computes the scores again. On a GPU a task pays for rows that it lacks.
+    row_products = parts * (sizes.key_size + _SCORE_PRODUCTS) + sizes.value_size
+    paid_rows = geometry.rows if geometry.items > 1 else min(rows, partials // fewest_sections) or 1
+    products = launch.LAUNCH_PRODUCTS * geometry.speed
+    launch_tiles = max(products // (paid_rows * row_products * tile), 1)
+    fewest_sections = max(fewest_sections, ceil_div(tiles, launch_tiles))
     # The matrix units' kernel copies its queries, padded to 32 columns.
     most_rows = launch.LAUNCH_RESULTS // max(sizes.key_size, sizes.value_size, 32)
     if fewest_sections > 1:

@@ -101,8 +101,9 @@ class Launches:
         stem = variant.stem_for(self._plan.context, self._tag)
         geometry = variant.geometry(self._plan, stem, self._sizes.value_size)
         self._results["only_marked"] = only_marked
+        tiles = {} if geometry.is_wide is None else {"is_wide": geometry.is_wide}
         for cut in cuts(self._sizes, geometry, self._sizes.heads):
-            self._launch(stem, geometry, cut, self._caches)
+            self._launch(stem, geometry, cut, self._caches | tiles)
 
     def on_matrix_units(self, variant: Attention, terms: Terms) -> None:
         """It marks the rows that it cannot get right, which `in_float32` must then make again."""

@@ -23,7 +23,7 @@ MAX_ROWS, MAX_COLUMNS = (1 << 26), (1 << 31)
 #: The most multiplications and results in one launch, unless it has only a few rows of x. They keep
 #: a launch within dpctl's range, and well under a second on a small GPU, which has a watchdog.
 LAUNCH_PRODUCTS, LAUNCH_RESULTS = 1 << 34, 1 << 24
-#: GPU: the most activations in one launch, since they may be copied to temporaries.
+#: The most activations in one launch, since they may be copied to temporaries.
 LAUNCH_ACTIVATIONS = 1 << 24
 #: GPU: with one row of x, this many items fill a large card.
 FULL_CARD = 1 << 15
@@ -86,18 +86,28 @@ def _section_columns(k: int, items: int, turn: int) -> int:
     return ceil_div(k, sections * turn) * turn if sections >= 4 else max(k, 1)
 
 
-def _cpu_parts(plan: Plan, m: int, k: int, x_parts: int, most_rows: int) -> Parts:
-    """Each item first copies its rows of x, so it gets many rows while the cores stay busy."""
-    count = ceil_div(2 * plan.context.caps.compute_units, x_parts)
-    return Parts(min(ceil_div(m, count * CPU_LANES) * CPU_LANES, most_rows), max(k, 1), 1)
+def _cpu_parts(plan: Plan, m: int, k: int, x_parts: int, most_rows: int, unit: int) -> Parts:
+    """Each item copies its rows of x, so it gets many rows of weights, in multiples of `unit`. The
+    cores get equally many items."""
+    cores = ceil_div(plan.context.caps.compute_units, x_parts)
+    count = cores * max(ceil_div(m, cores * most_rows), 2 if x_parts <= 2 else 1)
+    return Parts(ceil_div(m, count * unit) * unit, max(k, 1), 1)
 
 
 def cpu_row_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
-    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["MaxCpuRows"])
+    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["MaxCpuRows"], CPU_LANES)
 
 
 def cpu_column_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
-    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["StripColumns"])
+    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["StripColumns"], CPU_LANES)
+
+
+def float_tile_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    return _cpu_parts(plan, m, k, x_parts, CONSTANTS["FloatTileRows"], 4 * CPU_LANES)
+
+
+def integer_tile_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
+    return Parts(CONSTANTS["IntegerTileRows"], max(k, 1), 1)
 
 
 def _fitted_group(plan: Plan, stem: str, items: int) -> int:
@@ -125,6 +135,14 @@ def matrix_parts(plan: Plan, stem: str, m: int, k: int, x_parts: int) -> Parts:
 
 def gemv_rows(x: DType, reading: Reading) -> int:
     return CONSTANTS["RowsOfX"]
+
+
+def cpu_gemv_rows(x: DType, reading: Reading) -> int:
+    return CONSTANTS["CpuRowsOfX"]
+
+
+def tile_rows(x: DType, reading: Reading) -> int:
+    return CONSTANTS["TileRowsOfX"]
 
 
 class Experts(NamedTuple):
@@ -182,7 +200,7 @@ def _in_launches(
     (m, k), rows = weights.shape, matrices.x.shape[0]
     n = rows // math.prod(size for size, _ in batch)
     fits = rows * m <= LAUNCH_RESULTS and rows * m * k <= LAUNCH_PRODUCTS
-    fits &= plan.is_cpu or rows * k <= LAUNCH_ACTIVATIONS
+    fits &= rows * k <= LAUNCH_ACTIVATIONS
     if batch and (isinstance(variant, Gemm) or len(batch) > 2 or not fits):
         (size, step), *others = batch
         for start, stop in (0, size // 2), (size // 2, size):

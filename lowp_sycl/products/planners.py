@@ -9,14 +9,18 @@ import numpy as np
 
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.ops import rules
-from lowp_sycl.ops.operand import Operand, Shape, merge_axes
+from lowp_sycl.ops import rules, staging
+from lowp_sycl.ops.operand import Operand, Shape, even_ranges, merge_axes
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.products import experts, indices, launch, steps, table, trials
 from lowp_sycl.products.variant import Product, Work
 from lowp_sycl.products.weights import BatchAxes, FloatWeights, Weights, shape_of, weights_of
 from lowp_sycl.quant import faults, order
 from lowp_sycl.quant.format import Layout
+
+#: matmul decodes so many quantized weights at a time, which stay in a CPU's cache, unless `a` has
+#: many rows.
+DECODED_WEIGHTS = 1 << 21
 
 
 def check_values(plan: Plan, dtype: DType, name: str) -> None:
@@ -69,6 +73,8 @@ def _multiply(
     work = Work(
         x.dtype, rows, k, rows * m * k, reading.family, reading.strides, bool(chosen), invariant
     )
+    if chosen:
+        work = work._replace(expert_rows=chosen.size // batch[0][0])
     trial = functools.partial(trials.of_product, plan_linear, x.dtype, weights, reading)
     variant = trials.chosen(plan.context, table.PRODUCTS, work, reading.tag, trial)
     if chosen and isinstance(variant, Product):
@@ -147,6 +153,37 @@ def plan_matmul(plan: Plan, dtype: DType | None) -> None:
         axes.pop()
     weights = FloatWeights(b.view(b.shape[:-3:-1], b.strides[:-3:-1]))
     _multiply(plan, out, a.broadcast_to((*batch, *a.shape[-2:])), weights, axes)
+
+
+def plan_quantized_matmul(plan: Plan, layout: Layout, dtype: DType | None) -> None:
+    """The sums run down the rows of b, across its blocks. So some rows at a time are decoded, and
+    their product is added to that of the rows before."""
+    a = plan.input("a")
+    check_values(plan, a.dtype, "a")
+    dtype = dtype or a.dtype
+    check_values(plan, dtype, "dtype")
+    if len(layout.shape) != 2 or a.shape[-1:] != layout.shape[:1]:
+        raise LowpValueError(
+            f"a has shape {a.shape} and b has shape {layout.shape}, but a Quantized b must be a "
+            "matrix with a row for each column of a; for a @ b.T, use lp.linear(a, b)"
+        )
+    (k, m), stored_order = layout.shape, plan.optional("b.order")
+    out = plan.output("out", (*a.shape[:-1], m), dtype)
+    if not (out.size and k):
+        return staging.fill(plan, out, 0)
+    # Each tile reads and writes all the sums, which must not take longer than its product.
+    tiles = even_ranges(range(k), max(DECODED_WEIGHTS // m, min(out.size // m, 512)))
+    last = plan.temporary(out.shape, dtype, "stored columns") if stored_order else out
+    as_stored, total = layout._replace(is_reordered=False), None
+    for rows in tiles:
+        tile = plan.temporary((len(rows), m), FLOAT32, "decoded rows")
+        layout.format.decode(plan, as_stored, plan.fields("b"), tile, rows.start * m)
+        sums = last if rows.stop == k else plan.temporary(out.shape, FLOAT32, "running sums")
+        by_columns = FloatWeights(tile.view(tile.shape[::-1], tile.strides[::-1]))
+        _multiply(plan, sums, a.sliced(-1, rows.start, rows.stop), by_columns, [], total)
+        total = sums
+    if stored_order:
+        order.restore(plan, out, last, stored_order)
 
 
 def plan_get_rows(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from lowp_sycl._constants import CONSTANTS, ENUMS
-from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT32, DType
+from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, UINT32, DType
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Arguments, Plan
-from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count
+from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count, task_items
 from lowp_sycl.products.weights import PIECE, Reading
 
 #: How many terms of bfloat16 hold a value of each type exactly.
@@ -71,6 +71,35 @@ def with_digits(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Argu
     return wide, {"digits": digits, "digits_stride": words, "has_digits": True}
 
 
+def _sorted(x: Operand, reading: Reading) -> tuple[int, Arguments]:
+    """The rows that a launch multiplies, and the arguments that give their order."""
+    pairs, rows = reading.sorted or (x, x)
+    is_sorted = reading.sorted is not None
+    return pairs.shape[0], {"is_sorted": is_sorted, "sorted_pairs": pairs, "sorted_rows": rows}
+
+
+def for_tiles(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
+    return x, _sorted(x, reading)[1] | {"is_wide": plan.context.has_512_bits}
+
+
+def packed_for_tiles(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
+    """The same, with the LOWP_PACKED_X_ARGUMENTS of a product in 16-bit integers."""
+    (rows, order), k = _sorted(x, reading), x.shape[1]
+    shape = ceil_div(k, 256), rows, CONSTANTS["PackedStretchBytes"]
+    packed: Arguments = {
+        "packed": plan.temporary(shape, UINT8, "packed x"),
+        "packed_rows": rows,
+        "noise_factors": plan.temporary((rows,), FLOAT32, "noise factors"),
+    }
+    plan.launch(
+        "product_pack",
+        task_items(plan, rows, k),
+        extent=extent(rows, k),
+        **packed | order | values("x", x),
+    )
+    return x, for_tiles(plan, x, reading)[1] | packed
+
+
 def _term_type(reading: Reading) -> DType:
     return BFLOAT16 if reading.tag == "bf16" else FLOAT16
 
@@ -88,8 +117,7 @@ def rows_in_matrix_tile(x: DType, reading: Reading) -> int:
 
 def with_terms(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
     """`x`, and the LOWP_TERMS_ARGUMENTS of a product with it on the matrix units."""
-    pairs, sorted_rows = reading.sorted or (x, x)
-    rows, k = pairs.shape[0], x.shape[1]
+    (rows, order), k = _sorted(x, reading), x.shape[1]
     count, panels = _term_count(x.dtype, reading), 2 * ceil_div(k, PIECE)
     # The last task reads a whole tile of rows, too.
     term_rows = rows * count + CONSTANTS["XmxRows"]
@@ -99,14 +127,12 @@ def with_terms(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Argum
         "row_facts": plan.temporary((rows, 4), FLOAT32, "rows' facts"),
         "term_rows": term_rows,
         "term_count": count,
-        "is_sorted": reading.sorted is not None,
-        "sorted_pairs": pairs,
-        "sorted_rows": sorted_rows,
+        **order,
     }
     stem = f"product_terms_{plan.context.element(_term_type(reading))}"
     group = min(plan.team_group(stem), 1 << max(ceil_div(k, PIECE) - 1, 15).bit_length())
-    order = ENUMS["DigitOrder"].index(reading.digit_order or "natural")
-    plan.launch(stem, rows * group, **terms, **values("x", x), columns=k, order=order, group=group)
+    digits = ENUMS["DigitOrder"].index(reading.digit_order or "natural")
+    plan.launch(stem, rows * group, **terms, **values("x", x), columns=k, order=digits, group=group)
     return x, terms
 
 

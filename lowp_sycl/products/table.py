@@ -75,6 +75,20 @@ _BY_COLUMNS = replace(
     prepare=steps.as_given,
     parts=launch.column_parts,
 )
+_TILES = Product(
+    name="tiles",
+    needs=_CPU,
+    strides=Strides.ROWS,
+    from_rows=9,
+    from_expert_rows=8,
+    # With fewer, most lanes of a tile would be empty.
+    from_outputs=6,
+    stem="linear_tiles_{tag}",
+    prepare=steps.for_tiles,
+    task_rows=launch.tile_rows,
+    parts=launch.float_tile_parts,
+    gathers=True,
+)
 
 PRODUCTS: Sequence[Product | Gemm] = (
     replace(_HALF_GEMM, from_rows=129),
@@ -87,13 +101,26 @@ PRODUCTS: Sequence[Product | Gemm] = (
     ),
     _HALF_GEMM,
     _GEMM,
-    # A CPU's own kernel multiplies ggml's formats as 16-bit integers, so it stays ahead for longer.
-    replace(_GEMM, needs=_CPU | Feature.ONEMKL, families=Family.GGML, from_rows=256),
-    replace(_GEMM, needs=_CPU | Feature.ONEMKL, families=~Family.GGML),
+    replace(
+        _TILES,
+        families=Family.INTEGERS,
+        # Longer rows would need too much memory once they are packed.
+        max_length=1 << 18,
+        prepare=steps.packed_for_tiles,
+        parts=launch.integer_tile_parts,
+    ),
+    replace(_TILES, families=~Family.INTEGERS),
+    replace(_TILES, strides=Strides.COLUMNS, stem="linear_tiles_by_columns_{tag}"),
     replace(_GEMV, families=Family.INTEGERS, prepare=steps.with_digits),
     replace(_GEMV, families=~Family.INTEGERS),
     _BY_COLUMNS,
-    replace(_GEMV, needs=_CPU, prepare=steps.as_given, parts=launch.cpu_row_parts),
+    replace(
+        _GEMV,
+        needs=_CPU,
+        prepare=steps.as_given,
+        task_rows=launch.cpu_gemv_rows,
+        parts=launch.cpu_row_parts,
+    ),
     replace(_BY_COLUMNS, needs=_CPU, parts=launch.cpu_column_parts),
 )
 
@@ -145,7 +172,7 @@ def candidates(context: Context, rows: Sequence[V], work: Work) -> Iterator[V]:
         if any(row.name == forced for row in able):
             raise DeviceError(f"the variant {forced} failed its self-check on {name}")
         raise VariantError(f"the variant {forced} cannot run this call on {name}")
-    yield from (r for r in able if work.rows >= r.from_rows and work.products >= r.from_products)
+    yield from (row for row in able if row.suits(work))
 
 
 def plain(context: Context, rows: Sequence[V], work: Work) -> V:

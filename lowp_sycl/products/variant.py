@@ -80,6 +80,8 @@ class Work(NamedTuple):
     strides: Strides = Strides.ANY
     has_experts: bool = False
     is_invariant: bool = False
+    #: The rows of x that an expert's matrix meets on average. It is 0 without experts.
+    expert_rows: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,18 @@ class Variant:
     #: It is the choice from so many rows and multiplications on, unless an earlier row is.
     from_rows: int = 0
     from_products: int = 0
+    #: With experts, each must also meet so many rows on average.
+    from_expert_rows: int = 0
+    #: The same for the rows of weights.
+    from_outputs: int = 0
+
+    def suits(self, work: Work) -> bool:
+        return (
+            work.rows >= self.from_rows
+            and work.products >= self.from_products
+            and work.products >= self.from_outputs * work.rows * work.length
+            and (work.expert_rows >= self.from_expert_rows or not work.has_experts)
+        )
 
     def can_run(self, context: Context, work: Work) -> bool:
         return (

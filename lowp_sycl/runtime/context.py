@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import itertools
-import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +22,6 @@ from lowp_sycl.runtime.interop import dpnp
 from lowp_sycl.runtime.probe import probe
 
 _MAX_CONTEXTS = 64
-_HUGE_PAGE_BYTES = 1 << 21
 #: Larger temporaries are freed after their call.
 _MAX_SCRATCH_BYTES = 1 << 27
 _MEMORY = {
@@ -32,8 +29,6 @@ _MEMORY = {
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,6 +73,8 @@ class Context:
         self.has_half = caps.fp16 and not self.self_check.wrong_half
         #: Whether the GPU shape's products may multiply four bytes at a time.
         self.has_packed_products = not self.self_check.wrong_packing
+        #: Whether the CPU shape takes the ways that suit vector registers of 512 bits.
+        self.has_512_bits = min(caps.vector_bits, chosen.max_vector_bits) >= 512
         #: How ops on float16 run: "native", "emulated", or None if they are refused.
         self.half_path: str | None = "emulated"
         if chosen.fp16 != "emulated" and self.has_half:
@@ -86,6 +83,7 @@ class Context:
             self.half_path = None
         is_cpu = caps.device_type == "cpu"
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
+        self.results = recycling.Results()
         self.reach_bytes = modules.reach_bytes(caps)
         # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
         self._wait = queue.wait
@@ -164,11 +162,18 @@ class Context:
                         f"{self.caps.name} has no room for {nbytes:,} more bytes; free some arrays"
                     ) from None
                 release_memory()
-        if nbytes >= _HUGE_PAGE_BYTES and self.caps.device_type == "cpu":
-            # Faulting fresh memory in by 4 KiB pages costs several times the kernel.
-            into_page = interop.address_of(memory) % mmap.PAGESIZE
-            _madvise(interop.address_of(memory) - into_page, into_page + nbytes, mmap.MADV_HUGEPAGE)
+        if self.caps.device_type == "cpu":
+            recycling.ask_for_huge_pages(interop.address_of(memory), nbytes)
         return memory
+
+    def allocate_result(self, nbytes: int, usm_type: str) -> Any:
+        """As `allocate`, but it may be the memory of an earlier result that has been dropped."""
+        is_plain = self.caps.device_type == "cpu" and usm_type == "device"
+        if not is_plain or nbytes not in recycling.DEVICE_SIZES:
+            return self.allocate(nbytes, usm_type)
+        # Launches that have ended let go of their operands.
+        submission.release()
+        return self.results.take(nbytes, self.allocate)
 
     def kernel(self, name: str) -> modules.Kernel:
         is_wrong = self.self_check.wrong_half
@@ -349,3 +354,4 @@ def release_memory() -> None:
     recycling.idle_blocks.clear()
     for context in _contexts.copy().values():
         context.scratch.spare.clear()
+        context.results.blocks.clear()

@@ -111,6 +111,28 @@ def gemm(out: Any, a: Any, b: Any) -> None:
     manager.add_event_pair(holder, event)
 
 
+@functools.cache
+def _shared_pointer_of() -> Callable[[Any], Any]:
+    """dpctl's Memory_GetOpaquePointer, which gives the std::shared_ptr that owns a USM allocation."""
+    capsule = importlib.import_module("dpctl.memory._memory").__pyx_capi__[
+        "Memory_GetOpaquePointer"
+    ]
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+        ("PyCapsule_GetName", ctypes.pythonapi)
+    )(capsule)
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )(capsule, name)
+    return ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object)(address)
+
+
+def owners_of(memory: Any) -> int:
+    """The use_count of the allocation that dpctl made for `memory`. Its owners are the memory objects
+    made from this one, and dpnp's kernels in flight. In libstdc++'s ABI a shared_ptr's second word
+    points to its control block, where the count follows the table of virtual functions."""
+    return ctypes.c_int.from_address(_shared_pointer_of()(memory)[1] + 8).value
+
+
 def has_extension(device: dpctl.SyclDevice, name: str) -> bool:
     """dpctl does not offer sycl::device::has_extension, so the SYCL runtime is asked. It takes the
     name as a pointer, and from oneAPI 2026 on with its length."""

@@ -37,6 +37,8 @@ class Capabilities:
     shares_host_memory: bool
     #: The lanes of its matrix units (XMX): 8 or 16, or 0 if it has none.
     matrix_width: int
+    #: The width of a CPU's vector registers, and 0 for another device.
+    vector_bits: int
 
 
 def _matrix_width(device: dpctl.SyclDevice) -> int:
@@ -77,4 +79,5 @@ def probe(device: dpctl.SyclDevice) -> Capabilities:
         max_allocation_bytes=device.max_mem_alloc_size,
         shares_host_memory=device.is_cpu and device.has_aspect_usm_system_allocations,
         matrix_width=_matrix_width(device),
+        vector_bits=32 * device.native_vector_width_float * device.is_cpu,
     )

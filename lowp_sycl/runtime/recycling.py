@@ -3,13 +3,13 @@
 The operating system clears it page by page, which takes longer than a kernel that fills it, and
 allocating even a tiny block of USM memory takes as long as a launch. Nothing here has a lock: each
 change is one operation on a list or a deque, which neither a thread nor an interrupt can split.
-
-Results on a device are not recycled. dpnp's kernels take the GIL to let go of memory that an owner
-object holds, and that can deadlock with oneMKL.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,10 +18,23 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-#: The sizes, in bytes, of the NumPy results that are recycled.
-LARGE_SIZES = range(1 << 23, (1 << 28) + 1)
-#: The blocks of the last such results that were dropped.
+from lowp_sycl.runtime import interop
+
+#: The sizes, in bytes, of the results that are recycled: NumPy's, and those in a CPU device's memory.
+#: The allocators reuse smaller ones by themselves.
+LARGE_SIZES, DEVICE_SIZES = range(1 << 23, (1 << 28) + 1), range(1 << 17, (1 << 28) + 1)
+_HUGE_PAGE_BYTES = 1 << 21
+#: The blocks of the last such NumPy results that were dropped.
 idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """For fresh host memory. Faulting it in by pages of 4 KiB costs many times a kernel."""
+    if nbytes >= _HUGE_PAGE_BYTES:
+        into_page = address % mmap.PAGESIZE
+        _madvise(address - into_page, into_page + nbytes, mmap.MADV_HUGEPAGE)
 
 
 class Scratch:
@@ -44,6 +57,39 @@ class Scratch:
     def give_back(self, block: Any) -> None:
         if block.nbytes <= self._max_bytes:
             self.spare.append(block)
+
+
+class Results:
+    """The allocations of the last eight large results on a queue of a CPU, up to 512 MiB in all.
+
+    A result gets a memory object of its own, which shares the allocation through dpctl's shared_ptr,
+    as dpnp's kernels do. When that counts no other owner, nothing can reach the memory any more.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: deque[Any] = deque(maxlen=8)
+
+    def take(self, nbytes: int, allocate: Callable[[int], Any]) -> Any:
+        for _ in range(len(self.blocks)):
+            # While a block is out of the deque, no other thread can take it.
+            try:
+                block = self.blocks.popleft()
+            except IndexError:
+                break
+            if block.nbytes == nbytes and interop.owners_of(block) == 1:
+                return self._shared(block)
+            self.blocks.append(block)
+        return self._shared(allocate(nbytes))
+
+    def _shared(self, block: Any) -> Any:
+        memory = type(block)(block)
+        # Otherwise this dpctl counts in another way, and the block is left to its one result.
+        if interop.owners_of(block) == 2:
+            self.blocks.append(block)
+        with contextlib.suppress(IndexError):
+            while sum(kept.nbytes for kept in self.blocks.copy()) > 2 * DEVICE_SIZES[-1]:
+                self.blocks.popleft()
+        return memory
 
 
 class _Owner:

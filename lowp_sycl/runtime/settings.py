@@ -19,6 +19,8 @@ class Settings:
     max_work_group: int = 256
     self_check: bool = True
     matrix_units: bool = True
+    #: Tests lower it, to reach the ways that a CPU with AVX2 takes.
+    max_vector_bits: int = 512
     #: The name of the kernel variant that products and attention must take. The runner sets it, to
     #: judge or time each one.
     variant: str | None = None

@@ -7,17 +7,20 @@
 using namespace lowp;
 using namespace lowp::attention;
 
-#define ATTENTION(tag, Caches, shape)                                                              \
-  LOWP_KERNEL_##shape(attention_##tag)(LOWP_PROBLEM_ARGUMENTS, LOWP_CACHE_ARGUMENTS(k),            \
-                                       LOWP_CACHE_ARGUMENTS(v)) {                                  \
-    attend(shape(), LOWP_PROBLEM, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v));                     \
+#define ARGUMENTS LOWP_PROBLEM_ARGUMENTS, LOWP_CACHE_ARGUMENTS(k), LOWP_CACHE_ARGUMENTS(v)
+#define ATTENTION(tag, Caches)                                                                     \
+  LOWP_KERNEL_cpu(attention_##tag)(ARGUMENTS, u32 is_wide) {                                       \
+    attend_on_cpu(LOWP_PROBLEM, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v), is_wide != 0);         \
+  }                                                                                                \
+  LOWP_KERNEL_gpu(attention_##tag)(ARGUMENTS) {                                                    \
+    attend_on_gpu(LOWP_PROBLEM, Caches LOWP_CACHE(k), Caches LOWP_CACHE(v));                       \
   }
 
-LOWP_FOR_SHAPES(ATTENTION, f16, WithHalf)
-LOWP_FOR_SHAPES(ATTENTION, soft16, WithoutHalf)
-LOWP_FOR_SHAPES(ATTENTION, ggml, WithGgml)
-LOWP_FOR_SHAPES(ATTENTION, byte, WithBytes)
-LOWP_FOR_SHAPES(ATTENTION, scaled, WithScaled)
+ATTENTION(f16, WithHalf)
+ATTENTION(soft16, WithoutHalf)
+ATTENTION(ggml, WithGgml)
+ATTENTION(byte, WithBytes)
+ATTENTION(scaled, WithScaled)
 
 LOWP_KERNEL_cpu(attention_combine)(LOWP_RESULTS_ARGUMENTS) {
   for_each_own<cpu>(blocks * block_rows, [&](u32 row) LOWP_LAMBDA {

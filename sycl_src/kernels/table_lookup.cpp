@@ -22,10 +22,10 @@ template <class In, class Out> struct Entries {
     if constexpr (S::is_whole) {
       // Scalar loads, of a word of indices at a time, beat both a gather instruction and
       // extracting the indices from a vector.
-      constexpr int kPerWord = 4 / sizeof(In);
+      constexpr int kPerWord = 8 / sizeof(In);
       const In* indices = x.at(span);
       return generate<Results>([&](int k) LOWP_LAMBDA {
-        u32 word = 0;
+        u64 word = 0;
         __builtin_memcpy(&word, indices + (k - k % kPerWord), sizeof(word));
         return table[static_cast<In>(word >> (k % kPerWord * 8 * sizeof(In)))];
       });

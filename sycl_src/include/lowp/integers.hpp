@@ -57,6 +57,16 @@ LOWP_INLINE Lanes<i8, 16> levels_of(const i8 (&levels)[16], Lanes<u8, 16> codes)
   return __spirv_ocl_shuffle(generate<Lanes<i8, 16>>([&](int k) { return levels[k]; }), codes);
 }
 
+/// The same for the bytes of 4, 8 or 16 words.
+template <class U> LOWP_INLINE U levels_of_words(const i8 (&levels)[16], U codes) {
+  if constexpr (lane_count<U> == 4) {
+    return __builtin_bit_cast(U, levels_of(levels, bytes_of<u8>(codes)));
+  } else {
+    return concatenate(levels_of_words(levels, HalfOf<U>(codes.lo)),
+                       levels_of_words(levels, HalfOf<U>(codes.hi)));
+  }
+}
+
 /// GPU: one level, by selects and shifts, which are faster than a load.
 LOWP_INLINE i32 level_of(const i8 (&levels)[16], u32 code) {
   const auto word = [&](int k) LOWP_LAMBDA {

@@ -44,7 +44,7 @@ template <class U, class F> LOWP_INLINE U generate_first(u32 count, F f) {
   } else {
 #pragma nounroll
     for (u32 k = 0; k < count; ++k) {
-      found = lane_numbers<U>() == k ? U(f(k)) : found;
+      found = lane_numbers<U>() == U(k) ? U(f(k)) : found;
     }
   }
   return found;

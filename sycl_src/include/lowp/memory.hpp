@@ -69,13 +69,14 @@ template <u32 Piece = ~0U, class V> LOWP_INLINE void stream(Lane<V>* p, V v) {
   }
 }
 
-/// Prefetches `bytes` bytes, starting `ahead` bytes past `p`. They need not be valid memory.
-/// Intel's CPU driver makes this a real call, which saves every vector register, so call it seldom
-/// and for several lines.
+/// CPU: prefetches `bytes` bytes, starting `ahead` bytes past `p`. They need not be valid memory. A
+/// long request stalls until most of it has arrived. This is LLVM's intrinsic, since Intel's CPU
+/// driver makes SYCL's own prefetch a real call, which saves every vector register.
 LOWP_INLINE void prefetch(const void* p, u32 ahead, u32 bytes) {
-  using sycl::access::address_space, sycl::access::decorated;
-  const char* first = static_cast<const char*>(p) + ahead;
-  sycl::address_space_cast<address_space::global_space, decorated::yes>(first).prefetch(bytes);
+  const char* const first = static_cast<const char*>(p) + ahead;
+  for (u64 k = 0; k < bytes; k += 64) {
+    __builtin_prefetch(first + k);
+  }
 }
 
 /// An atomic view of a word of global memory.

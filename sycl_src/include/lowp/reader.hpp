@@ -25,7 +25,9 @@ namespace lowp {
 struct Streams {
   u32 first;
   u32 apart;
-  LOWP_INLINE u32 operator[](u32 r) const { return first + r * apart; }
+  u32 last; ///< stands in for any row after it
+  LOWP_INLINE u32 operator[](u32 r) const { return lowp::min(first + r * apart, last); }
+  LOWP_INLINE Streams from(u32 r) const { return {first + r * apart, apart, last}; }
 };
 
 /// A span may start at any column.
@@ -47,6 +49,7 @@ template <class Element> struct FloatReader {
     for_each_span(first, end, false, [&](auto span) LOWP_LAMBDA {
       unrolled<R>([&](int r) LOWP_LAMBDA {
         span.row = streams[r];
+        prefetch(rows.at(span), 1024, 1);
         f(r, span, element.decode(get<false>(rows.row(span.row), span)));
       });
     });

@@ -50,6 +50,16 @@ template <class Floats, CacheKind Also = CacheKind::floats> struct Cache {
     return first_row + task.batch * batch_step + task.kv_head * head_step;
   }
 
+  /// CPU: prefetches a key of `size` elements, of the head that starts at `first`.
+  LOWP_INLINE void look_ahead(i64 first, u32 key, u32 size) const {
+    if (Also == CacheKind::floats || kind == static_cast<u32>(CacheKind::floats)) {
+      const u32 bytes = element_bytes(Floats(element));
+      prefetch(data + (first + key * stride) * bytes, 0, size * bytes);
+    } else if constexpr (Also == CacheKind::ggml) {
+      prefetch(data + (first + key) * stride, 0, stride);
+    }
+  }
+
   /// Calls f(read), where read(span) gives a span of a key of the head that starts at `first`, as
   /// a reader does.
   template <class F> LOWP_INLINE void with_reader(i64 first, F f) const {
@@ -61,8 +71,8 @@ template <class Floats, CacheKind Also = CacheKind::floats> struct Cache {
     };
     if (Also == CacheKind::floats || kind == static_cast<u32>(CacheKind::floats)) {
       with_element(Floats(element), [&]<class E>(E e) LOWP_LAMBDA {
-        const FloatReader<E> reader{{pointer_to<typename E::Bits>(data) + first, stride}, e};
-        f([&](auto span) LOWP_LAMBDA { return reader.read(span); });
+        const auto rows = rows_of(pointer_to<const typename E::Bits>(data) + first, stride);
+        f([&](auto span) LOWP_LAMBDA { return rows.values(e, span); });
       });
     } else if constexpr (Also == CacheKind::scaled) {
       if (const Kind of_codes = Format::unpack(element).kind;

@@ -1,20 +1,25 @@
-// Attention in the CPU shape. An item decodes a tile of keys into its own memory, and uses it for
-// each of its rows. Then it does the same with the values.
+// Attention in the CPU shape. An item decodes a tile of keys into its own memory, each key in a
+// lane, and multiplies all its rows with that in register tiles. Then it does the same with the
+// values.
 #pragma once
 
 #include <lowp/attention/problem.hpp>
+#include <lowp/register_tile.hpp>
+#include <lowp/transpose.hpp>
 
 namespace lowp::attention {
 
 class CpuTask {
   using F = Lanes<float, kCpuLanes>;
-  using Four = Lanes<float, 4>;
-  static constexpr u32 N = kCpuLanes, kTile = 2 * N;
+  static constexpr u32 N = kCpuLanes, kTile = kCpuKeys;
 
 public:
   /// Rows are padded with zeros to whole spans.
   struct alignas(64) Memory {
-    float tile[kTile * kMaxHeadSize];
+    /// Panels of keys, or else rows of values.
+    F tile[kTile * kMaxHeadSize / N];
+    /// The keys of one panel, before they are transposed.
+    float staged[N * kMaxHeadSize];
     float queries[kCpuQueryRows * kMaxHeadSize];
     float sums[kCpuQueryRows * kMaxHeadSize];
     /// The products with the tile's keys, and then their weights.
@@ -26,21 +31,38 @@ public:
     Share visible[kCpuQueryRows];
   };
 
-  LOWP_INLINE CpuTask(const Problem& problem, Memory& memory)
-      : problem_(problem), task_(problem.own_task(kTile)), m_(memory),
+  LOWP_INLINE CpuTask(const Problem& problem, Memory& memory, bool is_wide)
+      : problem_(problem), task_(problem.own_task(kTile)), m_(memory), is_wide_(is_wide),
         key_step_(ceil_div(problem.key_size, N) * N),
         value_step_(ceil_div(task_.columns.end, N) * N) {}
 
   template <class Cache> LOWP_INLINE void run(const Cache& keys, const Cache& values) const {
     for_each_row([&](u32 r) LOWP_LAMBDA { start(r); });
+    // Transposing the keys would take longer than their products.
+    const bool has_few_rows = task_.rows <= 4;
 #pragma nounroll
     for (u32 first = task_.keys.first; first < task_.keys.end; first += kTile) {
-      const u32 count = lowp::min(task_.keys.end - first, kTile);
-      decode(keys, first, count, problem_.key_size, key_step_);
-      for_each_row([&](u32 r) LOWP_LAMBDA { multiply(r, count); });
-      for_each_row([&](u32 r) LOWP_LAMBDA { weigh(r, first, count); });
-      decode(values, first, count, task_.columns.end, value_step_);
-      for_each_row([&](u32 r) LOWP_LAMBDA { add_values(r, count); });
+      const Share tile{first, lowp::min(first + kTile, task_.keys.end)};
+#pragma nounroll
+      for (u32 panel = 0; panel < ceil_div(tile.end - first, N); ++panel) {
+        const u32 key = first + panel * N;
+        decode(keys, {key, key + N}, m_.staged, problem_.key_size, key_step_);
+        if (has_few_rows) {
+          for_each_row([&](u32 r) LOWP_LAMBDA { multiply_staged(r, panel); });
+        } else {
+          transpose_panel(m_.tile + panel * key_step_, m_.staged, key_step_, key_step_);
+        }
+      }
+      if (!has_few_rows) {
+        multiply(tile);
+      }
+      for_each_row([&](u32 r) LOWP_LAMBDA { weigh(r, tile); });
+      if (decode(values, tile, reinterpret_cast<float*>(m_.tile), task_.columns.end, value_step_))
+          [[likely]] {
+        add_values(tile);
+      } else {
+        for_each_row([&](u32 r) LOWP_LAMBDA { add_seen_values(r, tile); });
+      }
     }
     for_each_row([&](u32 r) LOWP_LAMBDA {
       const float weights = fold(m_.weight_sums[r], Plus());
@@ -73,110 +95,130 @@ private:
     }
   }
 
+  /// Returns whether all are finite. Past the task's last key, that one is repeated.
   template <class Cache>
-  LOWP_INLINE void decode(const Cache& cache, u32 first, u32 count, u32 size, u32 step) const {
-    cache.with_reader(cache.head_of(task_), [&](auto read) LOWP_LAMBDA {
+  LOWP_INLINE bool decode(const Cache& cache, Share keys, float* out, u32 size, u32 step) const {
+    Like<u32, F> largest(0);
+    const i64 head = cache.head_of(task_);
+    cache.with_reader(head, [&](auto read) LOWP_LAMBDA {
 #pragma nounroll
-      for (u32 j = 0; j < count; ++j) {
+      for (u32 key = keys.first; key < keys.end; ++key, out += step) {
+        cache.look_ahead(head, key + N, size);
         for_each_span(0, size, false, [&]<class S>(S span) LOWP_LAMBDA {
-          span.row = first + j;
+          span.row = lowp::min(key, task_.keys.end - 1);
           const F found = read(span);
           const auto is_there = lane_numbers<Like<i32, F>>() < span.count;
-          store(m_.tile + j * step + span.column, S::is_whole ? found : is_there ? found : F(0));
+          const F kept = S::is_whole ? found : is_there ? found : F(0);
+          store(out + span.column, kept);
+          largest = lowp::max(largest, as<u32>(lowp::abs(kept)));
         });
       }
     });
+    return !any(largest >= kInfinityBits);
   }
 
-  /// Four keys at a time. Past the last one, that one is repeated.
-  LOWP_INLINE void multiply(u32 r, u32 count) const {
-    const float* const query = m_.queries + u64{r} * key_step_;
+  /// A row's products with the keys that are staged, whose columns are still in lanes.
+  LOWP_INLINE void multiply_staged(u64 r, u64 panel) const {
+    constexpr u32 kAtOnce = 4;
 #pragma nounroll
-    for (u32 j = 0; j < kTile; j += 4) {
-      const float* keys[4];
-      unrolled<4>([&](u32 k) LOWP_LAMBDA {
-        keys[k] = m_.tile + u64{lowp::min(j + k, count - 1)} * key_step_;
-      });
-      F lanes[4] = {};
+    for (u64 key = 0; key < N; key += kAtOnce) {
+      F lanes[kAtOnce] = {};
 #pragma nounroll
       for (u64 column = 0; column < key_step_; column += N) {
-        const F x = load<N>(query + column);
-        unrolled<4>([&](u32 k) LOWP_LAMBDA {
-          lanes[k] = lowp::fma(x, load<N>(keys[k] + column), lanes[k]);
+        const F x = load<N>(m_.queries + r * key_step_ + column);
+        unrolled<kAtOnce>([&](u64 k) LOWP_LAMBDA {
+          lanes[k] = lowp::fma(x, load<N>(m_.staged + (key + k) * key_step_ + column), lanes[k]);
         });
       }
-      Four f[4];
-      unrolled<4>([&](u32 k) LOWP_LAMBDA {
-        const HalfOf<F> eight = lanes[k].lo + lanes[k].hi;
-        f[k] = eight.lo + eight.hi;
+      store(m_.weights[r] + panel * N + key, sum_of_each(lanes));
+    }
+  }
+
+  LOWP_INLINE void multiply(Share keys) const {
+    const u32 panels = ceil_div(keys.end - keys.first, N);
+    for_each_tile_rows(task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
+      for_each_tile_vectors(is_wide_, panels, [&]<u32 C>(Count<C>, u64 panel) LOWP_LAMBDA {
+        float_tile<R, C>(
+            problem_.key_size,
+            [&](u64 r, u64 c) LOWP_LAMBDA { return m_.queries[(top + r) * key_step_ + c]; },
+            [&](u64 c, u64 p) LOWP_LAMBDA { return m_.tile[(panel + p) * key_step_ + c]; },
+            [&](u64 r, u64 p, F sums)
+                LOWP_LAMBDA { store(m_.weights[top + r] + (panel + p) * N, sums); });
       });
-      const auto paired = [](Four a, Four b) LOWP_LAMBDA {
-        return __builtin_shufflevector(a, b, 0, 2, 4, 6) +
-               __builtin_shufflevector(a, b, 1, 3, 5, 7);
-      };
-      store(m_.weights[r] + j, paired(paired(f[0], f[1]), paired(f[2], f[3])));
-    }
+    });
   }
 
-  LOWP_INLINE void weigh(u32 r, u32 first, u32 count) const {
-    const u32 end = lowp::min(first + count, m_.visible[r].end);
-    F scores[2] = {F(-kInfinity), F(-kInfinity)};
-    unrolled<2>([&](u32 h) LOWP_LAMBDA {
-      if (const u32 key = first + h * N; key < end) {
+  LOWP_INLINE void weigh(u32 r, Share keys) const {
+    const u32 end = lowp::min(keys.end, m_.visible[r].end);
+    F scores[kTile / N];
+    F tops(-kInfinity);
+    unrolled<kTile / N>([&](u32 h) LOWP_LAMBDA {
+      scores[h] = -kInfinity;
+      if (const u32 key = keys.first + h * N; key < end) {
         with_span<cpu>(key, lowp::min(end - key, N), [&](auto span) LOWP_LAMBDA {
-          scores[h] = problem_.scores(load<N>(m_.weights[r] + h * N),
-                                      problem_.mask_of(m_.places[r], span), key, m_.visible[r]);
+          scores[h] = problem_.mask_of(m_.places[r], span);
         });
+        scores[h] = problem_.scores(load<N>(m_.weights[r] + h * N), scores[h], key, m_.visible[r]);
       }
+      tops = lowp::max(tops, scores[h]);
     });
-    const float top = lowp::max(m_.tops[r], fold(lowp::max(scores[0], scores[1]), Max()));
+    const float top = lowp::max(m_.tops[r], fold(tops, Max()));
     m_.shrinks[r] = weight(std::exchange(m_.tops[r], top), top);
-    const F weights[] = {weight(scores[0], top), weight(scores[1], top)};
-    unrolled<2>([&](u32 h) LOWP_LAMBDA { store(m_.weights[r] + h * N, weights[h]); });
-    m_.weight_sums[r] = lowp::fma(m_.weight_sums[r], m_.shrinks[r], weights[0] + weights[1]);
+    F sum(-0.0F);
+    unrolled<kTile / N>([&](u32 h) LOWP_LAMBDA {
+      const F weights = weight(scores[h], top);
+      store(m_.weights[r] + h * N, weights);
+      sum += weights;
+    });
+    m_.weight_sums[r] = lowp::fma(m_.weight_sums[r], m_.shrinks[r], sum);
   }
 
-  template <u32 Spans> LOWP_INLINE void add_spans(u32 r, u32 count, u64 column) const {
-    F lanes[Spans] = {};
-    const float* value = m_.tile + column;
-#pragma nounroll
-    for (u32 j = 0; j < count; ++j, value += value_step_) {
-      // A hidden value may be NaN.
-      if (const float w = m_.weights[r][j]; as<u32>(w) != 0) [[likely]] {
-        unrolled<Spans>(
-            [&](u32 k) LOWP_LAMBDA { lanes[k] = lowp::fma(load<N>(value + k * N), w, lanes[k]); });
-      }
-    }
-    unrolled<Spans>([&](u32 k) LOWP_LAMBDA {
-      float* const sums = m_.sums + u64{r} * value_step_ + column + k * N;
-      store(sums, lowp::fma(load<N>(sums), m_.shrinks[r], lanes[k]));
+  LOWP_INLINE void add_to_sums(u64 r, u64 span, F more) const {
+    float* const sums = m_.sums + r * value_step_ + span * N;
+    store(sums, lowp::fma(load<N>(sums), m_.shrinks[r], more));
+  }
+
+  LOWP_INLINE void add_values(Share keys) const {
+    const u32 spans = value_step_ / N;
+    for_each_tile_rows(task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
+      for_each_tile_vectors(is_wide_, spans, [&]<u32 C>(Count<C>, u64 span) LOWP_LAMBDA {
+        float_tile<R, C>(
+            keys.end - keys.first, [&](u64 r, u64 j) LOWP_LAMBDA { return m_.weights[top + r][j]; },
+            [&](u64 j, u64 s) LOWP_LAMBDA { return m_.tile[j * spans + span + s]; },
+            [&](u64 r, u64 s, F sums) LOWP_LAMBDA { add_to_sums(top + r, span + s, sums); });
+      });
     });
   }
 
-  LOWP_INLINE void add_values(u32 r, u32 count) const {
-    u32 column = 0;
+  /// The same sums, where a hidden value may be NaN.
+  LOWP_INLINE void add_seen_values(u32 r, Share keys) const {
+    const u32 spans = value_step_ / N;
 #pragma nounroll
-    for (; column + 4 * N <= value_step_; column += 4 * N) {
-      add_spans<4>(r, count, column);
-    }
+    for (u32 span = 0; span < spans; ++span) {
+      F sums(0);
 #pragma nounroll
-    for (; column < value_step_; column += N) {
-      add_spans<1>(r, count, column);
+      for (u32 j = 0; j < keys.end - keys.first; ++j) {
+        if (const float w = m_.weights[r][j]; as<u32>(w) != 0) {
+          sums = lowp::fma(m_.tile[j * spans + span], w, sums);
+        }
+      }
+      add_to_sums(r, span, sums);
     }
   }
 
   const Problem& problem_;
   Task task_;
   Memory& m_;
+  bool is_wide_;
   u32 key_step_;
   u32 value_step_;
 };
 
 template <class Cache>
-LOWP_INLINE void attend(cpu /*shape*/, const Problem& problem, const Cache& keys,
-                        const Cache& values) {
+LOWP_INLINE void attend_on_cpu(const Problem& problem, const Cache& keys, const Cache& values,
+                               bool is_wide) {
   CpuTask::Memory memory;
-  CpuTask(problem, memory).run(keys, values);
+  CpuTask(problem, memory, is_wide).run(keys, values);
 }
 
 } // namespace lowp::attention

@@ -169,8 +169,7 @@ private:
 };
 
 template <class Cache>
-LOWP_INLINE void attend(gpu /*shape*/, const Problem& problem, const Cache& keys,
-                        const Cache& values) {
+LOWP_INLINE void attend_on_gpu(const Problem& problem, const Cache& keys, const Cache& values) {
   GpuTask(problem).run(keys, values);
 }
 

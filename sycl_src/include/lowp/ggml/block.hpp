@@ -24,6 +24,7 @@
 #include <lowp/element.hpp>
 #include <lowp/integers.hpp>
 #include <lowp/lane_math.hpp>
+#include <lowp/transpose.hpp>
 #include <lowp/unroll.hpp>
 
 namespace lowp::ggml {
@@ -37,9 +38,6 @@ namespace sizes {
 #include <lowp/ggml/formats.def>
 #undef LOWP_GGML
 } // namespace sizes
-
-/// Sixteen bytes.
-using Quad = Lanes<u32, 4>;
 
 /// Byte `index` of the 16 at `p`. Lanes of indices must be constants.
 template <class U> LOWP_INLINE U byte_at(const u8* p, U index) {
@@ -113,6 +111,10 @@ template <class U, int Size> struct Encoded {
   }
 };
 
+/// CPU: in the place of `words`, this asks a Plane for four runs of 16 codes that are `Apart` codes
+/// apart, in one vector. They may lie in later blocks.
+template <class Codec, u32 Apart> struct FourRuns {};
+
 /// `Bits` bits of every code of a block, from byte `At` on. The first `Length` codes take the
 /// lowest bits of `Length` bytes, the next `Length` codes the bits above, and so on until those
 /// bytes are full.
@@ -156,6 +158,35 @@ template <int At, int Bits, int Length> struct Plane {
       bits |= bits << 6;
     }
     return (bits << Lowest) & (kMask * kEachByte << Lowest);
+  }
+
+  template <int N, int Lowest = 0, class Codec, u32 Apart>
+  LOWP_INLINE static Lanes<u32, 16> codes(FourRuns<Codec, Apart> /*runs*/, const u8* block, u32 i) {
+    using U = Lanes<u32, 16>;
+    const auto own_block = [&](u32 run) LOWP_LAMBDA {
+      return block + (i + run * Apart) / Codec::kSize * Codec::kBytes;
+    };
+    const auto index = [&](u32 run) LOWP_LAMBDA { return (i + run * Apart) % Codec::kSize; };
+    const auto first = [&](u32 run) LOWP_LAMBDA {
+      return own_block(run) + At + index(run) / (Length * kPerByte) * Length + index(run) % Length;
+    };
+    U bits;
+    if constexpr (Length >= 16) {
+      // All the shifts and masks then take 512 bits at a time, and share the loads.
+      bits = joined([&](u32 run) LOWP_LAMBDA { return read<Quad>(first(run)); });
+      const auto up = generate<Lanes<i32, 16>>([&](u32 lane) LOWP_LAMBDA {
+        return Lowest - static_cast<i32>(index(lane / 4) / Length % kPerByte * Bits);
+      });
+      bits = bits >> as<u32>(lowp::max(-up, 0)) << as<u32>(lowp::max(up, 0));
+    } else if constexpr (Bits == 1) {
+      bits = joined([&](u32 run) LOWP_LAMBDA { return Quad(number_at<2>(first(run))); });
+      bits = bit_in_each_byte(bits >> lane_numbers<U>() % 4U * 4U) << Lowest;
+    } else {
+      bits = joined([&](u32 run) LOWP_LAMBDA {
+        return codes<4, Lowest>(PlainWords(), own_block(run), index(run));
+      });
+    }
+    return bits & (kMask * kEachByte << Lowest);
   }
 
   /// Replaces this plane's part of the i-th code with the lowest of `bits`.

@@ -137,6 +137,8 @@ struct q2_k : sizes::q2_k, HalfScales<80, 2>, IntegersAndMins<0, 3, 16> {
 /// have their low nibbles in bytes 8-11, and their top two bits above the first four.
 template <int Bits>
 struct SixBitScales : HalfScales<0, 2>, IntegersAndMins<0, (1 << Bits) - 1, 32> {
+  /// Sub-blocks with the same parity lie in the same nibble of their bytes.
+  static constexpr u32 kSubsApart = 2;
   using FifthBits = Plane<16, 1, 32>;
   using Nibbles = Plane<Bits == 5 ? 48 : 16, 4, 32>;
   static constexpr int kTop = (1 << Bits) - 1, kTopScale = 63, kTrials = Bits == 5 ? 16 : 21;
@@ -158,20 +160,26 @@ struct SixBitScales : HalfScales<0, 2>, IntegersAndMins<0, (1 << Bits) - 1, 32> 
   template <class U>
   LOWP_INLINE static auto affine(auto words, const u8* block, Scales<float> s, U sub) {
     const Quad head = words.template at<4>(block);
-    // Four scales, or four minimums, in the bytes of a word.
-    const auto four = [&](u32 which, bool is_later) LOWP_LAMBDA -> u32 {
-      const u32 first = head[1 + which];
-      return is_later ? (head[3] >> 4 * which & 15 * kEachByte) | (first >> 2 & 48 * kEachByte)
+    if constexpr (lane_count<U> == 8) {
+      // All the scales, and then all the minimums: their low four bits, and their top two.
+      using Both = Lanes<u32, 16>;
+      const Both low =
+          head.s1111333322223333 >> Both{0, 8, 16, 24, 0, 8, 16, 24, 0, 8, 16, 24, 4, 12, 20, 28};
+      const Both top =
+          head.s1111111122222222 >> Both{0, 8, 16, 24, 2, 10, 18, 26, 0, 8, 16, 24, 2, 10, 18, 26};
+      const auto both = to<float>(as<i32>((low & 15U) | (top & 48U)));
+      return Affine<Lanes<float, 8>>{both.lo * s.d, both.hi * -s.m};
+    } else {
+      const auto six_bits = [&](u32 which) LOWP_LAMBDA -> U {
+        // Four scales, or four minimums, in the bytes of a word.
+        const u32 first = head[1 + which];
+        const u32 four =
+            sub >= 4U ? (head[3] >> 4 * which & 15 * kEachByte) | (first >> 2 & 48 * kEachByte)
                       : first & 63 * kEachByte;
-    };
-    const auto six_bits = [&](u32 which) LOWP_LAMBDA -> U {
-      if constexpr (lane_count<U> == 8) {
-        return to<u32>(bytes_of<u8>(Lanes<u32, 2>{four(which, false), four(which, true)}));
-      } else {
-        return four(which, sub >= 4U) >> sub % 4U * 8U & 63U;
-      }
-    };
-    return scale_and_min(s, six_bits(0), six_bits(1));
+        return four >> sub % 4U * 8U & 63U;
+      };
+      return scale_and_min(s, six_bits(0), six_bits(1));
+    }
   }
 
   template <class U> LOWP_INLINE static U sub_scale(U scale, U min) {

@@ -28,17 +28,11 @@ template <class Codec, int Unrolled = 8> struct Reader {
   }
 
   /// CPU: the integers of N words of codes, from the i-th on.
-  template <int N> LOWP_INLINE Lanes<u32, N> integers(const u8* block, u32 i) const {
-    const Lanes<u32, N> codes = Codec::template codes<N>(PlainWords(), block, i, grid);
+  template <int N, class Words = PlainWords>
+  LOWP_INLINE Lanes<u32, N> integers(const u8* block, u32 i) const {
+    const Lanes<u32, N> codes = Codec::template codes<N>(Words(), block, i, grid);
     if constexpr (HasLevels<Codec>) {
-      const auto levels = [](Quad some) LOWP_LAMBDA {
-        return __builtin_bit_cast(Quad, levels_of(Codec::kLevels, bytes_of<u8>(some)));
-      };
-      if constexpr (N == 4) {
-        return levels(codes);
-      } else {
-        return concatenate(levels(codes.lo), levels(codes.hi));
-      }
+      return levels_of_words(Codec::kLevels, codes);
     }
     return codes;
   }
@@ -67,14 +61,13 @@ template <class Codec, int Unrolled = 8> struct Reader {
     }
   }
 
-  /// CPU: stores the step and any minimum of each sub-block from column `first` up to `end`, eight
-  /// at a time. Those past the end, up to the next eight, are finite.
+  /// CPU: stores the step and any minimum of each sub-block from column `first` up to `end`, up to
+  /// 16 at a time. Those past the end are finite.
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
-    using U = Lanes<u32, 8>;
     constexpr u32 kInBlock = Codec::kSize / Codec::kStepSize;
     const u8* const blocks = block_at(row, first);
     const u32 subs = (end - first) / Codec::kStepSize;
-    const auto keep = [&](u32 sub, Affine<Lanes<float, 8>> affine) LOWP_LAMBDA {
+    const auto keep = [&](u64 sub, auto affine) LOWP_LAMBDA {
       store(steps + sub, affine.step);
       if constexpr (Codec::kHasMins) {
         store(mins + sub, affine.min);
@@ -82,26 +75,27 @@ template <class Codec, int Unrolled = 8> struct Reader {
     };
     if constexpr (kInBlock >= 8) {
       // The scales of up to eight blocks are widened together, one in each lane.
-      const auto scales = Codec::scales(generate_first<U>(
+      const auto scales = Codec::scales(generate_first<Lanes<u32, 8>>(
           subs / kInBlock, [&](u32 b) { return Codec::header(blocks + b * Codec::kBytes, 0); }));
       float d[8];
       float m[8];
       store(d, scales.d);
       store(m, scales.m);
 #pragma nounroll
-      for (u32 b = 0; b < subs / kInBlock; ++b) {
-        unrolled<kInBlock / 8>([&](u32 k) LOWP_LAMBDA {
-          keep(b * kInBlock + 8 * k, Codec::affine(PlainWords(), blocks + b * Codec::kBytes,
-                                                   Scales{d[b], m[b]}, lane_numbers<U>() + 8 * k));
-        });
+      for (u64 b = 0; b < subs / kInBlock; ++b) {
+        keep(b * kInBlock, Codec::affine(PlainWords(), blocks + b * Codec::kBytes,
+                                         Scales{d[b], m[b]}, lane_numbers<Lanes<u32, kInBlock>>()));
       }
     } else {
+      using U = Lanes<u32, kCpuLanes>;
+      // A narrow lane is loaded in one instruction.
+      using Headers = Lanes<std::conditional_t<Codec::kHasMins, u32, u16>, kCpuLanes>;
 #pragma nounroll
-      for (u32 sub = 0; sub < subs; sub += 8) {
+      for (u64 sub = 0; sub < subs; sub += kCpuLanes) {
         const u8* const block = blocks + sub / kInBlock * Codec::kBytes;
-        const U headers = generate_first<U>(subs - sub, [&](u32 k) LOWP_LAMBDA {
+        const U headers = to<u32>(generate_first<Headers>(subs - sub, [&](u32 k) LOWP_LAMBDA {
           return Codec::header(block + k / kInBlock * Codec::kBytes, k % kInBlock);
-        });
+        }));
         keep(sub, Codec::affine(PlainWords(), block, Codec::scales(headers), U(0)));
       }
     }

@@ -73,34 +73,13 @@ template <class Codec> struct Team<cpu, Codec> {
 
   LOWP_INLINE static u32 member(int lane) { return lane % kSubs; }
 
-  /// Transposes each of the four 4 x 4 matrices. These shuffles stay within 128 bits, so each is
-  /// one instruction with AVX-512 and two with AVX2.
-  LOWP_INLINE static void transpose(U (&v)[4]) {
-#define LOWP_PICK(a, b, i, j, k, l)                                                                \
-  __builtin_shufflevector(a, b, i, j, k, l, i + 4, j + 4, k + 4, l + 4, i + 8, j + 8, k + 8,       \
-                          l + 8, i + 12, j + 12, k + 12, l + 12)
-    const U low01 = LOWP_PICK(v[0], v[1], 0, 16, 1, 17);
-    const U high01 = LOWP_PICK(v[0], v[1], 2, 18, 3, 19);
-    const U low23 = LOWP_PICK(v[2], v[3], 0, 16, 1, 17);
-    const U high23 = LOWP_PICK(v[2], v[3], 2, 18, 3, 19);
-    v[0] = LOWP_PICK(low01, low23, 0, 1, 16, 17);
-    v[1] = LOWP_PICK(low01, low23, 2, 3, 18, 19);
-    v[2] = LOWP_PICK(high01, high23, 0, 1, 16, 17);
-    v[3] = LOWP_PICK(high01, high23, 2, 3, 18, 19);
-#undef LOWP_PICK
-  }
-
   template <class Address> LOWP_INLINE static void get_quad(Address address, U (&words)[4]) {
-    unrolled<4>([&](int k) LOWP_LAMBDA {
-      const auto row = [&](int j) LOWP_LAMBDA { return read<Quad>(address(k + j)); };
-      words[k] = concatenate(concatenate(row(0), row(4)), concatenate(row(8), row(12)));
-    });
-    transpose(words);
+    load_transposed(address, words);
   }
 
   LOWP_INLINE static void scatter_quad(u8* target, int stride, const U* words) {
     U rows[4] = {words[0], words[1], words[2], words[3]};
-    transpose(rows);
+    transpose_quads(rows);
     unrolled<4>([&](int k) LOWP_LAMBDA {
       write<Quad>(target + k * stride, rows[k].lo.lo);
       write<Quad>(target + (k + 4) * stride, rows[k].lo.hi);

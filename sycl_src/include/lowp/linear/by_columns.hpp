@@ -19,6 +19,12 @@ template <class Element> struct StridedWeights {
   i64 column_stride;
   Element element;
 
+  /// CPU: prefetches some rows of a column, if they are adjacent.
+  LOWP_INLINE void look_ahead(Share rows, u32 column) const {
+    prefetch(data + column * column_stride + rows.first, 0,
+             row_stride == 1 ? (rows.end - rows.first) * sizeof(*data) : 0);
+  }
+
   /// Those of one column, in the rows that are the span's columns.
   template <class S> LOWP_INLINE Lanes<float, S::lanes> load(S span, u32 column) const {
     const auto* const first = data + column * column_stride + span.column * row_stride;
@@ -68,6 +74,9 @@ LOWP_INLINE void multiply_by_columns(const Product& product, Task task,
       F parts[kRowsOfX] = {};
 #pragma nounroll
       for (u32 j = 0; j < depth; ++j) {
+        if constexpr (is_cpu<Shape>) {
+          prefetch(weights.data + (first + j + kDepth) * weights.column_stride + span.column, 0, 1);
+        }
         const F w = weights.load(span, first + j);
         unrolled<kRowsOfX>([&](int b) LOWP_LAMBDA {
           // On a GPU every item reads the same activation, which is one load for all of them.

@@ -1,28 +1,62 @@
-// A product in the CPU shape, for weights that lie row by row.
+// GEMV in the CPU shape: a product with up to kCpuRowsOfX rows of x, for weights that lie row by
+// row.
 //
-// An item copies a window of x, some columns of one or of kRowsOfX rows, into its own memory in the
-// form that suits the weights. It multiplies that with each of its rows of weights, one slab of
-// columns at a time, and adds up the slabs' sums in order. Slabs start at the same columns whatever
-// the window is, so a result's bits do not depend on the other rows of x.
+// An item copies a window of columns of x into its own memory, in the form that suits the weights.
+// It multiplies that with kStreams rows of weights at a time, which take turns, since memory
+// delivers several streams faster than one. Each stream goes through its own part of the item's
+// rows, so it reads memory with no jumps.
 //
-// A Dot does the work on one slab. It has
-//
-//   kSlab                                     the columns of a slab
-//   kStreams                                  the rows of weights that it takes with one row of x
-//   Window<B, Columns>                        with fill(x, b, x_row, first, end)
-//   add<R>(window, start, rows, first, end, totals)  for R Streams; the window starts at column
-//   `start` mend(product, x_row, row, rows, totals, b)      makes those of up to 16 finished sums
-//   again that
-//                                                   are not sound
-//
-// With one row of x, memory is the limit, and it delivers several streams faster than one. Each
-// stream goes through its own part of the item's rows, so it reads memory with no jumps.
+// Every sum is made in the same order however many rows of x there are, so a result's bits do not
+// depend on the other rows.
 #pragma once
 
 #include <lowp/linear/product.hpp>
 #include <lowp/reader.hpp>
+#include <lowp/register_tile.hpp>
+#include <lowp/transpose.hpp>
 
 namespace lowp::linear {
+
+inline constexpr u32 kStreams = 4, kWindowColumns = 16384;
+
+/// The sums of a row of weights with a row of x while they are still in lanes. `noise` is the
+/// expected square of the error that rounding the activations has left in them.
+struct LaneSums {
+  Lanes<float, kCpuLanes> sum;
+  Lanes<float, kCpuLanes> noise;
+};
+
+/// A range of columns of the streams, which lies in the window that starts at `window_start`, and
+/// up to kRowsOfX of the window's rows to multiply it with.
+struct Slab : Share {
+  u32 window_start;
+  Streams rows;
+  u32 first_x_row;
+  u32 x_rows;
+};
+
+/// What multiplies one type of weights.
+template <class T>
+concept Dot = requires(const T dot, typename T::Window window, Values<const char> x, u32 number,
+                       Slab slab, LaneSums (*sums)[kStreams]) {
+  T::kSlabColumns;
+  // Whether it rounds the activations. It then has `mend`, as IntegerDot does.
+  T::kRounds;
+  // Takes the row of x, its place among the task's rows, and its columns.
+  window.fill(x, number, number, Share{});
+  dot.add(window, slab, sums);
+};
+
+/// Calls f(Count<B>()) with the rows that a kernel takes for `x_rows`. It may repeat the last one.
+template <class F> LOWP_INLINE void with_rows_of_x(u32 x_rows, F f) {
+  if (x_rows == 1) {
+    f(Count<1>());
+  } else if (x_rows == 2) {
+    f(Count<2>());
+  } else {
+    f(Count<kRowsOfX>());
+  }
+}
 
 /// A reader with for_each_of<R>(streams, first, end, f), which calls f(r, span, weights) for R rows
 /// in step with each other.
@@ -32,97 +66,125 @@ concept ReadsStreams = Reader::kReadsStreams;
 /// In float32, for any reader.
 template <class Reader> struct FloatDot {
   using F = Lanes<float, kCpuLanes>;
-  static constexpr u32 kSlab = 1024, kStreams = ReadsStreams<Reader> ? 4 : 1;
+  static constexpr u32 kSlabColumns = 1024;
+  static constexpr bool kRounds = false;
   Reader reader;
 
-  template <u32 B, u32 Columns> struct Window {
-    static constexpr u32 kRows = B;
+  struct Window {
     /// A span that ends the window may reach past it.
-    alignas(64) float x[B][Columns + kCpuLanes];
+    alignas(64) float x[kCpuRowsOfX][kWindowColumns + kCpuLanes];
 
-    LOWP_INLINE void fill(Values<const char> source, u32 b, u32 x_row, u32 first, u32 end) {
-      for_each_span(first, end, false, [&](auto span) LOWP_LAMBDA {
-        span.row = x_row;
-        store(x[b] + (span.column - first), source.load(span));
-      });
+    LOWP_INLINE void fill(Values<const char> source, u32 x_row, u32 b, Share columns) {
+      source.copy_row(x[b], x_row, columns);
     }
   };
 
-  template <u32 R, class W, u32 B = W::kRows>
-  LOWP_INLINE void add(const W& window, u32 start, Streams rows, u32 first, u32 end,
-                       Total (*totals)[B]) const {
-    F lanes[R][B] = {};
-    const auto take = [&]<class S>(int r, S span, F weights) LOWP_LAMBDA {
-      unrolled<B>([&](int b) LOWP_LAMBDA {
-        const F x = load<kCpuLanes>(window.x[b] + (span.column - start));
-        const F sum = lowp::fma(weights, x, lanes[r][b]);
-        lanes[r][b] = S::is_whole || lane_numbers<Like<i32, F>>() < span.count ? sum : lanes[r][b];
-      });
-    };
-    if constexpr (ReadsStreams<Reader>) {
-      reader.template for_each_of<R>(rows, first, end, take);
-    } else {
-      reader.for_each(rows[0], first, end,
-                      [&](auto span, F weights) LOWP_LAMBDA { take(0, span, weights); });
-    }
-    unrolled<R * B>([&](int k) LOWP_LAMBDA {
-      totals[k / B * rows.apart][k % B].sum += fold(lanes[k / B][k % B], Plus());
+  LOWP_INLINE void add(const Window& window, Slab slab, LaneSums (*sums)[kStreams]) const {
+    with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
+      constexpr u32 R = !ReadsStreams<Reader> ? 1 : B == 1 ? kStreams : 2;
+#pragma nounroll
+      for (u32 stream = 0; stream < kStreams; stream += R) {
+        F lanes[R][B] = {};
+        const auto take = [&]<class S>(int r, S span, F weights) LOWP_LAMBDA {
+          unrolled<B>([&](int b) LOWP_LAMBDA {
+            const F x =
+                load<kCpuLanes>(window.x[slab.first_x_row + b] + (span.column - slab.window_start));
+            const F sum = lowp::fma(weights, x, lanes[r][b]);
+            lanes[r][b] =
+                S::is_whole || lane_numbers<Like<i32, F>>() < span.count ? sum : lanes[r][b];
+          });
+        };
+        if constexpr (ReadsStreams<Reader>) {
+          reader.template for_each_of<R>(slab.rows.from(stream), slab.first, slab.end, take);
+        } else {
+          reader.for_each(slab.rows[stream], slab.first, slab.end,
+                          [&](auto span, F weights) LOWP_LAMBDA { take(0, span, weights); });
+        }
+        unrolled<R * B>(
+            [&](int k) LOWP_LAMBDA { sums[k % B][stream + k / B].sum += lanes[k / B][k % B]; });
+      }
     });
   }
-
-  LOWP_INLINE void mend(const Product&, u32, u32, u32, auto*, u32) const {}
 };
 
-template <u32 B, class Dot>
-LOWP_INLINE void multiply_rows(const Product& product, Task task, const Dot& dot) {
-  // One row of x stays in the L2 cache, so that the weights are read in their order in memory.
-  // Several are used for each weight, and must stay in L1.
-  constexpr u32 kColumns = B == 1 ? 16384 : Dot::kSlab;
-  constexpr u32 R = B == 1 ? Dot::kStreams : 1;
+template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot) {
+  using F = Lanes<float, kCpuLanes>;
+  const Task task = product.own_task(kCpuRowsOfX);
+  if (task.rows == 0) {
+    return;
+  }
   const u32 k = product.weights.columns;
-  typename Dot::template Window<B, kColumns> window;
-  Total totals[kMaxCpuRows][B];
+  const u32 apart = ceil_div(task.rows, kStreams);
+  const u32 x_rows = task.x_rows + (task.x_rows % kRowsOfX == 3 ? 1 : 0);
+  typename D::Window window;
+  alignas(64) float totals[kCpuRowsOfX][kMaxCpuRows];
+  alignas(64) float noise[kCpuRowsOfX][kMaxCpuRows];
 #pragma nounroll
-  for (u32 start = 0; start < k; start += kColumns) {
-    const u32 stop = lowp::min(start + kColumns, k);
+  for (u32 b = 0; b < task.x_rows; ++b) {
 #pragma nounroll
-    for (u32 b = 0; b < B; ++b) {
-      window.fill(product.x, b, task.x_row(b), start, stop);
+    for (u32 row = 0; row < task.rows; row += kCpuLanes) {
+      store(totals[b] + row, F(0));
+      store(noise[b] + row, F(0));
+    }
+  }
+#pragma nounroll
+  for (u32 start = 0; start < k; start += kWindowColumns) {
+    const u32 stop = start + lowp::min(k - start, kWindowColumns);
+    if constexpr (requires { dot.look_ahead(0, 0); }) {
+#pragma nounroll
+      for (u32 r = 0; r < kStreams; ++r) {
+        dot.look_ahead(task.first_row + r * apart, start);
+      }
     }
 #pragma nounroll
-    for (u32 r = 0; r < task.rows / R; ++r) {
+    for (u32 b = 0; b < x_rows; ++b) {
+      window.fill(product.x, task.x_row(b), b, {start, stop});
+    }
 #pragma nounroll
-      for (u32 first = start; first < stop; first += Dot::kSlab) {
-        const u32 end = lowp::min(first + Dot::kSlab, stop);
-        dot.template add<R>(window, start, {task.first_row + r, task.rows / R}, first, end,
-                            totals + r);
+    for (u32 row = 0; row < apart; ++row) {
+      const Streams rows{task.first_row + row, apart, task.first_row + task.rows - 1};
+      LaneSums sums[kCpuRowsOfX][kStreams];
+#pragma nounroll
+      for (u32 b = 0; b < x_rows; ++b) {
+        unrolled<kStreams>([&](u32 r) LOWP_LAMBDA { sums[b][r] = {F(0), F(0)}; });
+      }
+#pragma nounroll
+      for (u32 first = start; first < stop; first += D::kSlabColumns) {
+        const Share columns{first, lowp::min(first + D::kSlabColumns, stop)};
+#pragma nounroll
+        for (u32 b = 0; b < x_rows; b += kRowsOfX) {
+          dot.add(window, {columns, start, rows, b, lowp::min(x_rows - b, kRowsOfX)}, sums + b);
+        }
+      }
+#pragma nounroll
+      for (u32 b = 0; b < task.x_rows; ++b) {
+        const auto add_to = [&](float* own, auto part) LOWP_LAMBDA {
+          const auto found =
+              sum_of_each({sums[b][0].*part, sums[b][1].*part, sums[b][2].*part, sums[b][3].*part});
+          unrolled<kStreams>([&](u32 r) LOWP_LAMBDA { own[row + r * apart] += found[r]; });
+        };
+        add_to(totals[b], &LaneSums::sum);
+        if constexpr (D::kRounds) {
+          add_to(noise[b], &LaneSums::noise);
+        }
       }
     }
   }
 #pragma nounroll
   for (u32 b = 0; b < task.x_rows; ++b) {
 #pragma nounroll
-    for (u32 r = 0; r < task.rows; ++r) {
-      const auto place = element(task.first_x_row + b, task.first_row + r);
-      if (r % kCpuLanes == 0) {
-        dot.mend(product, place.row, place.column, lowp::min(task.rows - r, kCpuLanes), totals + r,
-                 b);
+    for (u32 row = 0; row < task.rows; row += kCpuLanes) {
+      const u32 count = lowp::min(task.rows - row, kCpuLanes);
+      if constexpr (D::kRounds) {
+        dot.mend(product, task.first_x_row + b,
+                 {task.first_row + row, task.first_row + row + count}, totals[b] + row,
+                 noise[b] + row);
       }
-      product.finish(task, place, totals[r][b].sum);
+      with_span<cpu>(task.first_row + row, count, [&](auto span) LOWP_LAMBDA {
+        span.row = task.first_x_row + b;
+        product.finish(task, span, load<kCpuLanes>(totals[b] + row));
+      });
     }
-  }
-}
-
-template <class Dot> LOWP_INLINE void multiply(const Product& product, const Dot& dot) {
-  const Task task = product.own_task();
-  if (task.rows == 0) {
-    return;
-  }
-  // The last few rows of weights may not fill the streams. They get the same bits the other way.
-  if (task.x_rows == 1 && task.rows % Dot::kStreams == 0) {
-    multiply_rows<1>(product, task, dot);
-  } else {
-    multiply_rows<kRowsOfX>(product, task, dot);
   }
 }
 

@@ -11,21 +11,27 @@
 
 namespace lowp::linear {
 
-/// The `Weights` of an IntegerDot.
+/// A CPU's IntegerWeights.
 template <class Codec> struct GgmlIntegers {
   using Form = Codec;
   static constexpr bool kWholeStretches = Codec::kSize == kStretch;
   static constexpr u32 kStretchBytes = kStretch / Codec::kSize * Codec::kBytes;
-  /// Arithmetic bounds the formats of under 4 bits, and streams would only make them slow to build.
-  static constexpr u32 kStreams = kStretchBytes >= 128 ? 4 : 1;
   ggml::Reader<Codec, 1> reader;
 
   LOWP_INLINE const u8* address(u32 row, u32 column) const { return reader.block_at(row, column); }
 
-  LOWP_INLINE Piece integers(const u8* stretch, u32 piece) const {
+  LOWP_INLINE PieceWords integers(const u8* stretch, u32 piece) const {
     const u32 i = piece * kPiece;
-    return piece_of<typename Codec::Integer>(
-        reader.template integers<8>(stretch + i / Codec::kSize * Codec::kBytes, i % Codec::kSize));
+    return reader.template integers<8>(stretch + i / Codec::kSize * Codec::kBytes,
+                                       i % Codec::kSize);
+  }
+
+  /// For the codecs whose codes lie in planes.
+  LOWP_INLINE Pairs runs(const u8* stretch, u32 column) const
+    requires requires { Codec::set_code; }
+  {
+    using Runs = ggml::FourRuns<Codec, kSubsApart<Codec> * Codec::kStepSize>;
+    return reader.template integers<16, Runs>(stretch, column);
   }
 
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {

@@ -1,263 +1,343 @@
 // The CPU's Dot (see cpu.hpp) for weights that are small integers (lowp/integers.hpp).
 //
-// Every four activations become 16-bit integers under one unit, which gives the largest of them 15
-// bits. One instruction then multiplies 16 of them with 16 weights, and adds neighbours into 32
-// bits. A piece takes two, for its even and its odd places, and those sums are exact. A format's
-// zero or minimum enters through the sum of each sub-block's activations.
+// Four sub-blocks make a group, in which each has four lanes. The 4 or 8 activations of a lane
+// become 16-bit integers under one unit, which gives the largest of them 15 bits. One instruction
+// multiplies 32 of those with 32 weights, and adds them to the lanes' sums, which are exact. A
+// format's zero or minimum enters through the sum of each sub-block's activations.
 //
 // Rounding the activations leaves noise in a result. Its expected square is bounded along with the
 // sum, and results for which it is too large are made again in float32.
-//
-// `Weights` has
-//
-//   Form                           its Integers
-//   kWholeStretches                whether a row is always a multiple of 256
-//   kStretchBytes                  the size of 256 weights
-//   kStreams                       see cpu.hpp
-//   address(row, column)
-//   integers(address, j)           the j-th piece of the stretch that starts there
-//   fill(row, first, end, steps, mins)   for each sub-block
-//   reader                         the format's ordinary reader
 #pragma once
 
 #include <lowp/integers.hpp>
 #include <lowp/linear/cpu.hpp>
+#include <lowp/transpose.hpp>
 
 namespace lowp::linear {
 
-/// The columns that one turn of the inner loop takes.
+/// The columns that are decoded at once.
 inline constexpr u32 kStretch = 256;
+/// The promise of the products.
+inline constexpr float kMaxNmse = 1e-8F;
 
-using Shorts = Lanes<i16, 16>;
-using Eight = Lanes<float, 8>;
-
-/// The numbers at the even and at the odd places of a piece.
-struct Piece {
-  Shorts even;
-  Shorts odd;
+/// A matrix of small integers, as a CPU's products read it.
+template <class T>
+concept IntegerWeights = requires(const T weights, u32 row, u32 column, float* steps) {
+  // Its Integers; whether a row is always whole stretches; and the bytes of one.
+  typename T::Form;
+  T::kWholeStretches;
+  T::kStretchBytes;
+  // A piece of the stretch that starts at an address.
+  { weights.integers(weights.address(row, column), u32{}) } -> std::same_as<PieceWords>;
+  // Stores the step and the minimum of each sub-block in a range of columns. It may overshoot by
+  // up to 16 of each.
+  weights.fill(row, column, column, steps, steps);
+  // The format's ordinary reader.
+  weights.reader;
 };
 
-/// A piece from 32 bytes, of the type i8 or u8.
-template <class Integer> LOWP_INLINE Piece piece_of(PieceWords bytes) {
-  const auto pairs = __builtin_bit_cast(Lanes<u16, 16>, bytes);
+/// How far apart the sub-blocks of a group are: 1, unless the format's layout suits 2 better.
+template <class Form> inline constexpr u32 kSubsApart = 1;
+template <class Form>
+  requires requires { Form::kSubsApart; }
+inline constexpr u32 kSubsApart<Form> = Form::kSubsApart;
+
+/// The even and the odd bytes of words, each widened to 16 bits.
+struct Widened {
+  Pairs even;
+  Pairs odd;
+};
+
+/// `Integer` is i8 or u8.
+template <class Integer> LOWP_INLINE Widened widened(Pairs bytes) {
   if constexpr (std::is_signed_v<Integer>) {
-    return {as<i16>(pairs << 8) >> 8, as<i16>(pairs) >> 8};
+    const auto high_bytes = [](Pairs words) LOWP_LAMBDA {
+      const auto of = [](PieceWords half) LOWP_LAMBDA {
+        return __builtin_bit_cast(PieceWords, __builtin_bit_cast(Lanes<i16, 16>, half) >> 8);
+      };
+      return concatenate(of(words.lo), of(words.hi));
+    };
+    return {high_bytes(bytes << 8), high_bytes(bytes)};
   } else {
-    return {as<i16>(pairs & 255), as<i16>(pairs >> 8)};
+    return {bytes & 0x00FF00FFU, bytes >> 8 & 0x00FF00FFU};
   }
 }
 
-/// Lane j is the sum of the piece's products 4j to 4j + 3.
-LOWP_INLINE Lanes<i32, 8> dot_product(Piece a, Piece b) {
-  const auto even = to<i32>(a.even) * to<i32>(b.even);
-  const auto odd = to<i32>(a.odd) * to<i32>(b.odd);
-  return (even.even + even.odd) + (odd.even + odd.odd);
-}
+/// x / unit, rounded to an integer of at most 15 bits and a sign.
+struct Rounded {
+  Lanes<float, kCpuLanes> values;
+  Lanes<u32, kCpuLanes> in_low_halves;
 
-/// 256 activations as integers, for weights whose sub-blocks have `StepSize` of them.
-template <u32 StepSize> struct Stretch {
-  Piece pieces[kStretch / kPiece];
-  /// An activation is its integer times the lane of `units` that `dot_product` adds it to.
-  Eight units[kStretch / kPiece];
-  /// For each sub-block: the sum of its rounded activations, and that of their squared errors.
-  float sums[kStretch / StepSize];
-  float errors[kStretch / StepSize];
-
-  /// Takes the j-th piece from two halves.
-  LOWP_INLINE void set(u32 j, Lanes<float, 16> low, Lanes<float, 16> high) {
-    using F = Lanes<float, 16>;
-    const F even = concatenate(Eight(low.even), Eight(high.even));
-    const F odd = concatenate(Eight(low.odd), Eight(high.odd));
-    // As integers, magnitudes keep their order, and infinity and NaN come last. Either makes the
-    // unit, and so the results, not finite. What is too small for a unit is all error.
-    const auto pairs = lowp::max(as<i32>(lowp::abs(even)), as<i32>(lowp::abs(odd)));
-    const Eight largest = as<float>(lowp::max(Lanes<i32, 8>(pairs.even), Lanes<i32, 8>(pairs.odd)));
-    const auto is_tiny = largest < 0x1p-80F;
-    units[j] = is_tiny ? Eight(0) : largest * (1.0F / 32767);
-    const Eight inverse = is_tiny ? Eight(0) : 1.0F / units[j];
-
-    F sum(0);
-    F error(0);
-    const auto integers = [&](F x) LOWP_LAMBDA {
-      // The sum's last place is 1, so its low bits are the rounded value.
-      constexpr float kAnchor = 0x1.8p23F;
-      const F anchored = lowp::fma(x, inverse.s0011223344556677, kAnchor);
-      const F rounded = (anchored - kAnchor) * units[j].s0011223344556677;
-      // Where a zero or a minimum cancels the products, float32's own rounding counts too.
-      const F off = lowp::fma(lowp::abs(x), 0x1p-21F, lowp::abs(x - rounded));
-      sum += rounded;
-      error = lowp::fma(off, off, error);
-      return to<i16>(as<i32>(anchored));
-    };
-    pieces[j] = {integers(even), integers(odd)};
-    const auto keep = [&](float* totals, F terms) LOWP_LAMBDA {
-      if constexpr (StepSize == kPiece) {
-        totals[j] = fold(terms, Plus());
-      } else {
-        totals[2 * j] = fold(Eight(terms.lo), Plus());
-        totals[2 * j + 1] = fold(Eight(terms.hi), Plus());
-      }
-    };
-    keep(sums, sum);
-    keep(errors, error);
+  LOWP_INLINE Rounded(Lanes<float, kCpuLanes> x, Lanes<float, kCpuLanes> inverse_unit) {
+    // The sum's last place is 1, so its low bits are the rounded value.
+    constexpr float kAnchor = 0x1.8p23F;
+    const auto anchored = lowp::fma(x, inverse_unit, kAnchor);
+    values = anchored - kAnchor;
+    in_low_halves = as<u32>(anchored);
   }
 };
 
-template <class Weights> struct IntegerDot {
+template <IntegerWeights Weights> struct IntegerDot {
+  using F = Lanes<float, kCpuLanes>;
+  using Eight = Lanes<float, 8>;
   using Form = typename Weights::Form;
-  static constexpr u32 kSlab = 2048, kStreams = Weights::kStreams;
-  static constexpr u32 kStepSize = Form::kStepSize;
+  static constexpr u32 kSlabColumns = 2048, kStepSize = Form::kStepSize;
+  static constexpr bool kRounds = true;
+  /// A slab's steps are all read at its start.
+  static constexpr u32 kAheadBytes = kSlabColumns / kStretch * Weights::kStretchBytes + 1536;
   Weights weights;
 
-  template <u32 B, u32 Columns> struct Window {
-    static constexpr u32 kRows = B;
-    Stretch<kStepSize> stretches[Columns / kStretch][B];
+  /// The runs of 16 columns in a sub-block, the sub-blocks of a stretch, and its groups.
+  static constexpr u32 kRuns = kStepSize / 16, kSubs = kStretch / kStepSize, kGroups = kSubs / 4;
 
-    /// Activations from `end` on count as zeros.
-    LOWP_INLINE void fill(Values<const char> source, u32 b, u32 x_row, u32 first, u32 end) {
+  /// The number of a group's sub-block within its stretch.
+  static constexpr u32 sub_of(u32 group, u32 member) {
+    return kSubsApart<Form> == 1 ? 4 * group + member : group + 2 * member;
+  }
+
+  /// A group's columns of x. An activation is its integer times the unit of its lane.
+  struct Activations {
+    Widened integers[kRuns];
+    F units;
+  };
+
+  struct Window {
+    /// The extra group keeps the rows out of each other's sets in the cache.
+    static constexpr u32 kRowGroups = kWindowColumns / kStretch * kGroups + 1;
+    Activations x[kCpuRowsOfX * kRowGroups];
+    /// For each sub-block: the sum of its rounded activations, and that of their squared errors.
+    alignas(64) float sums[kCpuRowsOfX][kWindowColumns / kStepSize + kCpuLanes];
+    alignas(64) float errors[kCpuRowsOfX][kWindowColumns / kStepSize + kCpuLanes];
+
+    /// Activations past the end count as zeros.
+    LOWP_INLINE void fill(Values<const char> source, u32 x_row, u32 b, Share columns) {
+      const u32 stretches = ceil_div(columns.end - columns.first, kStretch);
 #pragma nounroll
-      for (u32 c = 0; c < ceil_div(end - first, kStretch) * kStretch; c += kPiece) {
-        Lanes<float, 16> halves[2] = {};
-        if (c < end - first) {
-          unrolled<2>([&](u32 h) LOWP_LAMBDA {
-            halves[h] = source.load(Span<16, Access::whole>{x_row, first + c + 16 * h, 16});
-          });
+      for (u64 s = 0; s < stretches; ++s) {
+        const u32 first = columns.first + s * kStretch;
+        alignas(64) float values[kStretch];
+        if (columns.end - first < kStretch) {
+          unrolled<kStretch / kCpuLanes>([&](u32 k)
+                                             LOWP_LAMBDA { store(values + k * kCpuLanes, F(0)); });
         }
-        stretches[c / kStretch][b].set(c % kStretch / kPiece, halves[0], halves[1]);
+        source.copy_row(values, x_row, {first, lowp::min(first + kStretch, columns.end)});
+#pragma nounroll
+        for (u32 group = 0; group < kGroups; ++group) {
+          set(x[b * kRowGroups + s * kGroups + group], sums[b] + s * kSubs, errors[b] + s * kSubs,
+              values, group);
+        }
       }
+      store(sums[b] + stretches * kSubs, F(0));
+      store(errors[b] + stretches * kSubs, F(0));
+    }
+
+  private:
+    /// The last three arguments are those of the group's stretch.
+    LOWP_INLINE static void set(Activations& out, float* sums, float* errors, const float* values,
+                                u32 group) {
+      // Four neighbouring columns for each lane, in each run.
+      Pairs bits[kRuns][4];
+      unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
+        constexpr bool kEvensFirst = requires { requires Weights::kEvensFirst; };
+        load_transposed(
+            [&](u32 lane) LOWP_LAMBDA {
+              return values + sub_of(group, lane / 4) * kStepSize +
+                     (kEvensFirst ? lane % 4 * 8 + 4 * run : 16 * run + lane % 4 * 4);
+            },
+            bits[run]);
+        if constexpr (kEvensFirst) {
+          if (run == 1) {
+            const Pairs all[] = {bits[0][0], bits[0][1], bits[0][2], bits[0][3],
+                                 bits[1][0], bits[1][1], bits[1][2], bits[1][3]};
+            unrolled<8>([&](u32 k) LOWP_LAMBDA { bits[k % 2][k / 2] = all[k]; });
+          }
+        }
+      });
+      // As integers, magnitudes keep their order, and infinity and NaN come last. Either makes the
+      // unit, and so the results, not finite. What is too small for a unit is all error.
+      Pairs top(0);
+      unrolled<4 * kRuns>(
+          [&](u32 k) LOWP_LAMBDA { top = lowp::max(top, bits[k / 4][k % 4] & ~kSignBit); });
+      const auto is_tiny = as<float>(top) < 0x1p-80F;
+      const F units = is_tiny ? F(0) : as<float>(top) * (1.0F / 32767);
+      const F inverse = is_tiny ? F(0) : 1.0F / units;
+      F sum(0);
+      F error(0);
+      const auto rounded = [&](Pairs some) LOWP_LAMBDA {
+        const F x = as<float>(some);
+        const Rounded found(x, inverse);
+        const F kept = found.values * units;
+        // Where a zero or a minimum cancels the products, float32's own rounding counts too.
+        const F off = lowp::fma(lowp::abs(x), 0x1p-21F, lowp::abs(x - kept));
+        sum += kept;
+        error = lowp::fma(off, off, error);
+        return found.in_low_halves;
+      };
+      unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
+        const auto pairs = [&](u32 k) LOWP_LAMBDA {
+          const Pairs first = rounded(bits[run][k]);
+          return (first & 0xFFFFU) | rounded(bits[run][k + 2]) << 16;
+        };
+        out.integers[run] = {pairs(0), pairs(1)};
+      });
+      out.units = units;
+      const auto keep = [&](float* totals, F terms) LOWP_LAMBDA {
+        const Eight pairs = terms.even + terms.odd;
+        const Lanes<float, 4> of_subs = pairs.even + pairs.odd;
+        unrolled<4>([&](u32 k) LOWP_LAMBDA { totals[sub_of(group, k)] = of_subs[k]; });
+      };
+      keep(sums, sum);
+      keep(errors, error);
     }
   };
 
-  template <u32 R, class W, u32 B = W::kRows>
-  LOWP_INLINE void add(const W& window, u32 start, Streams rows, u32 first, u32 end,
-                       Total (*totals)[B]) const {
-    constexpr u32 kBytes = Weights::kStretchBytes;
-    constexpr u32 kSubs = kStretch / kStepSize;
-    // Several rows of x take long enough for one request to serve a whole slab of a later row.
-    if constexpr (B > 1) {
-      prefetch(weights.address(rows[0] + 2, first), 0, kBytes * (kSlab / kStretch));
-    }
-    // A step is cheaper to copy into all lanes from memory than from a register. The arrays have
-    // room for a store to overshoot.
-    alignas(32) float steps[R][kSlab / kStepSize + 16];
-    alignas(32) float mins[R][kSlab / kStepSize + 16];
-#pragma nounroll
-    for (u32 r = 0; r < R; ++r) {
-      weights.fill(rows[r], first, end, steps[r], mins[r]);
-      if (!Weights::kWholeStretches && (end - first) % kStretch != 0) {
-        store(steps[r] + (end - first) / kStepSize, Lanes<float, 16>(0));
-        store(mins[r] + (end - first) / kStepSize, Lanes<float, 16>(0));
-      }
-    }
+  /// Starts a stream.
+  LOWP_INLINE void look_ahead(u32 row, u32 column) const {
+    prefetch(weights.address(row, column), 0, kAheadBytes);
+  }
 
-    // An index k stands for the row k / B of the weights, and the row k % B of x.
-    Eight sums[R * B] = {};
-    Eight noise[R * B] = {};
+  LOWP_INLINE void add(const Window& window, Slab slab, LaneSums (*sums)[kStreams]) const {
+    constexpr u32 kBytes = Weights::kStretchBytes;
+    const u32 columns = slab.end - slab.first;
+    const u32 in_window = slab.first - slab.window_start;
+    alignas(64) float steps[kStreams][kSlabColumns / kStepSize + kCpuLanes];
+    alignas(64) float mins[kStreams][kSlabColumns / kStepSize + kCpuLanes];
 #pragma nounroll
-    for (u32 column = first; column < end; column += kStretch) {
-      // With one row of x, a long request would stall until most of it had arrived.
-      constexpr u32 kBatch = kBytes < 100 ? 4 : kBytes < 200 ? 2 : 1;
-      if (B == 1 && column / kStretch % kBatch == 0) {
-        // The next slab's steps are all read at its start.
-        constexpr u32 kAhead = kBytes * (kSlab / kStretch) + (R == 1 ? 3072 : 1536);
-        unrolled<R>([&](int r) LOWP_LAMBDA {
-          prefetch(weights.address(rows[r], column), kAhead, kBatch * kBytes);
-        });
-      }
-      const auto* const x = window.stretches[(column - start) / kStretch];
-      const u32 sub = (column - first) / kStepSize;
-      Eight lanes[R * B] = {};
-      unrolled<kSubs / 8 * R>([&](u32 i) LOWP_LAMBDA {
-        const u32 r = i % R;
-        const u32 at = i / R * 8;
-        const Eight step = load<8>(steps[r] + sub + at);
-        Eight offset = step * float{-Form::kZero};
-        Eight square = step * step;
-        if constexpr (Form::kHasMins) {
-          offset = load<8>(mins[r] + sub + at);
-          const Eight centre = lowp::fma(offset, 1 / kReach, step * (kCentre / kReach));
-          square = lowp::fma(centre, centre, square);
-        }
-        unrolled<B>([&](u32 b) LOWP_LAMBDA {
-          noise[r * B + b] = lowp::fma(square, load<8>(x[b].errors + at), noise[r * B + b]);
-          if constexpr (Form::kHasMins || Form::kZero != 0) {
-            lanes[r * B + b] = lowp::fma(offset, load<8>(x[b].sums + at), lanes[r * B + b]);
-          }
-        });
-      });
-      const auto add_piece = [&](u32 j) LOWP_LAMBDA {
-        unrolled<R>([&](int r) LOWP_LAMBDA {
-          const Piece integers = weights.integers(weights.address(rows[r], column), j);
-          const Eight step = step_of(steps[r] + sub, j);
-          unrolled<B>([&](int b) LOWP_LAMBDA {
-            Eight& own = lanes[r * B + b];
-            const Eight products = to<float>(dot_product(integers, x[b].pieces[j]));
-            own = lowp::fma(products * x[b].units[j], step, own);
-          });
-        });
-      };
-      if (Weights::kWholeStretches || column + kStretch <= end) {
-        unrolled<kStretch / kPiece>(add_piece);
-      } else {
-#pragma nounroll
-        for (u32 j = 0; j < (end - column) / kPiece; ++j) {
-          add_piece(j);
-        }
-      }
-      unrolled<R * B>([&](int k) LOWP_LAMBDA { sums[k] += lanes[k]; });
+    for (u32 r = 0; r < kStreams; ++r) {
+      weights.fill(slab.rows[r], slab.first, slab.end, steps[r], mins[r]);
+      store(steps[r] + columns / kStepSize, F(0));
+      store(mins[r] + columns / kStepSize, F(0));
     }
-    unrolled<R * B>([&](int k) LOWP_LAMBDA {
-      totals[k / B * rows.apart][k % B].sum += fold(sums[k], Plus());
-      totals[k / B * rows.apart][k % B].noise += fold(noise[k], Plus());
+    // A short last stretch reads on into the next row, and multiplies that with zeros. Where the
+    // task's weights end, it reads a copy.
+    const u8* const end = weights.address(slab.rows.last, slab.end);
+    u8 copy[kBytes];
+    with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
+#pragma nounroll
+      for (u64 r = 0; r < kStreams; ++r) {
+        F totals[B];
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { totals[b] = sums[b][r].sum; });
+        const u8* stretch = weights.address(slab.rows[r], slab.first);
+        const float* own_steps = steps[r];
+        const auto* x =
+            window.x + slab.first_x_row * Window::kRowGroups + in_window / kStretch * kGroups;
+#pragma nounroll
+        for (u32 left = ceil_div(columns, kStretch); left > 0; --left) {
+          prefetch(stretch, kAheadBytes, kBytes);
+          if (!Weights::kWholeStretches && stretch + kBytes > end) [[unlikely]] {
+#pragma nounroll
+            for (u32 k = 0; k < kBytes; ++k) {
+              copy[k] = stretch + k < end ? stretch[k] : 0;
+            }
+            stretch = copy;
+          }
+          add_stretch(stretch, own_steps, x, totals);
+          stretch += kBytes, own_steps += kSubs, x += kGroups;
+        }
+
+        F noise[B];
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { noise[b] = sums[b][r].noise; });
+#pragma nounroll
+        for (u64 sub = 0; sub < columns / kStepSize; sub += kCpuLanes) {
+          const F step = load<kCpuLanes>(steps[r] + sub);
+          F offset = step * float{-Form::kZero};
+          F square = step * step;
+          if constexpr (Form::kHasMins) {
+            offset = load<kCpuLanes>(mins[r] + sub);
+            const F centre = lowp::fma(offset, 1 / kReach, step * (kCentre / kReach));
+            square = lowp::fma(centre, centre, square);
+          }
+          const u64 at = in_window / kStepSize + sub;
+          unrolled<B>([&](u32 b) LOWP_LAMBDA {
+            noise[b] = lowp::fma(square, load<kCpuLanes>(window.errors[slab.first_x_row + b] + at),
+                                 noise[b]);
+            if constexpr (Form::kHasMins || Form::kZero != 0) {
+              totals[b] = lowp::fma(offset, load<kCpuLanes>(window.sums[slab.first_x_row + b] + at),
+                                    totals[b]);
+            }
+          });
+        }
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { sums[b][r] = {totals[b], noise[b]}; });
+      }
     });
   }
 
-  /// Up to kCpuLanes results are judged together, since a single one may be near zero by chance.
-  /// One that is not finite is made again in any case. That tells infinity from NaN, and gets past
-  /// an overflow that came only from the size of the integers.
-  template <u32 B>
-  LOWP_INLINE void mend(const Product& product, u32 x_row, u32 row, u32 rows, Total (*totals)[B],
-                        u32 b) const {
-    const auto is_finite = [&](u32 r)
-                               LOWP_LAMBDA { return lowp::abs(totals[r][b].sum) < kInfinity; };
-    float signal = 0;
-    float noise = 0;
-#pragma nounroll
-    for (u32 r = 0; r < rows; ++r) {
-      signal += is_finite(r) ? totals[r][b].sum * totals[r][b].sum : 0;
-      noise += is_finite(r) ? totals[r][b].noise : 0;
-    }
+  /// Makes those of the `totals` of some `rows` of weights again that are not sound. Up to
+  /// kCpuLanes are judged together, since a single one may be near zero by chance. One that is not
+  /// finite is made again in any case. That tells infinity from NaN, and gets past an overflow that
+  /// came only from the size of the integers.
+  LOWP_INLINE void mend(const Product& product, u32 x_row, Share rows, float* totals,
+                        const float* noises) const {
+    const F found = load<kCpuLanes>(totals);
+    const auto is_there = lane_numbers<Like<u32, F>>() < rows.end - rows.first;
+    const auto counts = is_there && lowp::abs(found) < kInfinity;
+    const float signal = fold(counts ? found * found : F(0), Plus());
+    const float noise = fold(counts ? load<kCpuLanes>(noises) : F(0), Plus());
     // Outside these limits the squares say nothing.
     const bool is_sound =
         signal > 0x1p-80F && signal < kInfinity && noise * (kReach * kReach) <= kMaxNmse * signal;
+    if (is_sound && !any(is_there && !counts)) [[likely]] {
+      return;
+    }
 #pragma nounroll
-    for (u32 r = 0; r < rows; ++r) {
-      if (!is_sound || !is_finite(r)) [[unlikely]] {
-        Lanes<float, 16> lanes(0);
+    for (u32 row = rows.first; row < rows.end; ++row) {
+      if (float& total = totals[row - rows.first]; !is_sound || !(lowp::abs(total) < kInfinity)) {
+        F lanes(0);
         weights.reader.for_each(
-            row + r, 0, product.weights.columns, [&](auto span, auto w) LOWP_LAMBDA {
+            row, 0, product.weights.columns, [&](auto span, auto w) LOWP_LAMBDA {
               lanes = lowp::fma(w, product.x.load(Span<16, Access::whole>{x_row, span.column, 16}),
                                 lanes);
             });
-        totals[r][b].sum = fold(lanes, Plus());
+        total = fold(lanes, Plus());
       }
     }
   }
 
 private:
-  /// The promise of the products.
-  static constexpr float kMaxNmse = 1e-8F;
   /// No integer is further than kReach from kCentre.
   static constexpr float kCentre =
       Form::kHasMins ? (Form::kLowest + Form::kHighest) / 2.0F : Form::kZero;
   static constexpr float kReach = lowp::max(kCentre - Form::kLowest, Form::kHighest - kCentre);
 
-  LOWP_INLINE static Eight step_of(const float* steps, u32 piece) {
-    if constexpr (kStepSize == kPiece) {
-      return steps[piece];
+  /// One run of each of a group's sub-blocks.
+  LOWP_INLINE Pairs runs_of(const u8* stretch, u32 group, u32 run) const {
+    const auto column = [&](u32 member) { return sub_of(group, member) * kStepSize + 16 * run; };
+    if constexpr (requires { weights.runs(stretch, 0); }) {
+      return weights.runs(stretch, column(0));
     } else {
-      return concatenate(Lanes<float, 4>(steps[2 * piece]), Lanes<float, 4>(steps[2 * piece + 1]));
+      return joined([&](u32 member) LOWP_LAMBDA {
+        const PieceWords piece = weights.integers(stretch, column(member) / kPiece);
+        return column(member) % kPiece == 0 ? Quad(piece.lo) : Quad(piece.hi);
+      });
     }
+  }
+
+  template <u32 B>
+  LOWP_INLINE void add_stretch(const u8* stretch, const float* steps, const Activations* x,
+                               F (&totals)[B]) const {
+    const auto all_steps = load<kSubs>(steps);
+    F lanes[B];
+    unrolled<B>([&](u32 b) LOWP_LAMBDA { lanes[b] = kGroups == 2 ? totals[b] : F(-0.0F); });
+    unrolled<kGroups>([&](u32 group) LOWP_LAMBDA {
+      Widened w[kRuns];
+      unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
+        w[run] = widened<typename Form::Integer>(runs_of(stretch, group, run));
+      });
+      F step;
+      unrolled<kCpuLanes>([&](u32 lane)
+                              LOWP_LAMBDA { step[lane] = all_steps[sub_of(group, lane / 4)]; });
+      unrolled<B>([&](u32 b) LOWP_LAMBDA {
+        const Activations& own = x[b * Window::kRowGroups + group];
+        Lanes<i32, kCpuLanes> products(0);
+        unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
+          products += pair_products(w[run].even, own.integers[run].even);
+          products += pair_products(w[run].odd, own.integers[run].odd);
+        });
+        lanes[b] = lowp::fma(to<float>(products), own.units * step, lanes[b]);
+      });
+    });
+    unrolled<B>([&](u32 b)
+                    LOWP_LAMBDA { totals[b] = kGroups == 2 ? lanes[b] : totals[b] + lanes[b]; });
   }
 };
 

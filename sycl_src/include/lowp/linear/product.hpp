@@ -26,6 +26,14 @@
     }                                                                                              \
   }
 
+/// With `is_sorted`, the rows of a mixture of experts are taken in the order that `route_experts`
+/// has made.
+#define LOWP_SORTED_ARGUMENTS lowp::u32 is_sorted, LOWP_IN(sorted_pairs), LOWP_IN(sorted_rows)
+#define LOWP_SORTED                                                                                \
+  lowp::linear::SortedRows {                                                                       \
+    is_sorted != 0, LOWP_AT(lowp::u32, sorted_pairs), LOWP_AT(lowp::u32, sorted_rows)              \
+  }
+
 namespace lowp::linear {
 
 /// A matrix of float32, float16 or bfloat16. `Char` is char or const char.
@@ -38,6 +46,23 @@ template <class Char> struct Values {
     return with_element(type, [&]<class E>(E e) LOWP_LAMBDA {
       return e.decode(rows_of(pointer_to<typename E::Bits>(rows.data), rows.stride).load(span));
     });
+  }
+
+  /// CPU: copies some columns of a row as float32, with zeros after them up to a whole span.
+  LOWP_INLINE void copy_row(float* out, u32 row, Share columns) const {
+    with_element(type, [&]<class E>(E e) LOWP_LAMBDA {
+      const auto own = rows_of(pointer_to<typename E::Bits>(rows.data), rows.stride);
+      for_each_span(columns.first, columns.end, false, [&](auto span) LOWP_LAMBDA {
+        span.row = row;
+        lowp::store(out + (span.column - columns.first), e.decode(own.load(span)));
+      });
+    });
+  }
+
+  LOWP_INLINE void look_ahead(u32 row, Share columns) const {
+    const u32 size = element_bytes(type);
+    prefetch(rows.data + (row * rows.stride + columns.first) * size, 0,
+             (columns.end - columns.first) * size);
   }
 
   template <class S, class F> LOWP_INLINE void store(S span, F values) const {
@@ -76,6 +101,16 @@ struct Group {
   u32 expert;
   u32 first_row;
   u32 rows;
+};
+
+/// The row of x and that of the result, for each position among a launch's rows.
+struct SortedRows {
+  bool is_sorted;
+  const u32* pairs;
+  const u32* rows;
+
+  LOWP_INLINE u32 of_x(u32 position) const { return is_sorted ? rows[position] : position; }
+  LOWP_INLINE u32 of_out(u32 position) const { return is_sorted ? pairs[position] : position; }
 };
 
 /// The part of a product that one item, or on a GPU one work-group, computes.

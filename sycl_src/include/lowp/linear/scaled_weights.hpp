@@ -35,16 +35,23 @@ template <Scaling Fixed> LOWP_INLINE quant::Tile tile_of(quant::Tile tile) {
   return tile;
 }
 
-/// The Integers of codes of `Width` bits. They are signed, but for a GPU's nibbles, which are
-/// quicker to take unsigned. A stored code of the other sort gets its top bit flipped, and the
-/// minimum makes up for that, and for a zero point.
-template <class Codec, u32 Width, u32 StepSize, class Shape>
-struct ScaledForm
-    : std::conditional_t<Width == 4 && !is_cpu<Shape>, IntegersAndMins<0, 15, StepSize>,
-                         IntegersAndMins<-(1 << (Width - 1)), (1 << (Width - 1)) - 1, StepSize>> {};
+/// The Integers of codes of `Width` bits. Bytes are signed, and nibbles are quicker to take
+/// unsigned. A stored code of the other sort gets its top bit flipped, and the minimum makes up for
+/// that, and for a zero point.
+template <class Codec, u32 Width, u32 StepSize>
+struct ScaledForm : std::conditional_t<Width == 4, IntegersAndMins<0, 15, StepSize>,
+                                       IntegersAndMins<-128, 127, StepSize>> {};
 
-template <u32 StepSize, class Shape>
-struct ScaledForm<quant::FloatCodec, 4, StepSize, Shape> : DoubledE2m1<StepSize> {};
+template <u32 StepSize>
+struct ScaledForm<quant::FloatCodec, 4, StepSize> : DoubledE2m1<StepSize> {};
+
+/// The bit to flip in each stored code of the format `f`, or 0.
+template <class Form> LOWP_INLINE u32 flipped_bit(Format f) {
+  const bool is_signed = f.kind == Kind::signed_int;
+  return !Form::kHasMins || is_signed == (Form::kLowest < 0)
+             ? 0
+             : (Form::kHighest - Form::kLowest + 1) / 2;
+}
 
 /// `flip` is the bit that was flipped in each code, or 0.
 template <class Form, class F>
@@ -57,12 +64,11 @@ LOWP_INLINE Affine<F> scaled_affine(quant::Decoding<F> by, u32 flip) {
   }
 }
 
-/// The `Weights` of an IntegerDot, for integer codes of `Width` bits, or for float4_e2m1fn. Rows
+/// A CPU's IntegerWeights, for integer codes of `Width` bits, or for float4_e2m1fn. Rows
 /// are whole pieces, and runs are whole sub-blocks.
 template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
-  using Form = ScaledForm<Codec, Width, SubSize, cpu>;
+  using Form = ScaledForm<Codec, Width, SubSize>;
   static constexpr u32 kStretchBytes = kStretch * Width / 8;
-  static constexpr u32 kStreams = 4;
   static constexpr bool kWholeStretches = false;
   quant::Tile tile;
   const u8* data;
@@ -72,33 +78,51 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
 
   LOWP_INLINE ScaledIntegers(quant::Tile tile, u8* data, const quant::Scheme<Codec>& scheme,
                              Format f)
-      : tile(tile), data(data), scheme(scheme),
-        flip(f.kind == Kind::unsigned_int ? 1U << (Width - 1) : 0), reader(tile, data, scheme) {}
+      : tile(tile), data(data), scheme(scheme), flip(flipped_bit<Form>(f)),
+        reader(tile, data, scheme) {}
 
   LOWP_INLINE const u8* address(u32 row, u32 column) const {
     return data + (u64{row} * tile.columns + column) * Width / 8;
   }
 
-  LOWP_INLINE Piece integers(const u8* stretch, u32 piece) const {
+  LOWP_INLINE PieceWords integers(const u8* stretch, u32 piece) const {
     const u8* const p = stretch + piece * (kPiece * Width / 8);
     if constexpr (Width == 8) {
-      return piece_of<i8>(read<PieceWords>(p) ^ (flip * kEachByte));
-    } else if constexpr (HasLevels<Form>) {
-      const auto pairs = read<Lanes<u8, 16>>(p);
-      return {to<i16>(levels_of(Form::kLevels, pairs & 15)),
-              to<i16>(levels_of(Form::kLevels, pairs >> 4))};
+      return read<PieceWords>(p) ^ (flip * kEachByte);
     } else {
-      const auto pairs = to<i16>(read<Lanes<i8, 16>>(p) ^ static_cast<i8>(flip * 0x11U));
-      return {as<i16>(as<u16>(pairs) << 12) >> 12, pairs >> 4};
+      const auto joined = [](auto even, auto odd) LOWP_LAMBDA {
+        return __builtin_bit_cast(PieceWords, Lanes<u16, 16>(even | odd << 8));
+      };
+      const auto pairs = read<Lanes<u8, 16>>(p);
+      if constexpr (HasLevels<Form>) {
+        return joined(to<u16>(as<u8>(levels_of(Form::kLevels, pairs & 15))),
+                      to<u16>(as<u8>(levels_of(Form::kLevels, pairs >> 4))));
+      } else {
+        const auto both = to<u16>(pairs ^ static_cast<u8>(flip * 0x11U));
+        return joined(both & 15, both >> 4);
+      }
     }
+  }
+
+  /// Nibbles come as they lie: the even columns of four pieces, and then their odd ones.
+  static constexpr bool kEvensFirst = Width == 4 && SubSize == kPiece;
+  LOWP_INLINE Pairs runs(const u8* stretch, u32 column) const
+    requires kEvensFirst
+  {
+    const Pairs both = read<Pairs>(stretch + column / kPiece * 16) ^ flip * 0x11111111U;
+    const Pairs codes = both >> column % kPiece / 4 & 15 * kEachByte;
+    if constexpr (HasLevels<Form>) {
+      return levels_of_words(Form::kLevels, codes);
+    }
+    return codes;
   }
 
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
     const auto keep = [&](u32 sub, auto scales) LOWP_LAMBDA {
       const auto affine = scaled_affine<Form>(scheme.decoding(scheme.load(scales)), flip);
-      store(steps + sub, Eight(affine.step));
+      store(steps + sub, Lanes<float, 8>(affine.step));
       if constexpr (Form::kHasMins) {
-        store(mins + sub, Eight(affine.min));
+        store(mins + sub, Lanes<float, 8>(affine.min));
       }
     };
     const u32 first_scale = tile.first_scale(row);
@@ -173,12 +197,18 @@ struct ByteRuns {
   quant::Scheme<ByteByHalf> scheme;
   ByteByHalf element;
 
+  LOWP_INLINE void look_ahead(u32 row, Share columns) const {
+    prefetch(data + u64{row} * tile.columns + columns.first, 0, columns.end - columns.first);
+  }
+
+  template <class F> LOWP_INLINE void for_each(u32 row, u32 first, u32 end, F f) const {
+    for_each_of<1>({row, 0, row}, first, end,
+                   [&](int /*r*/, auto span, auto weights) LOWP_LAMBDA { f(span, weights); });
+  }
+
   static constexpr bool kReadsStreams = true;
   template <u32 R, class F>
   LOWP_INLINE void for_each_of(Streams rows, u32 first, u32 end, F f) const {
-    if constexpr (R == 1) {
-      prefetch(data + u64{rows[0] + 2} * tile.columns + first, 0, end - first);
-    }
     u32 first_scales[R];
     unrolled<R>([&](int r) LOWP_LAMBDA { first_scales[r] = tile.first_scale(rows[r]); });
 #pragma nounroll
@@ -198,6 +228,7 @@ struct ByteRuns {
         for (u32 c = first; c < stop; c += 16) {
           unrolled<R>([&](int r) LOWP_LAMBDA {
             const u8* const codes = data + u64{rows[r]} * tile.columns + c;
+            prefetch(codes, 1024, 1);
             f(r, Span<16, Access::whole>{rows[r], c, 16}, decode(r, to<u32>(load<16>(codes))));
           });
         }

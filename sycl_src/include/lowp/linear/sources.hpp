@@ -255,16 +255,15 @@ struct FloatRunSource : RunSource<quant::FloatCodec, Width, StepSize>, QuickFloa
 /// Digits must have the order evens_first for integers of 4 bits, and pairs_1 for floats.
 template <class Codec, u32 Width, u32 StepSize>
 class PackedRunSource : public RunSource<Codec, Width, StepSize>,
-                        public PackedSource<ScaledForm<Codec, Width, StepSize, gpu>> {
+                        public PackedSource<ScaledForm<Codec, Width, StepSize>> {
   using Base = RunSource<Codec, Width, StepSize>;
-  using Form = ScaledForm<Codec, Width, StepSize, gpu>;
+  using Form = ScaledForm<Codec, Width, StepSize>;
 
 public:
   static constexpr u32 kSpan = kPiece;
 
   LOWP_INLINE PackedRunSource(Base runs, Format f, PackedSource<Form> packed)
-      : Base(runs), PackedSource<Form>(packed),
-        flip_((f.kind == Kind::signed_int) == (Form::kLowest < 0) ? 0 : 1U << (Width - 1)) {}
+      : Base(runs), PackedSource<Form>(packed), flip_(flipped_bit<Form>(f)) {}
 
   LOWP_INLINE PackedRunSource on(u32 row, u32 column, u32 stride) const {
     PackedRunSource moved = *this;

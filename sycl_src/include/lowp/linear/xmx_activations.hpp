@@ -14,12 +14,11 @@
 /// of a token and an expert, in the order that `route_experts` has given them.
 #define LOWP_TERMS_ARGUMENTS                                                                       \
   LOWP_OUT(terms), LOWP_OUT(term_sums), LOWP_OUT(row_facts), lowp::u32 term_rows,                  \
-      lowp::u32 term_count, lowp::u32 is_sorted, LOWP_IN(sorted_pairs), LOWP_IN(sorted_rows)
+      lowp::u32 term_count, LOWP_SORTED_ARGUMENTS
 #define LOWP_TERMS                                                                                 \
   lowp::linear::Terms {                                                                            \
     LOWP_AT(char, terms), LOWP_AT(char, term_sums), LOWP_AT(lowp::linear::RowFacts, row_facts),    \
-        term_rows, term_count, is_sorted != 0, LOWP_AT(lowp::u32, sorted_pairs),                   \
-        LOWP_AT(lowp::u32, sorted_rows)                                                            \
+        term_rows, term_count, LOWP_SORTED                                                         \
   }
 
 namespace lowp::linear {
@@ -49,13 +48,9 @@ struct Terms {
   RowFacts* facts;
   u32 rows;
   u32 count;
-  bool is_sorted;
-  const u32* sorted_pairs;
-  const u32* sorted_rows;
+  SortedRows order;
 
   // Where a row of the product lies in the result, and in x.
-  LOWP_INLINE u32 out_row(u32 row) const { return is_sorted ? sorted_pairs[row] : row; }
-  LOWP_INLINE u32 x_row(u32 row) const { return is_sorted ? sorted_rows[row] : row; }
 };
 
 /// Sixteen columns of the terms, from some row on. It keeps offsets, since a pointer that moved
@@ -109,7 +104,7 @@ public:
 #pragma nounroll
       for (u32 column = local_id() * kPiece; column < columns; column += group_items() * kPiece) {
         float piece[kPiece];
-        for_each_in_piece(x, terms_.x_row(row_), column, columns,
+        for_each_in_piece(x, terms_.order.of_x(row_), column, columns,
                           [&](u32 k, float value) LOWP_LAMBDA { piece[k] = value; });
         f(column, piece);
       }

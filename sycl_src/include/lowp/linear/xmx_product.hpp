@@ -86,7 +86,7 @@ public:
     }
     if (has_results && own_column_ < task_.rows) {
       const Span<kOwn, Access::checked> span{
-          terms_.out_row(task_.first_x_row + own_row_), task_.first_row + own_column_,
+          terms_.order.of_out(task_.first_x_row + own_row_), task_.first_row + own_column_,
           static_cast<int>(lowp::min(task_.rows - own_column_, kOwn))};
       product_.finish(task_, span, results);
     }
@@ -220,7 +220,7 @@ private:
       if (local_.verdicts[b] == 0) {
         continue;
       }
-      const u32 x_row = terms_.x_row(task_.first_x_row + b);
+      const u32 x_row = terms_.order.of_x(task_.first_x_row + b);
       float sum = 0;
       in_turns([&](const Source& source, u32 first) LOWP_LAMBDA {
         in_steps_of<Turn / kPiece, 1>([&](u32 j) LOWP_LAMBDA {
