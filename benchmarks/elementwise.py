@@ -6,6 +6,7 @@ another build's folder.
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def unary() -> None:
             if not OPTIONS.wants(f"{op} {dtype}"):
                 continue
             peers = {
-                "PyTorch": (partial(theirs, tx, out=ty), 1),
+                "PyTorch": (partial(theirs, tx, out=ty), 1.5 if dtype in HALVES else 1),
                 "memcpy": (copy, 0.5 if dtype in HALVES else None),
             }
             # ggml has no such ops in bfloat16, and shares out whole rows among its threads.
@@ -86,23 +87,22 @@ def allocation() -> None:
     for op, dtype in (("silu", "float16"), ("relu", "float16"), ("silu", "float32")):
         function, host = getattr(lp, op), VALUES.astype(dtype)
         x, y, host_out = dpnp.asarray(host), dpnp.asarray(host), host.copy()
-        given = ours(function, x, out=y), 0.5
+        given = ours(function, x, out=y), 0.9
         against(f"{op} {dtype}, no out", ours(function, x), out_given=given)
         against(f"{op} {dtype}, NumPy", partial(function, host, out=host_out), out_given=given)
         against(f"{op} {dtype}, NumPy, no out", partial(function, host), out_given=given)
+        tensor = torch.from_numpy(host)
+        against(
+            f"{op} {dtype}, PyTorch, no out", partial(function, tensor), out_given=(given[0], None)
+        )
 
 
 def casts() -> None:
-    wide, twide = pair("float32")
-    to_half = ours(lp.cast, wide, "float16", out=lp.empty(N, "float16"))
-    for dtype in *HALVES, "float8_e4m3fn", "float8_e5m2":
-        (x, tx), (y, ty), target = pair(dtype), pair("float32"), 1 if dtype in HALVES else 2
-        peers = {"PyTorch": (partial(tx.copy_, twide), 1)}
-        if dtype not in HALVES:
-            peers["our cast to float16"] = to_half, 0.85
-        against(f"cast to {dtype}", ours(lp.cast, wide, dtype, out=x), **peers)
-        job = ours(lp.cast, x, "float32", out=y)
-        against(f"cast from {dtype}", job, PyTorch=(partial(ty.copy_, tx), target))
+    types = "float32", *HALVES, "float8_e4m3fn", "float8_e5m2"
+    for source, target in itertools.permutations(types, 2):
+        if OPTIONS.wants(name := f"cast {source} to {target}"):
+            (x, tx), (y, ty) = pair(source), pair(target)
+            against(name, ours(lp.cast, x, target, out=y), PyTorch=(partial(ty.copy_, tx), 1))
 
 
 def chain(x: Any, **out: Any) -> Any:

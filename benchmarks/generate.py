@@ -116,8 +116,8 @@ def main() -> None:
     rate = statistics.median(ours)
     print(f"{lp.capabilities().name}, {CORES} cores: {rate:.1f} tokens a second")
     if theirs:
-        peer, target = statistics.median(theirs), None if arguments.prompt else 0.6
-        print(f"llama.cpp: {peer:.1f} tokens a second {verdict(rate / peer, 'llama.cpp', target)}")
+        peer = statistics.median(theirs)
+        print(f"llama.cpp: {peer:.1f} tokens a second {verdict(rate / peer, 'llama.cpp', 1)}")
     else:
         print("For a comparison, name the folder of llama-bench with --llama-cpp")
 

@@ -62,11 +62,14 @@ def memcpy(nbytes: int) -> Job:
 
 
 def race(jobs: Mapping[str, Job], rounds: int, repeat: int = 1) -> dict[str, float]:
-    """The median seconds of each job, over interleaved rounds that follow a warm-up."""
+    """The median seconds of each job, over interleaved rounds that follow a warm-up. After the
+    pause, a short job runs once more before it is timed, which wakes its threads."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
         for name, job in jobs.items():
             time.sleep(SETTLE_SECONDS)
+            if times[name] and times[name][-1] < SETTLE_SECONDS:
+                job()
             start = time.perf_counter()
             for _ in range(repeat):
                 job()

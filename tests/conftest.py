@@ -43,6 +43,12 @@ def device(request, pocl):
             yield None
 
 
+@pytest.fixture
+def in_gpu_shape():
+    with overridden(launch_shape="gpu"):
+        yield
+
+
 @pytest.fixture(params=[64, 256, 512])
 def gpu_group(request):
     """Runs the test in the GPU shape under each work-group limit."""

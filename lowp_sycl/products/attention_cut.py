@@ -113,7 +113,7 @@ def cuts(sizes: Sizes, geometry: Geometry, heads: range) -> Iterator[Cut]:
     tiles = ceil_div(keys, tile)
     partials = PARTIAL_BYTES // (4 * sizes.partial_size)
     fewest_sections = ceil_div(tiles, MAX_SECTION // tile)
-    # Each part of the columns computes the scores again. On a GPU a task pays for rows that it lacks.
+    # Each part of the columns computes the scores again. A GPU's task pays for rows that it lacks.
     row_products = parts * (sizes.key_size + _SCORE_PRODUCTS) + sizes.value_size
     paid_rows = geometry.rows if geometry.items > 1 else min(rows, partials // fewest_sections) or 1
     products = launch.LAUNCH_PRODUCTS * geometry.speed

@@ -113,7 +113,7 @@ def gemm(out: Any, a: Any, b: Any) -> None:
 
 @functools.cache
 def _shared_pointer_of() -> Callable[[Any], Any]:
-    """dpctl's Memory_GetOpaquePointer, which gives the std::shared_ptr that owns a USM allocation."""
+    """dpctl's Memory_GetOpaquePointer, which gives the shared_ptr that owns a USM allocation."""
     capsule = importlib.import_module("dpctl.memory._memory").__pyx_capi__[
         "Memory_GetOpaquePointer"
     ]
@@ -127,9 +127,9 @@ def _shared_pointer_of() -> Callable[[Any], Any]:
 
 
 def owners_of(memory: Any) -> int:
-    """The use_count of the allocation that dpctl made for `memory`. Its owners are the memory objects
-    made from this one, and dpnp's kernels in flight. In libstdc++'s ABI a shared_ptr's second word
-    points to its control block, where the count follows the table of virtual functions."""
+    """The use_count of the allocation that dpctl made for `memory`. Its owners are the memory
+    objects made from this one, and dpnp's kernels in flight. In libstdc++'s ABI a shared_ptr's
+    second word points to its control block, where the count follows the vtable pointer."""
     return ctypes.c_int.from_address(_shared_pointer_of()(memory)[1] + 8).value
 
 

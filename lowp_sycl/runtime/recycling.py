@@ -20,8 +20,8 @@ import numpy.typing as npt
 
 from lowp_sycl.runtime import interop
 
-#: The sizes, in bytes, of the results that are recycled: NumPy's, and those in a CPU device's memory.
-#: The allocators reuse smaller ones by themselves.
+#: The sizes, in bytes, of the results that are recycled: NumPy's, and those in a CPU device's
+#: memory. The allocators reuse smaller ones by themselves.
 LARGE_SIZES, DEVICE_SIZES = range(1 << 23, (1 << 28) + 1), range(1 << 17, (1 << 28) + 1)
 _HUGE_PAGE_BYTES = 1 << 21
 #: The blocks of the last such NumPy results that were dropped.
@@ -62,8 +62,8 @@ class Scratch:
 class Results:
     """The allocations of the last eight large results on a queue of a CPU, up to 512 MiB in all.
 
-    A result gets a memory object of its own, which shares the allocation through dpctl's shared_ptr,
-    as dpnp's kernels do. When that counts no other owner, nothing can reach the memory any more.
+    A result gets a memory object of its own, which shares the allocation through dpctl's
+    shared_ptr, as dpnp's kernels do. When that counts no other owner, nothing can reach the memory.
     """
 
     def __init__(self) -> None:

@@ -26,7 +26,8 @@ LOWP_INLINE void multiply_by_rows(const Product& product, FloatReader<Element> r
                                           [[maybe_unused]] i64 column_stride, u32 word,            \
                                           LOWP_BATCH_ARGUMENTS) {                                  \
     const Product product = LOWP_PRODUCT;                                                          \
-    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(product.own_task());   \
+    const Task task = product.own_task(is_cpu<shape> ? kCpuRowsOfX : kRowsOfX);                    \
+    const auto* const first = LOWP_AT(Element::Bits, w) + LOWP_BATCH_OFFSET(task);                 \
     multiply_by_rows<shape, Element>(product, {{first, w_stride}, Element(word)});                 \
   }
 

@@ -7,6 +7,7 @@ import pytest
 from toolkit import assert_same
 
 import lowp_sycl as lp
+from lowp_sycl.runtime.context import context_of
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
 CALLS = {
@@ -86,3 +87,54 @@ def test_dpnp_reads_a_dropped_small_result_before_it_is_written_again():
 def test_a_result_owns_its_memory(size):
     """Otherwise dpnp's kernels take the GIL to let go of it, which can deadlock with oneMKL."""
     assert lp.neg(dpnp.ones(size, dtype="f4")).get_array().usm_data.reference_obj is None
+
+
+def address(x):
+    return x.get_array().usm_data._pointer
+
+
+def test_a_large_result_takes_the_memory_of_one_that_was_dropped():
+    x = dpnp.ones(1 << 18, dtype="f4")
+    lp.release_memory()
+    first = address(lp.neg(x))
+    lp.synchronize()
+    # Had it been freed, this would be likely to get it.
+    other = dpnp.empty_like(x)
+    assert address(lp.neg(x)) == first != address(other)
+    lp.release_memory()
+    assert not context_of(x.sycl_queue).results.blocks
+
+
+HOLDERS = {
+    "a view": lambda y: y[5:],
+    "an Array": lp.asarray,
+    "DLPack": dpnp.from_dlpack,
+    "its memory": lambda y: dpctl.memory.MemoryUSMDevice(y.get_array().usm_data),
+    "its interface": lambda y: dpctl.memory.as_usm_memory(y.get_array()),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_memory_that_anything_holds_is_not_used_again(holder):
+    x = dpnp.ones(1 << 18, dtype="f4")
+    y = lp.neg(x)
+    first, kept = address(y), HOLDERS[holder](y)
+    del y
+    for _ in range(10):
+        lp.synchronize()
+        assert address(lp.neg(x)) != first
+    del kept
+
+
+def test_dpnp_reads_a_dropped_large_result_on_another_queue_before_it_is_written_again():
+    x, sums = dpnp.ones(1 << 16, dtype="f4"), []
+    queue = dpctl.SyclQueue(x.sycl_context, x.sycl_device)
+    busy = dpnp.ones(1 << 21, dtype="f4", sycl_queue=queue)
+    for k in range(30):
+        y = lp.scale(x, k)
+        lp.synchronize(x.sycl_queue)
+        dpnp.sin(busy)
+        sums.append(y.to_device(queue) + 1)
+        del y
+        lp.scale(x, -1)
+    assert [set(lp.asnumpy(s).tolist()) for s in sums] == [{k + 1} for k in range(30)]

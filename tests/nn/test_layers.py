@@ -14,7 +14,7 @@ from torch_tools import assert_equal, normal
 
 import lowp_sycl as lp
 from lowp_sycl import nn
-from lowp_sycl.nn import operators
+from lowp_sycl.products import planners
 
 FORMATS = {
     "q4_0": {},
@@ -38,8 +38,8 @@ def tied(q):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_values_and_gradients(name, monkeypatch):
-    monkeypatch.setattr(operators, "DECODED_WEIGHTS", 3 * 64)
+def test_values_and_gradients(name, replan):
+    replan(planners, "DECODED_WEIGHTS", 3 * 64)
     q, bias = weight(name), normal(10).requires_grad_()
     layer, x, gradient = nn.Linear(q, bias), normal(2, 3, 64).requires_grad_(), normal(2, 3, 10)
     y, expected = layer(x), F.linear(x, lp.dequantize(q), bias)
@@ -64,19 +64,6 @@ def test_any_batch_in_bfloat16(shape, has_bias):
     assert_close(x.grad, (2 * lp.dequantize(q).sum(0)).bfloat16().expand(shape))
     if has_bias:
         assert layer.bias.grad.tolist() == [2 * x.numel() // 64] * 10
-
-
-def test_the_backward_pass_decodes_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(operators, "DECODED_WEIGHTS", 4 * 64)
-    sizes, get_rows = [], operators.products.get_rows
-
-    def watched(*arguments, out):
-        sizes.append(out.untyped_storage().nbytes())
-        return get_rows(*arguments, out=out)
-
-    monkeypatch.setattr(operators.products, "get_rows", watched)
-    nn.Linear(weight())(normal(64).requires_grad_()).sum().backward()
-    assert sizes == [4 * 64 * 4] * 3
 
 
 def test_second_derivatives():

@@ -54,7 +54,8 @@ def test_replays_stay_in_order_with_other_work_and_keep_their_memory(count):
     assert set(np.unique(dpnp.asnumpy(x))) == {63 * count + 31}
 
 
-def test_a_product_by_onemkl_is_replayed():
+def test_a_large_batch_is_replayed(shape):
+    """In the GPU shape, oneMKL multiplies it."""
     x, w = lp.zeros((256, 256), "float32"), lp.asarray(normal((256, 256), "f2"))
     with lp.record() as step:
         y = lp.silu(lp.linear(x, w))

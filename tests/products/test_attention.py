@@ -15,7 +15,7 @@ from lowp_sycl.ops.operand import Operand, dense_strides
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.products import attention, attention_cut, launch
 from lowp_sycl.products.attention import plan_attention
-from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime.context import context_of, overridden
 from lowp_sycl.runtime.devices import queue_for
 
 Q, K, V = (normal(s, "f4", seed=k) for k, s in enumerate([(2, 6, 5, 32), *[(2, 2, 700, 32)] * 2]))
@@ -216,6 +216,23 @@ def test_launches_are_bounded_and_follow_the_window(q, k, window, shape, monkeyp
     assert q[0] * q[1] <= round(rows) < 2 * q[0] * q[1]
     assert len(launches) <= 1 + 2 * q[0] * q[1] * (window + 128) * 2 * q[2] / launch.LAUNCH_PRODUCTS
     assert sum(plan._temporary_bytes.values()) <= 64 << 20
+
+
+@pytest.mark.parametrize("size", [64, 80])
+def test_a_cpus_register_tiles_of_every_shape(size):
+    """Hidden keys and values hold NaN. The tiles for AVX2 must give the same bits."""
+    random = np.random.default_rng(0)
+    for queries in 1, 4, 5, 9, 101:
+        q, k, v = (random.standard_normal((2, n, size), "f4") for n in (queries, 150, 150))
+        mask = np.zeros(150, "f4")
+        mask[70] = -np.inf
+        wanted = exact.attention(q, k, v, mask=mask, causal=True)
+        k[:, 70] = v[:, 70] = np.nan
+        with overridden(launch_shape="cpu"):
+            found = lp.attention(q, k, v, mask=mask, causal=True)
+            with overridden(max_vector_bits=256):
+                assert np.array_equal(lp.attention(q, k, v, mask=mask, causal=True), found)
+        assert_close(found, wanted)
 
 
 def test_a_recording_follows_the_length_past_the_window(shape):

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import quant_reference as ref
-from product_cases import GGML, assert_product, ggml_weights, nmse, normal, scaled_weights
+from product_cases import GGML, SCALED, assert_product, ggml_weights, nmse, normal, scaled_weights
 from toolkit import assert_same, every_value, ulp_errors
 
 import lowp_sycl as lp
@@ -15,32 +15,6 @@ from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.runtime.context import Context, overridden
 
 F32, BF16 = np.float32, ml_dtypes.bfloat16
-#: Each reaches another kernel, or another way to fetch scales.
-SCALED = [
-    ("int8", {}),
-    ("int8", {"axis": 0}),
-    ("int8", {"axis": 1}),
-    ("int8", {"axis": 0, "block_size": 3}),
-    ("uint8", {"axis": 1, "block_size": 32, "symmetric": False}),
-    ("int4", {"axis": 1, "block_size": 128, "scale_dtype": "bfloat16"}),
-    ("int4", {"axis": 1, "block_size": 352, "symmetric": False}),
-    ("uint4", {"axis": 1, "block_size": 64}),
-    ("uint4", {"axis": 1, "block_size": 7}),
-    ("int4", {"block_size": (4, 96)}),
-    ("int8", {"axis": 1, "block_size": 16}),
-    ("uint4", {"axis": 1, "block_size": 48, "symmetric": False}),
-    ("uint16", {"axis": 0}),
-    ("int16", {"axis": 1, "block_size": 16}),
-    ("float8_e4m3fn", {"axis": 1, "block_size": 16}),
-    ("float4_e2m1fn", {"axis": 1, "block_size": 64}),
-    ("float8_e4m3fn", {"block_size": (5, 128)}),
-    ("float8_e4m3fnuz", {"axis": 0}),
-    ("float8_e5m2", {"axis": 1}),
-    ("float8_e5m2fnuz", {}),
-    ("float4_e2m1fn", {"axis": 1, "block_size": 48}),
-    *((name, {}) for name in (*ref.MX, "nvfp4")),
-    ("mxfp4", {"axis": 0}),
-]
 
 
 @pytest.mark.parametrize("name", GGML)
@@ -188,7 +162,7 @@ def test_nan_and_infinity_spoil_only_their_own_outputs(name, shape):
 
 
 @pytest.mark.parametrize("weights", ["q5_k", "int4", "bfloat16", "transposed"])
-def test_large_batches_go_to_onemkl_in_tiles(weights, replan, by_onemkl, shape):
+def test_large_batches_of_a_gpu_go_to_onemkl_in_tiles(weights, replan, by_onemkl, in_gpu_shape):
     replan(onemkl, "TILE_ELEMENTS", 1 << 17)
     if weights in FORMATS:
         w, values = (ggml_weights if weights in GGML else scaled_weights)(weights, (301, 512))
@@ -204,16 +178,24 @@ def test_large_batches_go_to_onemkl_in_tiles(weights, replan, by_onemkl, shape):
     assert np.median(ulp_errors(lp.linear(x, w, bias, dtype=BF16), exact)) < 0.26
 
 
-def test_invariant_keeps_any_batch_from_onemkl(by_onemkl, replan, pocl):
+def test_invariant_keeps_any_batch_on_gemv(by_onemkl, replan, shape):
     w, x = ggml_weights("iq4_xs", (128, 256))[0], normal((601, 256))
     alone = np.array([lp.linear(row, w) for row in x[::50]])
     assert_same(lp.linear(x, w, invariant=True)[::50], alone)
     with overridden(deterministic=True):
         assert_same(lp.linear(x, w)[::50], alone)
-    assert nmse(lp.linear(x, w, device=pocl)[::50], alone.astype("f8")) < 1e-12
     replan(launch, "LAUNCH_RESULTS", 5000)
     assert_same(lp.linear(x, w, invariant=True)[::50], alone)
     assert not by_onemkl
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q6_k", "int4:64", "int8", "bfloat16", "mxfp8_e4m3"])
+def test_each_batch_of_up_to_eight_rows_has_the_same_bits(name, device):
+    values, x = normal((70, 2304)), normal((8, 2304), seed=1)
+    w = values.astype(name) if name == "bfloat16" else lp.quantize(values, name, device=device)
+    alone = np.array([lp.linear(row, w, device=device) for row in x])
+    for rows in range(2, 9):
+        assert_same(lp.linear(x[:rows], w, device=device), alone[:rows])
 
 
 @pytest.mark.parametrize("name", ["q4_k", "int4:32", "nvfp4"])

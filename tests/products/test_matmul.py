@@ -7,7 +7,7 @@ from product_cases import nmse, normal
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.products import launch
+from lowp_sycl.products import launch, planners
 from lowp_sycl.runtime.context import Context
 
 SHAPES = [
@@ -90,6 +90,44 @@ def test_out_may_be_a_factor():
     assert_same(lp.matmul(x, x, out=x), expected)
 
 
+@pytest.mark.parametrize("name", ["q4_k", "int4:32", "nvfp4", "int8:7", "float8_e4m3fn:8x32"])
+def test_a_quantized_matrix(name, device, replan):
+    replan(planners, "DECODED_WEIGHTS", 7 * 256)
+    b = lp.quantize(normal((45, 256)), name, device=device)
+    values = lp.dequantize(b).astype("f8")
+    for shape in (45,), (3, 45), (2, 10, 45):
+        a = normal(shape, "f2", seed=1)
+        sums = lp.matmul(a, b, dtype="float32")
+        assert nmse(sums, a.astype("f8") @ values) < 1e-12
+        # The running sums are float32 whatever the result is.
+        assert_same(lp.matmul(a, b), sums.astype("f2"))
+
+
+def test_a_quantized_matrix_by_onemkl(in_gpu_shape, by_onemkl, replan):
+    replan(planners, "DECODED_WEIGHTS", 1)
+    a, b = normal((256, 512)), lp.quantize(normal((512, 256), seed=1), "q8_0")
+    assert nmse(lp.matmul(a, b), a.astype("f8") @ lp.dequantize(b).astype("f8")) < 1e-12
+    assert len(by_onemkl) == 2
+
+
+def test_a_quantized_matrix_is_decoded_a_few_rows_at_a_time(monkeypatch):
+    b = lp.Quantized.from_bytes(np.zeros((4096, 4096 // 32 * 18), "u1"), "q4_0", (4096, 4096))
+    lp.release_memory()
+    sizes, allocate = [], Context.allocate
+    monkeypatch.setattr(Context, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
+    assert not lp.matmul(normal((16, 4096)), b).any()
+    assert max(sizes) < 10 << 20
+
+
+def test_a_quantized_matrix_that_is_empty_or_meets_its_own_result():
+    b = lp.quantize(normal((32, 32)), "int8")
+    assert lp.matmul(normal((0, 32)), b).shape == (0, 32)
+    assert lp.matmul(normal((2, 0)), b[:0]).tolist() == [[0] * 32] * 2
+    a = lp.asarray(normal((20, 32)))
+    expected = lp.asnumpy(a @ b)
+    assert_same(lp.asnumpy(lp.matmul(a, b, out=a)), expected)
+
+
 X = normal((2, 3, 4))
 ERRORS = {
     r"\(2, 3, 4\) and b has shape \(2, 3, 4\), but the rows": lambda: lp.matmul(X, X),
@@ -98,6 +136,8 @@ ERRORS = {
     r"\(5, 4, 1\), but .* do not broadcast": lambda: lp.matmul(X, normal((5, 4, 1))),
     "with dtype=": lambda: lp.matmul(X.astype("f2"), normal(4, "bfloat16")),
     "b: ops take": lambda: lp.matmul(X, np.ones(4)),
+    "a must be an array": lambda: lp.matmul(lp.quantize(X[0], "int8"), X[0].T),
+    r"a row for each column of a": lambda: lp.matmul(X[0], lp.quantize(X[0], "int8")),
     r"lp\.linear": lambda: lp.matmul(X, lp.quantize(X, "int8")),
 }
 

@@ -45,7 +45,7 @@ def test_heavy_tails(name, shape):
 
 @pytest.fixture(scope="module")
 def real_layers():
-    """The weights of each of the model's projections, and their activations for six tokens."""
+    """The weights of each of the model's projections, and their activations for 13 tokens."""
     model, layers = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
 
     def note(module, inputs, _):
@@ -57,7 +57,7 @@ def real_layers():
     with torch.no_grad():
         model(
             **AutoTokenizer.from_pretrained(MODEL)(
-                "The capital of France is Paris", return_tensors="pt"
+                "The capital of France is Paris, and that of Italy is Rome", return_tensors="pt"
             )
         )
     assert len(layers) == 210
@@ -68,4 +68,6 @@ def real_layers():
 @pytest.mark.slow
 def test_every_layer_of_a_real_model(real_layers, name, shape):
     for values, x in real_layers:
-        assert_each_row_is_exact(x, lp.quantize(values, name))
+        w = lp.quantize(values, name)
+        for rows in x[:6], x:
+            assert_each_row_is_exact(rows, w)

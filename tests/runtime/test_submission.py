@@ -43,7 +43,7 @@ INTERRUPTS = """if True:
         lambda: fused(host, x),
         *[step] * 3,
         lambda: lp.linear(small, q),
-        lambda: lp.linear(host.reshape(256, 256), matrix),  # By oneMKL.
+        lambda: lp.linear(host.reshape(256, 256), matrix),  # In the GPU shape, by oneMKL.
         lambda: lp.matmul(matrix.T, small),
         lambda: lp.get_rows(q, [3, 1]),
         lambda: lp.softmax(lp.rms_norm(matrix, small)),

@@ -11,6 +11,32 @@ import lowp_sycl as lp
 from lowp_sycl.quant.formats import FORMATS
 
 GGML = [name for name, fmt in FORMATS.items() if fmt.ggml_type is not None]
+#: Each reaches another kernel, or another way to fetch scales.
+SCALED = [
+    ("int8", {}),
+    ("int8", {"axis": 0}),
+    ("int8", {"axis": 1}),
+    ("int8", {"axis": 0, "block_size": 3}),
+    ("uint8", {"axis": 1, "block_size": 32, "symmetric": False}),
+    ("int4", {"axis": 1, "block_size": 128, "scale_dtype": "bfloat16"}),
+    ("int4", {"axis": 1, "block_size": 352, "symmetric": False}),
+    ("uint4", {"axis": 1, "block_size": 64}),
+    ("uint4", {"axis": 1, "block_size": 7}),
+    ("int4", {"block_size": (4, 96)}),
+    ("int8", {"axis": 1, "block_size": 16}),
+    ("uint4", {"axis": 1, "block_size": 48, "symmetric": False}),
+    ("uint16", {"axis": 0}),
+    ("int16", {"axis": 1, "block_size": 16}),
+    ("float8_e4m3fn", {"axis": 1, "block_size": 16}),
+    ("float4_e2m1fn", {"axis": 1, "block_size": 64}),
+    ("float8_e4m3fn", {"block_size": (5, 128)}),
+    ("float8_e4m3fnuz", {"axis": 0}),
+    ("float8_e5m2", {"axis": 1}),
+    ("float8_e5m2fnuz", {}),
+    ("float4_e2m1fn", {"axis": 1, "block_size": 48}),
+    *((name, {}) for name in (*ref.MX, "nvfp4")),
+    ("mxfp4", {"axis": 0}),
+]
 
 
 def normal(shape, dtype="f4", seed=0):

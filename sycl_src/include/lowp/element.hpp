@@ -52,7 +52,13 @@ struct SoftHalf {
   static constexpr u32 nan_code() { return format().nan_code(); }
   template <class U> LOWP_INLINE static auto decode(U codes) {
     if constexpr (lane_count<U> > 1) {
-      return widen(codes, format());
+      // Read with a leading one and doubled, a subnormal is too large by 2^-14. For each value, the
+      // smaller of the two corrections is the right one.
+      const U magnitude = (codes & 0x7FFFU) << 13;
+      const auto doubled = as<float>(magnitude + (113U << 23));
+      const U finite = as<u32>(lowp::min(doubled * 0.5F, doubled - 0x1p-14F));
+      const U top = magnitude > 0x7C00U << 13 ? U(kQuietNanBits) : U(kInfinityBits);
+      return as<float>((magnitude < 0x7C00U << 13 ? finite : top) | (codes << 16 & kSignBit));
     } else {
       constexpr SubnormalWidener kWidener(format());
       const float value = kWidener.small(codes << 16) * kWidener.rebias;

@@ -10,6 +10,9 @@ namespace lowp {
 inline constexpr u32 kPiece = 32;
 using PieceWords = Lanes<u32, kPiece / 4>;
 
+/// CPU: the most columns whose steps are decoded at once.
+inline constexpr u32 kFillColumns = 2048;
+
 /// The step of a sub-block, and its minimum in a format that has them.
 template <class F> struct Affine {
   F step;

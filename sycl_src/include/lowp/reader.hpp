@@ -43,13 +43,16 @@ template <class Element> struct FloatReader {
     }
   }
 
-  static constexpr bool kReadsStreams = true;
+  static constexpr u32 kSums = 8;
   template <u32 R, class F>
   LOWP_INLINE void for_each_of(Streams streams, u32 first, u32 end, F f) const {
     for_each_span(first, end, false, [&](auto span) LOWP_LAMBDA {
       unrolled<R>([&](int r) LOWP_LAMBDA {
         span.row = streams[r];
-        prefetch(rows.at(span), 1024, 1);
+        // Four streams are enough for the processor's own prefetcher.
+        if constexpr (R < 4) {
+          prefetch(rows.at(span), 1024, 1);
+        }
         f(r, span, element.decode(get<false>(rows.row(span.row), span)));
       });
     });

@@ -16,28 +16,29 @@ inline constexpr u32 kTileRows = 6, kWideTileVectors = 4;
 
 template <u32 N> using Count = std::integral_constant<u32, N>;
 
-/// Calls f(Count<R>(), first) for groups that cover `rows`.
-template <class F> LOWP_INLINE void for_each_tile_rows(u32 rows, F f) {
+/// Calls f(Count<R>(), first) for groups that cover `rows`. `is_wide` tells that the processor has
+/// registers of 512 bits.
+template <class F> LOWP_INLINE void for_each_tile_rows(bool is_wide, u32 rows, F f) {
   u32 first = 0;
 #pragma nounroll
   for (; first + kTileRows <= rows; first += kTileRows) {
     f(Count<kTileRows>(), first);
   }
 #pragma nounroll
-  for (; first + 2 <= rows; first += 2) {
+  for (; is_wide && first + 2 <= rows; first += 2) {
     f(Count<2>(), first);
   }
-  if (first < rows) {
+#pragma nounroll
+  for (; first < rows; ++first) {
     f(Count<1>(), first);
   }
 }
 
-/// Calls f(Count<C>(), first) for groups that cover `vectors`. `is_wide` tells that the processor
-/// has registers of 512 bits.
-template <class F> LOWP_INLINE void for_each_tile_vectors(bool is_wide, u32 vectors, F f) {
+/// Calls f(Count<C>(), first) for groups that cover `vectors`, in tiles of R rows.
+template <u32 R, class F> LOWP_INLINE void for_each_tile_vectors(bool is_wide, u32 vectors, F f) {
   u32 first = 0;
 #pragma nounroll
-  for (; is_wide && first + kWideTileVectors <= vectors; first += kWideTileVectors) {
+  for (; (is_wide || R == 1) && first + kWideTileVectors <= vectors; first += kWideTileVectors) {
     f(Count<kWideTileVectors>(), first);
   }
 #pragma nounroll

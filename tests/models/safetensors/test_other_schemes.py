@@ -78,6 +78,8 @@ def test_an_order_of_groups_is_followed_everywhere(tmp_path, device):
     assert torch.equal(values_of(lp.get_rows(q, [5, 1])), weight[[5, 1]])
     assert lp.error(weight.numpy(), q).noise == 0
     assert lp.error((x @ weight.T).numpy(), lp.linear(x.numpy(), q)).nmse < 1e-8
+    gradient = torch.randn(3, ROWS)
+    assert lp.error(gradient @ weight, lp.matmul(gradient, q)).nmse < 1e-12
     model = torch.nn.Sequential(torch.nn.Linear(COLUMNS, ROWS, bias=False))
     nn.load_weights(model, {"0.weight": q}).load_state_dict(model.state_dict())
     assert lp.error(x @ weight.T, model(x)).nmse < 1e-8

@@ -40,9 +40,11 @@ public:
     for_each_row([&](u32 r) LOWP_LAMBDA { start(r); });
     // Transposing the keys would take longer than their products.
     const bool has_few_rows = task_.rows <= 4;
+    // They use each value only a few times, so it should still be in the L1 cache.
+    const u32 step = has_few_rows ? kTile / 2 : kTile;
 #pragma nounroll
-    for (u32 first = task_.keys.first; first < task_.keys.end; first += kTile) {
-      const Share tile{first, lowp::min(first + kTile, task_.keys.end)};
+    for (u32 first = task_.keys.first; first < task_.keys.end; first += step) {
+      const Share tile{first, lowp::min(first + step, task_.keys.end)};
 #pragma nounroll
       for (u32 panel = 0; panel < ceil_div(tile.end - first, N); ++panel) {
         const u32 key = first + panel * N;
@@ -136,8 +138,8 @@ private:
 
   LOWP_INLINE void multiply(Share keys) const {
     const u32 panels = ceil_div(keys.end - keys.first, N);
-    for_each_tile_rows(task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
-      for_each_tile_vectors(is_wide_, panels, [&]<u32 C>(Count<C>, u64 panel) LOWP_LAMBDA {
+    for_each_tile_rows(is_wide_, task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
+      for_each_tile_vectors<R>(is_wide_, panels, [&]<u32 C>(Count<C>, u64 panel) LOWP_LAMBDA {
         float_tile<R, C>(
             problem_.key_size,
             [&](u64 r, u64 c) LOWP_LAMBDA { return m_.queries[(top + r) * key_step_ + c]; },
@@ -180,8 +182,8 @@ private:
 
   LOWP_INLINE void add_values(Share keys) const {
     const u32 spans = value_step_ / N;
-    for_each_tile_rows(task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
-      for_each_tile_vectors(is_wide_, spans, [&]<u32 C>(Count<C>, u64 span) LOWP_LAMBDA {
+    for_each_tile_rows(is_wide_, task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
+      for_each_tile_vectors<R>(is_wide_, spans, [&]<u32 C>(Count<C>, u64 span) LOWP_LAMBDA {
         float_tile<R, C>(
             keys.end - keys.first, [&](u64 r, u64 j) LOWP_LAMBDA { return m_.weights[top + r][j]; },
             [&](u64 j, u64 s) LOWP_LAMBDA { return m_.tile[j * spans + span + s]; },

@@ -101,9 +101,6 @@ template <class Codec, int Unrolled = 8> struct Reader {
     }
   }
 
-  /// The most columns for one call of `fill`.
-  static constexpr u32 kFillColumns = 2048;
-
   template <class F> LOWP_INLINE void for_each(u32 row, u32 first, u32 end, F f) const {
 #pragma nounroll
     for (u32 start = first; start < end; start += kFillColumns) {

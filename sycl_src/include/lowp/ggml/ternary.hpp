@@ -6,6 +6,9 @@
 namespace lowp::ggml {
 
 struct Ternary : OneStep, Integers<0, 3, 1, 32> {
+  /// In magnitude. The code 3 of tq2_0 is no digit, though it decodes as ggml decodes it.
+  static constexpr int kLargestDigit = 1;
+
   template <class Team, class F>
   LOWP_INLINE static auto encode(const Team& /*team*/, const SubBlock<F, 32>& sub) {
     const F inverse = finite_reciprocal(sub.block_largest);

@@ -59,9 +59,10 @@ template <class F> LOWP_INLINE void with_rows_of_x(u32 x_rows, F f) {
 }
 
 /// A reader with for_each_of<R>(streams, first, end, f), which calls f(r, span, weights) for R rows
-/// in step with each other.
+/// in step with each other. Beside its own work, the registers have room for `kSums` vectors of
+/// sums.
 template <class Reader>
-concept ReadsStreams = Reader::kReadsStreams;
+concept ReadsStreams = requires { Reader::kSums; };
 
 /// In float32, for any reader.
 template <class Reader> struct FloatDot {
@@ -81,7 +82,12 @@ template <class Reader> struct FloatDot {
 
   LOWP_INLINE void add(const Window& window, Slab slab, LaneSums (*sums)[kStreams]) const {
     with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
-      constexpr u32 R = !ReadsStreams<Reader> ? 1 : B == 1 ? kStreams : 2;
+      constexpr u32 R = [] {
+        if constexpr (ReadsStreams<Reader>) {
+          return B == 1 ? kStreams : lowp::min(Reader::kSums / B, 2);
+        }
+        return 1U;
+      }();
 #pragma nounroll
       for (u32 stream = 0; stream < kStreams; stream += R) {
         F lanes[R][B] = {};

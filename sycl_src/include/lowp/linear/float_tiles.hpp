@@ -58,7 +58,7 @@ struct Tiles {
     for (u32 first = 0; first < k; first += Depth) {
       const Share columns{first, first + lowp::min(k - first, Depth)};
       decode(weights, columns);
-      for_each_tile_rows(count, [&]<u32 R>(Count<R>, u32 top) LOWP_LAMBDA {
+      for_each_tile_rows(is_wide, count, [&]<u32 R>(Count<R>, u32 top) LOWP_LAMBDA {
         alignas(64) float x[R][Depth + kCpuLanes];
         const auto x_row = [&](u32 i) LOWP_LAMBDA {
           return order.of_x(task.first_x_row + own_row(lowp::min(i, count - 1)));
@@ -71,7 +71,7 @@ struct Tiles {
         for (u32 r = R; r < 2 * R; ++r) {
           product.x.look_ahead(x_row(top + r), columns);
         }
-        for_each_tile_vectors(is_wide, panels, [&]<u32 C>(Count<C>, u32 panel) LOWP_LAMBDA {
+        for_each_tile_vectors<R>(is_wide, panels, [&]<u32 C>(Count<C>, u32 panel) LOWP_LAMBDA {
           F* const own = totals + top * panels + panel;
           float_tile<R, C>(
               columns.end - first, [&](u64 r, u64 c) LOWP_LAMBDA { return x[r][c]; },

@@ -1,98 +1,38 @@
 // The CPU's Dot (see cpu.hpp) for weights that are small integers (lowp/integers.hpp).
 //
-// Four sub-blocks make a group, in which each has four lanes. The 4 or 8 activations of a lane
-// become 16-bit integers under one unit, which gives the largest of them 15 bits. One instruction
-// multiplies 32 of those with 32 weights, and adds them to the lanes' sums, which are exact. A
-// format's zero or minimum enters through the sum of each sub-block's activations.
+// A stretch of columns is cut into groups of four members, each of 16 or 32 columns under one step.
+// A member has four lanes. The 4 or 8 activations of a lane become 16-bit integers under one unit,
+// which gives the largest of them 15 bits. One instruction multiplies 32 of those with 32 weights,
+// and adds them to the lanes' sums, which are exact. A format's zero or minimum enters through the
+// sum of each sub-block's activations.
 //
 // Rounding the activations leaves noise in a result. Its expected square is bounded along with the
 // sum, and results for which it is too large are made again in float32.
 #pragma once
 
-#include <lowp/integers.hpp>
 #include <lowp/linear/cpu.hpp>
-#include <lowp/transpose.hpp>
+#include <lowp/linear/integer_weights.hpp>
 
 namespace lowp::linear {
-
-/// The columns that are decoded at once.
-inline constexpr u32 kStretch = 256;
-/// The promise of the products.
-inline constexpr float kMaxNmse = 1e-8F;
-
-/// A matrix of small integers, as a CPU's products read it.
-template <class T>
-concept IntegerWeights = requires(const T weights, u32 row, u32 column, float* steps) {
-  // Its Integers; whether a row is always whole stretches; and the bytes of one.
-  typename T::Form;
-  T::kWholeStretches;
-  T::kStretchBytes;
-  // A piece of the stretch that starts at an address.
-  { weights.integers(weights.address(row, column), u32{}) } -> std::same_as<PieceWords>;
-  // Stores the step and the minimum of each sub-block in a range of columns. It may overshoot by
-  // up to 16 of each.
-  weights.fill(row, column, column, steps, steps);
-  // The format's ordinary reader.
-  weights.reader;
-};
-
-/// How far apart the sub-blocks of a group are: 1, unless the format's layout suits 2 better.
-template <class Form> inline constexpr u32 kSubsApart = 1;
-template <class Form>
-  requires requires { Form::kSubsApart; }
-inline constexpr u32 kSubsApart<Form> = Form::kSubsApart;
-
-/// The even and the odd bytes of words, each widened to 16 bits.
-struct Widened {
-  Pairs even;
-  Pairs odd;
-};
-
-/// `Integer` is i8 or u8.
-template <class Integer> LOWP_INLINE Widened widened(Pairs bytes) {
-  if constexpr (std::is_signed_v<Integer>) {
-    const auto high_bytes = [](Pairs words) LOWP_LAMBDA {
-      const auto of = [](PieceWords half) LOWP_LAMBDA {
-        return __builtin_bit_cast(PieceWords, __builtin_bit_cast(Lanes<i16, 16>, half) >> 8);
-      };
-      return concatenate(of(words.lo), of(words.hi));
-    };
-    return {high_bytes(bytes << 8), high_bytes(bytes)};
-  } else {
-    return {bytes & 0x00FF00FFU, bytes >> 8 & 0x00FF00FFU};
-  }
-}
-
-/// x / unit, rounded to an integer of at most 15 bits and a sign.
-struct Rounded {
-  Lanes<float, kCpuLanes> values;
-  Lanes<u32, kCpuLanes> in_low_halves;
-
-  LOWP_INLINE Rounded(Lanes<float, kCpuLanes> x, Lanes<float, kCpuLanes> inverse_unit) {
-    // The sum's last place is 1, so its low bits are the rounded value.
-    constexpr float kAnchor = 0x1.8p23F;
-    const auto anchored = lowp::fma(x, inverse_unit, kAnchor);
-    values = anchored - kAnchor;
-    in_low_halves = as<u32>(anchored);
-  }
-};
 
 template <IntegerWeights Weights> struct IntegerDot {
   using F = Lanes<float, kCpuLanes>;
   using Eight = Lanes<float, 8>;
   using Form = typename Weights::Form;
-  static constexpr u32 kSlabColumns = 2048, kStepSize = Form::kStepSize;
+  static constexpr u32 kSlabColumns = kFillColumns, kStepSize = Form::kStepSize;
   static constexpr bool kRounds = true;
   /// A slab's steps are all read at its start.
   static constexpr u32 kAheadBytes = kSlabColumns / kStretch * Weights::kStretchBytes + 1536;
   Weights weights;
 
-  /// The runs of 16 columns in a sub-block, the sub-blocks of a stretch, and its groups.
-  static constexpr u32 kRuns = kStepSize / 16, kSubs = kStretch / kStepSize, kGroups = kSubs / 4;
+  /// The runs of 16 columns in a member. Two are faster, and one leaves less noise.
+  static constexpr u32 kRuns = requires { requires Weights::kNeedsFineUnits; } ? 1 : kStepSize / 16;
+  /// The sub-blocks of a stretch, and its groups.
+  static constexpr u32 kSubs = kStretch / kStepSize, kGroups = kStretch / (4 * 16 * kRuns);
 
-  /// The number of a group's sub-block within its stretch.
-  static constexpr u32 sub_of(u32 group, u32 member) {
-    return kSubsApart<Form> == 1 ? 4 * group + member : group + 2 * member;
+  /// The first column of a group's member, within its stretch.
+  static constexpr u32 column_of(u32 group, u32 member) {
+    return 16 * kRuns * (kSubsApart<Form> == 1 ? 4 * group + member : group + 2 * member);
   }
 
   /// A group's columns of x. An activation is its integer times the unit of its lane.
@@ -135,23 +75,20 @@ template <IntegerWeights Weights> struct IntegerDot {
     /// The last three arguments are those of the group's stretch.
     LOWP_INLINE static void set(Activations& out, float* sums, float* errors, const float* values,
                                 u32 group) {
-      // Four neighbouring columns for each lane, in each run.
+      // The four columns that meet the bytes of each lane's word, in each run.
       Pairs bits[kRuns][4];
+      constexpr bool kEvensFirst = requires { requires Weights::kEvensFirst; };
       unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
-        constexpr bool kEvensFirst = requires { requires Weights::kEvensFirst; };
+        Pairs four[4];
         load_transposed(
             [&](u32 lane) LOWP_LAMBDA {
-              return values + sub_of(group, lane / 4) * kStepSize +
+              return values + column_of(group, lane / 4) +
                      (kEvensFirst ? lane % 4 * 8 + 4 * run : 16 * run + lane % 4 * 4);
             },
-            bits[run]);
-        if constexpr (kEvensFirst) {
-          if (run == 1) {
-            const Pairs all[] = {bits[0][0], bits[0][1], bits[0][2], bits[0][3],
-                                 bits[1][0], bits[1][1], bits[1][2], bits[1][3]};
-            unrolled<8>([&](u32 k) LOWP_LAMBDA { bits[k % 2][k / 2] = all[k]; });
-          }
-        }
+            four);
+        unrolled<4>([&](u32 k) LOWP_LAMBDA {
+          (kEvensFirst ? bits[k % kRuns][2 * run + k / 2] : bits[run][k]) = four[k];
+        });
       });
       // As integers, magnitudes keep their order, and infinity and NaN come last. Either makes the
       // unit, and so the results, not finite. What is too small for a unit is all error.
@@ -183,8 +120,12 @@ template <IntegerWeights Weights> struct IntegerDot {
       out.units = units;
       const auto keep = [&](float* totals, F terms) LOWP_LAMBDA {
         const Eight pairs = terms.even + terms.odd;
-        const Lanes<float, 4> of_subs = pairs.even + pairs.odd;
-        unrolled<4>([&](u32 k) LOWP_LAMBDA { totals[sub_of(group, k)] = of_subs[k]; });
+        const Lanes<float, 4> members = pairs.even + pairs.odd;
+        constexpr u32 kInSub = kStepSize / (16 * kRuns);
+        unrolled<4 / kInSub>([&](u32 k) LOWP_LAMBDA {
+          totals[column_of(group, k * kInSub) / kStepSize] =
+              kInSub == 1 ? members[k] : members[2 * k] + members[2 * k + 1];
+        });
       };
       keep(sums, sum);
       keep(errors, error);
@@ -282,13 +223,16 @@ template <IntegerWeights Weights> struct IntegerDot {
 #pragma nounroll
     for (u32 row = rows.first; row < rows.end; ++row) {
       if (float& total = totals[row - rows.first]; !is_sound || !(lowp::abs(total) < kInfinity)) {
-        F lanes(0);
+        // Four sums take turns, since each must wait for its last addition.
+        F lanes[4] = {};
         weights.reader.for_each(
             row, 0, product.weights.columns, [&](auto span, auto w) LOWP_LAMBDA {
-              lanes = lowp::fma(w, product.x.load(Span<16, Access::whole>{x_row, span.column, 16}),
-                                lanes);
+              const F x = product.x.load(Span<16, Access::whole>{x_row, span.column, 16});
+              const F sum = lowp::fma(w, x, lanes[0]);
+              unrolled<3>([&](u32 k) LOWP_LAMBDA { lanes[k] = lanes[k + 1]; });
+              lanes[3] = sum;
             });
-        total = fold(lanes, Plus());
+        total = fold(sum_of_each(lanes), Plus());
       }
     }
   }
@@ -297,11 +241,16 @@ private:
   /// No integer is further than kReach from kCentre.
   static constexpr float kCentre =
       Form::kHasMins ? (Form::kLowest + Form::kHighest) / 2.0F : Form::kZero;
-  static constexpr float kReach = lowp::max(kCentre - Form::kLowest, Form::kHighest - kCentre);
+  static constexpr float kReach = [] {
+    if constexpr (requires { Form::kLargestDigit; }) {
+      return float{Form::kLargestDigit};
+    }
+    return lowp::max(kCentre - Form::kLowest, Form::kHighest - kCentre);
+  }();
 
-  /// One run of each of a group's sub-blocks.
+  /// One run of each of a group's members.
   LOWP_INLINE Pairs runs_of(const u8* stretch, u32 group, u32 run) const {
-    const auto column = [&](u32 member) { return sub_of(group, member) * kStepSize + 16 * run; };
+    const auto column = [&](u32 member) { return column_of(group, member) + 16 * run; };
     if constexpr (requires { weights.runs(stretch, 0); }) {
       return weights.runs(stretch, column(0));
     } else {
@@ -316,16 +265,15 @@ private:
   LOWP_INLINE void add_stretch(const u8* stretch, const float* steps, const Activations* x,
                                F (&totals)[B]) const {
     const auto all_steps = load<kSubs>(steps);
-    F lanes[B];
-    unrolled<B>([&](u32 b) LOWP_LAMBDA { lanes[b] = kGroups == 2 ? totals[b] : F(-0.0F); });
     unrolled<kGroups>([&](u32 group) LOWP_LAMBDA {
       Widened w[kRuns];
       unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
         w[run] = widened<typename Form::Integer>(runs_of(stretch, group, run));
       });
       F step;
-      unrolled<kCpuLanes>([&](u32 lane)
-                              LOWP_LAMBDA { step[lane] = all_steps[sub_of(group, lane / 4)]; });
+      unrolled<kCpuLanes>([&](u32 lane) LOWP_LAMBDA {
+        step[lane] = all_steps[column_of(group, lane / 4) / kStepSize];
+      });
       unrolled<B>([&](u32 b) LOWP_LAMBDA {
         const Activations& own = x[b * Window::kRowGroups + group];
         Lanes<i32, kCpuLanes> products(0);
@@ -333,11 +281,9 @@ private:
           products += pair_products(w[run].even, own.integers[run].even);
           products += pair_products(w[run].odd, own.integers[run].odd);
         });
-        lanes[b] = lowp::fma(to<float>(products), own.units * step, lanes[b]);
+        totals[b] = lowp::fma(to<float>(products), own.units * step, totals[b]);
       });
     });
-    unrolled<B>([&](u32 b)
-                    LOWP_LAMBDA { totals[b] = kGroups == 2 ? lanes[b] : totals[b] + lanes[b]; });
   }
 };
 

@@ -12,7 +12,7 @@
 #pragma once
 
 #include <lowp/linear/float_tiles.hpp>
-#include <lowp/linear/integer_dot.hpp>
+#include <lowp/linear/integer_weights.hpp>
 
 /// `packed` is a matrix of PackedStretch, with a row for each stretch of columns. `noise_factors`
 /// has a number for each row of x.
@@ -140,15 +140,15 @@ public:
       const u32 columns = lowp::min(k - first, kStretch);
       const Eight squares = decode(first, columns);
       const PackedStretch* const x = x_.at(task.first_x_row, first);
-      for_each_tile_rows(task.x_rows, [&]<u32 R>(Count<R>, u32 top) LOWP_LAMBDA {
+      for_each_tile_rows(tiles_.is_wide, task.x_rows, [&]<u32 R>(Count<R>, u32 top) LOWP_LAMBDA {
         unrolled<R>([&](u32 r) LOWP_LAMBDA {
           const Eight units = load<kStretchPieces>(x[top + r].units);
           noise[top + r] = lowp::fma(units * units, squares, noise[top + r]);
         });
-        for_each_tile_vectors(tiles_.is_wide, tiles_.panels,
-                              [&]<u32 C>(Count<C>, u32 panel) LOWP_LAMBDA {
-                                add<R, C>(x + top, panel, columns / kStepSize, totals + top);
-                              });
+        for_each_tile_vectors<R>(tiles_.is_wide, tiles_.panels,
+                                 [&]<u32 C>(Count<C>, u32 panel) LOWP_LAMBDA {
+                                   add<R, C>(x + top, panel, columns / kStepSize, totals + top);
+                                 });
       });
     }
 

@@ -70,6 +70,8 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
   using Form = ScaledForm<Codec, Width, SubSize>;
   static constexpr u32 kStretchBytes = kStretch * Width / 8;
   static constexpr bool kWholeStretches = false;
+  /// Bytes often have one scale for a whole row.
+  static constexpr bool kNeedsFineUnits = Width == 8;
   quant::Tile tile;
   const u8* data;
   quant::Scheme<Codec> scheme;
@@ -118,31 +120,50 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
   }
 
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
-    const auto keep = [&](u32 sub, auto scales) LOWP_LAMBDA {
-      const auto affine = scaled_affine<Form>(scheme.decoding(scheme.load(scales)), flip);
-      store(steps + sub, Lanes<float, 8>(affine.step));
-      if constexpr (Form::kHasMins) {
-        store(mins + sub, Lanes<float, 8>(affine.min));
+    const u32 first_run = first / tile.block;
+    const auto decode_runs = [&](u32 runs, float* own_steps, float* own_mins) LOWP_LAMBDA {
+      const u32 start = tile.first_scale(row) + first_run;
+      const auto keep = [&](auto span) LOWP_LAMBDA {
+        const auto affine = scaled_affine<Form>(scheme.decoding(scheme.load(span)), flip);
+        store(own_steps + (span.column - start), affine.step);
+        if constexpr (Form::kHasMins) {
+          store(own_mins + (span.column - start), affine.min);
+        }
+      };
+      // A partial span is slow, so the last one overlaps the one before it.
+      if (runs >= 8) {
+#pragma nounroll
+        for (u32 run = 0; run < runs; run += 8) {
+          keep(Span<8, Access::whole>{0, start + lowp::min(run, runs - 8), 8});
+        }
+      } else {
+#pragma nounroll
+        for (u32 run = 0; run < runs; ++run) {
+          keep(one_at(start + run));
+        }
       }
     };
-    const u32 first_scale = tile.first_scale(row);
-    const u32 subs = (end - first) / SubSize;
-    if (tile.block == SubSize) {
-#pragma nounroll
-      for (u32 sub = 0; sub < subs; sub += 8) {
-        with_span<cpu, 8>(first_scale + first / SubSize + sub, lowp::min(subs - sub, 8U),
-                          [&](auto span) LOWP_LAMBDA { keep(sub, span); });
-      }
+    float run_steps[kFillColumns / SubSize];
+    float run_mins[kFillColumns / SubSize];
+    const bool is_direct = tile.block == SubSize;
+    decode_runs((end - 1) / tile.block + 1 - first_run, is_direct ? steps : run_steps,
+                is_direct ? mins : run_mins);
+    if (is_direct) {
       return;
     }
     // Each store fills eight sub-blocks, and the next run's first store corrects any overshoot.
-    u32 run = first / tile.block;
+    u32 run_end = (first_run + 1) * (tile.block / SubSize) - first / SubSize;
 #pragma nounroll
-    for (u32 sub = 0; sub < subs;) {
-      keep(sub, one_at(first_scale + run));
-      const u32 run_end = ((run + 1) * tile.block - first) / SubSize;
-      run += sub + 8 >= run_end ? 1 : 0;
-      sub = lowp::min(sub + 8, run_end);
+    for (u32 sub = 0, run = 0; sub < (end - first) / SubSize;) {
+      store(steps + sub, Lanes<float, 8>(run_steps[run]));
+      if constexpr (Form::kHasMins) {
+        store(mins + sub, Lanes<float, 8>(run_mins[run]));
+      }
+      sub += 8;
+      if (sub >= run_end) {
+        sub = std::exchange(run_end, run_end + tile.block / SubSize);
+        ++run;
+      }
     }
   }
 };
@@ -206,7 +227,7 @@ struct ByteRuns {
                    [&](int /*r*/, auto span, auto weights) LOWP_LAMBDA { f(span, weights); });
   }
 
-  static constexpr bool kReadsStreams = true;
+  static constexpr u32 kSums = 4;
   template <u32 R, class F>
   LOWP_INLINE void for_each_of(Streams rows, u32 first, u32 end, F f) const {
     u32 first_scales[R];

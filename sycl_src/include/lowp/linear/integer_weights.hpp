@@ -1,0 +1,80 @@
+// What the CPU's two products in 16-bit integers share: integer_dot.hpp and integer_tiles.hpp.
+#pragma once
+
+#include <lowp/integers.hpp>
+#include <lowp/register_tile.hpp>
+
+#include <concepts>
+
+namespace lowp::linear {
+
+/// The columns that are decoded at once.
+inline constexpr u32 kStretch = 256;
+/// The promise of the products.
+inline constexpr float kMaxNmse = 1e-8F;
+
+/// A matrix of small integers, as a CPU's products read it. For GEMV (integer_dot.hpp) it may also
+/// have
+///
+///   runs(stretch, column)   a run of 16 integers from each member of a group, the first at
+///   `column` kEvensFirst             whether those runs are a member's even columns, and then its
+///   odd ones kNeedsFineUnits         whether its integers are as a rule far smaller than their
+///   limit, which
+///                           makes the bound on the noise loose
+template <class T>
+concept IntegerWeights = requires(const T weights, u32 row, u32 column, float* steps) {
+  // Its Integers; whether a row is always whole stretches; and the bytes of one.
+  typename T::Form;
+  T::kWholeStretches;
+  T::kStretchBytes;
+  // A piece of the stretch that starts at an address.
+  { weights.integers(weights.address(row, column), u32{}) } -> std::same_as<PieceWords>;
+  // Stores the step and the minimum of each sub-block in a range of columns. It may overshoot by
+  // up to 16 of each.
+  weights.fill(row, column, column, steps, steps);
+  // The format's ordinary reader.
+  weights.reader;
+};
+
+/// How far apart the sub-blocks of a group are: 1, unless the format's layout suits 2 better.
+template <class Form> inline constexpr u32 kSubsApart = 1;
+template <class Form>
+  requires requires { Form::kSubsApart; }
+inline constexpr u32 kSubsApart<Form> = Form::kSubsApart;
+
+/// The even and the odd bytes of words, each widened to 16 bits.
+struct Widened {
+  Pairs even;
+  Pairs odd;
+};
+
+/// `Integer` is i8 or u8.
+template <class Integer> LOWP_INLINE Widened widened(Pairs bytes) {
+  if constexpr (std::is_signed_v<Integer>) {
+    const auto high_bytes = [](Pairs words) LOWP_LAMBDA {
+      const auto of = [](PieceWords half) LOWP_LAMBDA {
+        return __builtin_bit_cast(PieceWords, __builtin_bit_cast(Lanes<i16, 16>, half) >> 8);
+      };
+      return concatenate(of(words.lo), of(words.hi));
+    };
+    return {high_bytes(bytes << 8), high_bytes(bytes)};
+  } else {
+    return {bytes & 0x00FF00FFU, bytes >> 8 & 0x00FF00FFU};
+  }
+}
+
+/// x / unit, rounded to an integer of at most 15 bits and a sign.
+struct Rounded {
+  Lanes<float, kCpuLanes> values;
+  Lanes<u32, kCpuLanes> in_low_halves;
+
+  LOWP_INLINE Rounded(Lanes<float, kCpuLanes> x, Lanes<float, kCpuLanes> inverse_unit) {
+    // The sum's last place is 1, so its low bits are the rounded value.
+    constexpr float kAnchor = 0x1.8p23F;
+    const auto anchored = lowp::fma(x, inverse_unit, kAnchor);
+    values = anchored - kAnchor;
+    in_low_halves = as<u32>(anchored);
+  }
+};
+
+} // namespace lowp::linear
