@@ -109,7 +109,14 @@ PRODUCTS: Sequence[Product | Gemm] = (
         prepare=steps.packed_for_tiles,
         parts=launch.integer_tile_parts,
     ),
-    replace(_TILES, families=~Family.INTEGERS),
+    replace(_TILES, families=Family.OTHER_SCALED | Family.BYTE_FLOATS),
+    # GEMV has next to nothing to decode here, so it stays ahead for longer.
+    replace(
+        _TILES,
+        families=Family.FLOAT32 | Family.FLOAT16_OR_BFLOAT16,
+        from_rows=17,
+        from_expert_rows=16,
+    ),
     replace(_TILES, strides=Strides.COLUMNS, stem="linear_tiles_by_columns_{tag}"),
     replace(_GEMV, families=Family.INTEGERS, prepare=steps.with_digits),
     replace(_GEMV, families=~Family.INTEGERS),

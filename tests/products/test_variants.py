@@ -48,7 +48,7 @@ def choices(context, x, family, **more):
         (("gpu", 0), BFLOAT16, Family.GGML, "gemv gemv f16 f16 f16 f16"),
         (("gpu", 0), FLOAT32, Family.GGML, "gemv gemv f32 f32 f32 f32"),
         (("cpu", 16), FLOAT16, Family.GGML, "gemv tiles tiles tiles tiles tiles"),
-        (("cpu", 0), FLOAT16, HALVES, "gemv tiles tiles tiles tiles tiles"),
+        (("cpu", 0), FLOAT16, HALVES, "gemv gemv tiles tiles tiles tiles"),
     ],
 )
 def test_the_choice_by_batch_size(device, x, family, expected):
