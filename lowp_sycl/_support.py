@@ -18,7 +18,7 @@ from lowp_sycl.runtime.context import Context, context_of, refusal_of
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 _WITH_TARGET = ("cast", "bitcast")
-_WITH_WEIGHTS = ("linear", "get_rows", "set_rows", "attention")
+_WITH_WEIGHTS = ("linear", "matmul", "get_rows", "set_rows", "attention")
 _WITH_FORMAT = ("quantize", "dequantize", *_WITH_WEIGHTS)
 _NEVER_REFUSED = ("bitcast", "asarray", "asnumpy", "empty", "full")
 _NAMES = (
@@ -27,7 +27,6 @@ _NAMES = (
     *row_ops.NAMES,
     "cast",
     "fuse",
-    "matmul",
     *_WITH_FORMAT,
     "error",
     "zeros",
@@ -69,7 +68,7 @@ def _refusal(op: str, dtype: DType, target: DType | None, format_name: str | Non
         return row_ops.dtype_refusal(dtype)
     if op == "error":
         return (reason := measure.refusal(dtype)) and f"an array {reason}"
-    if op not in (*_WITH_FORMAT, "matmul"):
+    if op not in _WITH_FORMAT:
         return rules.dtype_refusal(dtype)
     if format_name is not None and _float_weights(op, format_name) is None:
         fmt, _ = parse(format_name)
@@ -93,9 +92,9 @@ def supports(
     """Whether the function named `op` runs on `dtype` on this device, and by which path.
 
     `to` is the target of cast and bitcast, and `format` that of quantize and dequantize, whose
-    `dtype` is the type of the values. For linear, get_rows, set_rows and attention, `format` is the
-    format or the float type of the weights or the cache. Nothing is built or launched but
-    the device's self-check.
+    `dtype` is the type of the values. For linear, matmul, get_rows, set_rows and attention,
+    `format` is the format or the float type of the weights or the cache. Nothing is built or
+    launched but the device's self-check.
     """
     if op not in _NAMES:
         raise LowpValueError(f"op: {op!r} is not one of {', '.join(_NAMES)}")
@@ -120,6 +119,9 @@ def _family(op: str, format_name: str | None) -> Family:
         return Family.ANY
     if dtype := _float_weights(op, format_name):
         return family_of(dtype)
+    if op == "matmul":
+        # It decodes the weights first.
+        return Family.FLOAT32
     fmt, block = parse(format_name)
     run = block[-1] if isinstance(block, tuple) else block
     return Family.OTHER_SCALED if run and run % 16 else family_of(fmt)

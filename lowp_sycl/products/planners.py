@@ -171,8 +171,11 @@ def plan_quantized_matmul(plan: Plan, layout: Layout, dtype: DType | None) -> No
     out = plan.output("out", (*a.shape[:-1], m), dtype)
     if not (out.size and k):
         return staging.fill(plan, out, 0)
-    # Each tile reads and writes all the sums, which must not take longer than its product.
-    tiles = even_ranges(range(k), max(DECODED_WEIGHTS // m, min(out.size // m, 512)))
+    # Each tile reads and writes all the sums, which for a large batch must not take longer than
+    # its product. The tiles fix the order of the sums, so otherwise they follow from b alone.
+    batch = out.size // m
+    is_large = batch > 8 and not plan.context.settings.deterministic
+    tiles = even_ranges(range(k), max(DECODED_WEIGHTS // m, min(batch, 512) if is_large else 1))
     last = plan.temporary(out.shape, dtype, "stored columns") if stored_order else out
     as_stored, total = layout._replace(is_reordered=False), None
     for rows in tiles:

@@ -8,7 +8,7 @@ from toolkit import assert_same
 
 import lowp_sycl as lp
 from lowp_sycl.products import launch, planners
-from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.context import Context, overridden
 
 SHAPES = [
     *[((5,), (5,)), ((3, 40), (40,)), ((40,), (40, 3)), ((40,), (2, 40, 3)), ((2, 3, 9), (9,))],
@@ -101,6 +101,15 @@ def test_a_quantized_matrix(name, device, replan):
         assert nmse(sums, a.astype("f8") @ values) < 1e-12
         # The running sums are float32 whatever the result is.
         assert_same(lp.matmul(a, b), sums.astype("f2"))
+
+
+def test_a_row_times_a_quantized_matrix_has_the_same_bits_in_any_batch(replan):
+    replan(planners, "DECODED_WEIGHTS", 3 * 64)
+    a, b = normal((20, 45)), lp.quantize(normal((45, 64), seed=1), "q8_0")
+    alone = np.array([lp.matmul(row, b) for row in a])
+    assert_same(lp.matmul(a[:8], b), alone[:8])
+    with overridden(deterministic=True):
+        assert_same(lp.matmul(a, b), alone)
 
 
 def test_a_quantized_matrix_by_onemkl(in_gpu_shape, by_onemkl, replan):

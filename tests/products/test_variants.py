@@ -102,6 +102,7 @@ def test_every_module_of_a_product_or_of_attention_belongs_to_a_row():
 def test_supports_names_the_variants(pocl):
     assert lp.supports("linear", "float16", format="q4_k").variants == ("gemv", "tiles")
     assert lp.supports("matmul", "float32", device=pocl).variants == ("gemv", "tiles")
+    assert lp.supports("matmul", "bfloat16", format="q4_k").variants == ("gemv", "tiles")
     assert lp.supports("attention", "float16").variants == ("float32",)
     assert lp.supports("silu", "float16").variants == ()
     with overridden(launch_shape="gpu"):

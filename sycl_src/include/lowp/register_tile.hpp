@@ -47,24 +47,6 @@ template <u32 R, class F> LOWP_INLINE void for_each_tile_vectors(bool is_wide, u
   }
 }
 
-/// Calls take(r, c, sum) with the sum over k < depth of left(r, k) * right(k, c), in float32.
-/// `left` gives a number and `right` a vector.
-template <u32 R, u32 C, class Left, class Right, class Take>
-LOWP_INLINE void float_tile(u32 depth, Left left, Right right, Take take) {
-  using F = Lanes<float, kCpuLanes>;
-  F sums[R][C] = {};
-#pragma nounroll
-  for (u64 k = 0; k < depth; ++k) {
-    F columns[C];
-    unrolled<C>([&](u64 c) LOWP_LAMBDA { columns[c] = right(k, c); });
-    unrolled<R>([&](u64 r) LOWP_LAMBDA {
-      const F a(left(r, k));
-      unrolled<C>([&](u32 c) LOWP_LAMBDA { sums[r][c] = lowp::fma(columns[c], a, sums[r][c]); });
-    });
-  }
-  unrolled<R * C>([&](u32 i) LOWP_LAMBDA { take(i / C, i % C, sums[i / C][i % C]); });
-}
-
 /// Each word is a pair of 16-bit integers.
 using Pairs = Lanes<u32, kCpuLanes>;
 
@@ -84,17 +66,27 @@ LOWP_INLINE Lanes<i32, kCpuLanes> pair_products(Pairs a, Pairs b) {
   return concatenate(Lanes<i32, 8>(low.even + low.odd), Lanes<i32, 8>(high.even + high.odd));
 }
 
-/// As `float_tile`, for pairs of 16-bit integers. The sums are exact if they fit 32 bits.
+/// Calls take(r, c, sum) with the sum over k < depth of left(r, k) * right(k, c). `right` gives a
+/// vector of floats or Pairs, and `left` one lane of that. Sums of Pairs are exact if they fit 32
+/// bits.
 template <u32 R, u32 C, class Left, class Right, class Take>
-LOWP_INLINE void integer_tile(u32 depth, Left left, Right right, Take take) {
-  Lanes<i32, kCpuLanes> sums[R][C] = {};
+LOWP_INLINE void register_tile(u32 depth, Left left, Right right, Take take) {
+  using V = decltype(right(0, 0));
+  constexpr bool kInPairs = std::is_same_v<V, Pairs>;
+  Like<std::conditional_t<kInPairs, i32, float>, V> sums[R][C] = {};
 #pragma nounroll
   for (u64 k = 0; k < depth; ++k) {
-    Pairs columns[C];
+    V columns[C];
     unrolled<C>([&](u64 c) LOWP_LAMBDA { columns[c] = right(k, c); });
     unrolled<R>([&](u64 r) LOWP_LAMBDA {
-      const Pairs a(left(r, k));
-      unrolled<C>([&](u32 c) LOWP_LAMBDA { sums[r][c] += pair_products(columns[c], a); });
+      const V a(left(r, k));
+      unrolled<C>([&](u32 c) LOWP_LAMBDA {
+        if constexpr (kInPairs) {
+          sums[r][c] += pair_products(columns[c], a);
+        } else {
+          sums[r][c] = lowp::fma(columns[c], a, sums[r][c]);
+        }
+      });
     });
   }
   unrolled<R * C>([&](u32 i) LOWP_LAMBDA { take(i / C, i % C, sums[i / C][i % C]); });

@@ -140,7 +140,7 @@ private:
     const u32 panels = ceil_div(keys.end - keys.first, N);
     for_each_tile_rows(is_wide_, task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
       for_each_tile_vectors<R>(is_wide_, panels, [&]<u32 C>(Count<C>, u64 panel) LOWP_LAMBDA {
-        float_tile<R, C>(
+        register_tile<R, C>(
             problem_.key_size,
             [&](u64 r, u64 c) LOWP_LAMBDA { return m_.queries[(top + r) * key_step_ + c]; },
             [&](u64 c, u64 p) LOWP_LAMBDA { return m_.tile[(panel + p) * key_step_ + c]; },
@@ -184,7 +184,7 @@ private:
     const u32 spans = value_step_ / N;
     for_each_tile_rows(is_wide_, task_.rows, [&]<u32 R>(Count<R>, u64 top) LOWP_LAMBDA {
       for_each_tile_vectors<R>(is_wide_, spans, [&]<u32 C>(Count<C>, u64 span) LOWP_LAMBDA {
-        float_tile<R, C>(
+        register_tile<R, C>(
             keys.end - keys.first, [&](u64 r, u64 j) LOWP_LAMBDA { return m_.weights[top + r][j]; },
             [&](u64 j, u64 s) LOWP_LAMBDA { return m_.tile[j * spans + span + s]; },
             [&](u64 r, u64 s, F sums) LOWP_LAMBDA { add_to_sums(top + r, span + s, sums); });

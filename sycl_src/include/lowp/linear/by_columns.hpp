@@ -75,7 +75,7 @@ LOWP_INLINE void multiply_by_columns(const Product& product, Task task,
 #pragma nounroll
       for (u32 j = 0; j < depth; ++j) {
         if constexpr (is_cpu<Shape>) {
-          prefetch(weights.data + (first + j + kDepth) * weights.column_stride + span.column, 0, 1);
+          weights.look_ahead({span.column, span.column + 1}, first + j + kDepth);
         }
         const F w = weights.load(span, first + j);
         unrolled<kRowsOfX>([&](int b) LOWP_LAMBDA {

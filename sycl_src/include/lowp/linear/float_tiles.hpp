@@ -73,7 +73,7 @@ struct Tiles {
         }
         for_each_tile_vectors<R>(is_wide, panels, [&]<u32 C>(Count<C>, u32 panel) LOWP_LAMBDA {
           F* const own = totals + top * panels + panel;
-          float_tile<R, C>(
+          register_tile<R, C>(
               columns.end - first, [&](u64 r, u64 c) LOWP_LAMBDA { return x[r][c]; },
               [&](u64 c, u64 p) LOWP_LAMBDA { return weights[panel + p][c]; },
               [&](u64 r, u64 p, F sum) LOWP_LAMBDA { own[r * panels + p] += sum; });

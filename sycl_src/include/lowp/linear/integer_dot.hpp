@@ -102,7 +102,7 @@ template <IntegerWeights Weights> struct IntegerDot {
       F error(0);
       const auto rounded = [&](Pairs some) LOWP_LAMBDA {
         const F x = as<float>(some);
-        const Rounded found(x, inverse);
+        const InUnits found(x, inverse);
         const F kept = found.values * units;
         // Where a zero or a minimum cancels the products, float32's own rounding counts too.
         const F off = lowp::fma(lowp::abs(x), 0x1p-21F, lowp::abs(x - kept));

@@ -76,7 +76,7 @@ struct PackedX {
         const float unit = is_usual ? top * (1.0F / 32767) : top == 0 ? 0 : kQuietNan;
         const F inverse(is_usual ? 1.0F / unit : 0);
         const auto rounded = [&](F some) LOWP_LAMBDA {
-          const Rounded found(some, inverse);
+          const InUnits found(some, inverse);
           const F error = lowp::fma(found.values, -unit, some);
           errors += error;
           squares = lowp::fma(error, error, squares);
@@ -251,7 +251,7 @@ private:
     constexpr u32 kDepth = kStepSize / 2;
 #pragma nounroll
     for (u64 sub = 0; sub < subs; ++sub) {
-      integer_tile<R, C>(
+      register_tile<R, C>(
           kDepth, [&](u64 r, u64 j) LOWP_LAMBDA { return x[r].pairs[sub * kDepth + j]; },
           [&](u64 j, u64 p) LOWP_LAMBDA { return m_.integers[panel + p][sub * kDepth + j]; },
           [&](u64 r, u64 p, auto sums) LOWP_LAMBDA {

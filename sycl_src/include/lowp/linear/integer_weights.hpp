@@ -64,11 +64,11 @@ template <class Integer> LOWP_INLINE Widened widened(Pairs bytes) {
 }
 
 /// x / unit, rounded to an integer of at most 15 bits and a sign.
-struct Rounded {
+struct InUnits {
   Lanes<float, kCpuLanes> values;
   Lanes<u32, kCpuLanes> in_low_halves;
 
-  LOWP_INLINE Rounded(Lanes<float, kCpuLanes> x, Lanes<float, kCpuLanes> inverse_unit) {
+  LOWP_INLINE InUnits(Lanes<float, kCpuLanes> x, Lanes<float, kCpuLanes> inverse_unit) {
     // The sum's last place is 1, so its low bits are the rounded value.
     constexpr float kAnchor = 0x1.8p23F;
     const auto anchored = lowp::fma(x, inverse_unit, kAnchor);
