@@ -83,7 +83,6 @@ class Context:
             self.half_path = None
         is_cpu = caps.device_type == "cpu"
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
-        self.results = recycling.Results()
         self.reach_bytes = modules.reach_bytes(caps)
         # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
         self._wait = queue.wait
@@ -173,7 +172,7 @@ class Context:
             return self.allocate(nbytes, usm_type)
         # Launches that have ended let go of their operands.
         submission.release()
-        return self.results.take(nbytes, self.allocate)
+        return recycling.device_result(self.queue, nbytes, self.allocate)
 
     def kernel(self, name: str) -> modules.Kernel:
         is_wrong = self.self_check.wrong_half
@@ -352,6 +351,6 @@ def release_memory() -> None:
     process.enter()
     submission.release(wait=True)
     recycling.idle_blocks.clear()
+    recycling.device_blocks.clear()
     for context in _contexts.copy().values():
         context.scratch.spare.clear()
-        context.results.blocks.clear()

@@ -26,6 +26,8 @@ LARGE_SIZES, DEVICE_SIZES = range(1 << 23, (1 << 28) + 1), range(1 << 17, (1 << 
 _HUGE_PAGE_BYTES = 1 << 21
 #: The blocks of the last such NumPy results that were dropped.
 idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
+#: The allocations of the last results on a CPU device, dropped or not, each with its queue.
+device_blocks: deque[tuple[Any, Any]] = deque(maxlen=8)
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -59,37 +61,33 @@ class Scratch:
             self.spare.append(block)
 
 
-class Results:
-    """The allocations of the last eight large results on a queue of a CPU, up to 512 MiB in all.
+def device_result(queue: Any, nbytes: int, allocate: Callable[[int], Any]) -> Any:
+    """Memory for a result on a queue of a CPU.
 
     A result gets a memory object of its own, which shares the allocation through dpctl's
     shared_ptr, as dpnp's kernels do. When that counts no other owner, nothing can reach the memory.
     """
+    block = _unowned(queue, nbytes)
+    block = allocate(nbytes) if block is None else block
+    memory = type(block)(block)
+    # Otherwise this dpctl counts in another way, and the block is left to its one result.
+    if interop.owners_of(block) == 2:
+        device_blocks.append((queue, block))
+    with contextlib.suppress(IndexError):
+        while sum(kept.nbytes for _, kept in device_blocks.copy()) > 2 * DEVICE_SIZES[-1]:
+            device_blocks.popleft()
+    return memory
 
-    def __init__(self) -> None:
-        self.blocks: deque[Any] = deque(maxlen=8)
 
-    def take(self, nbytes: int, allocate: Callable[[int], Any]) -> Any:
-        for _ in range(len(self.blocks)):
+def _unowned(queue: Any, nbytes: int) -> Any:
+    with contextlib.suppress(IndexError):
+        for _ in range(len(device_blocks)):
             # While a block is out of the deque, no other thread can take it.
-            try:
-                block = self.blocks.popleft()
-            except IndexError:
-                break
-            if block.nbytes == nbytes and interop.owners_of(block) == 1:
-                return self._shared(block)
-            self.blocks.append(block)
-        return self._shared(allocate(nbytes))
-
-    def _shared(self, block: Any) -> Any:
-        memory = type(block)(block)
-        # Otherwise this dpctl counts in another way, and the block is left to its one result.
-        if interop.owners_of(block) == 2:
-            self.blocks.append(block)
-        with contextlib.suppress(IndexError):
-            while sum(kept.nbytes for kept in self.blocks.copy()) > 2 * DEVICE_SIZES[-1]:
-                self.blocks.popleft()
-        return memory
+            entry = own_queue, block = device_blocks.popleft()
+            if block.nbytes == nbytes and own_queue == queue and interop.owners_of(block) == 1:
+                return block
+            device_blocks.append(entry)
+    return None
 
 
 class _Owner:

@@ -7,7 +7,7 @@ import pytest
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.runtime.context import context_of
+from lowp_sycl.runtime import recycling
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
 CALLS = {
@@ -102,7 +102,16 @@ def test_a_large_result_takes_the_memory_of_one_that_was_dropped():
     other = dpnp.empty_like(x)
     assert address(lp.neg(x)) == first != address(other)
     lp.release_memory()
-    assert not context_of(x.sycl_queue).results.blocks
+    assert not recycling.device_blocks
+
+
+def test_what_is_kept_is_bounded_over_all_queues(monkeypatch):
+    monkeypatch.setattr(recycling, "DEVICE_SIZES", range(1 << 17, (1 << 20) + 1))
+    device = dpnp.ones(1).sycl_queue
+    for _ in range(5):
+        queue = dpctl.SyclQueue(device.sycl_context, device.sycl_device)
+        assert lp.neg(dpnp.ones(1 << 18, dtype="f4", sycl_queue=queue)).sycl_queue == queue
+    assert sum(block.nbytes for _, block in recycling.device_blocks) == 2 << 20
 
 
 HOLDERS = {

@@ -7,6 +7,7 @@ from product_cases import GGML, nmse, normal
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lowp_sycl as lp
+from lowp_sycl.runtime.context import overridden
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Those that round the activations, in each of their kernels' ways.
@@ -33,6 +34,33 @@ def test_outliers_in_every_few_columns(name, shape):
     values, x = normal((48, 1024)), normal((3, 1024), seed=1)
     values[:, ::4], x[:, ::4] = 0, 1e5
     assert_each_row_is_exact(x, lp.quantize(values, name))
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+@pytest.mark.parametrize("variant", ["gemv", "tiles"])
+def test_rounding_errors_that_all_have_one_sign(name, variant):
+    """The small values are all rounded one way, and positive weights add those errors up."""
+    x = np.geomspace(1e-7, 1e-2, 40, dtype="f4")[:, None].repeat(4096, axis=1)
+    x[:, ::64], x[:, 32::64] = 1, -1
+    with overridden(launch_shape="cpu", variant=variant):
+        assert_each_row_is_exact(x, lp.quantize(abs(normal((64, 4096))), name))
+
+
+@pytest.mark.parametrize("weights", ["one large row", "equal rows", "few rows"])
+@pytest.mark.parametrize("variant", ["gemv", "tiles"])
+def test_results_whose_errors_do_not_average_out(weights, variant):
+    """Among so many rows of x, some have sums that nearly cancel by chance."""
+    values, x = normal((8 if weights == "few rows" else 64, 1024)), normal((3000, 1024), seed=1)
+    if weights == "few rows":
+        x = np.random.default_rng(1).standard_cauchy(x.shape).astype("f4")
+    elif weights == "equal rows":
+        values[:] = 1
+        # A sum that is smaller still is not accurate in float32 either.
+        x = x[abs(x.sum(axis=1)) > 0.5]
+    else:
+        values[7] *= 100
+    with overridden(launch_shape="cpu", variant=variant):
+        assert_each_row_is_exact(x, lp.quantize(values, "q8_0"))
 
 
 @pytest.mark.parametrize("name", GGML)

@@ -93,15 +93,6 @@ def test_outliers_that_meet_small_weights(name, weight, outlier):
     assert_each_row_is_right(lp.linear(x, w), exact(x, w))
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0", "int8"])
-def test_rounding_errors_that_all_have_one_sign(name):
-    """Each small value is rounded away, and the weights, all positive, add those losses up."""
-    x = np.full((9, 2048), 1.4e-5, "f4")
-    x[:, ::32] = 1
-    w = lp.quantize(1 + normal((64, 2048)) / 100, name)
-    assert_each_row_is_right(lp.linear(x, w), exact(x, w))
-
-
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "int4:32", "nvfp4"])
 def test_activations_over_the_whole_range(name):
     sizes = (3e38, 1e-3), (1e25, 1), (1e17, 1), (1e-13, 1), (1e-25, 1), (1e-38, 100), (1e-41, 6e4)

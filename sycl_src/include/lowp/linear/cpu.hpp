@@ -182,7 +182,7 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
     for (u32 row = 0; row < task.rows; row += kCpuLanes) {
       const u32 count = lowp::min(task.rows - row, kCpuLanes);
       if constexpr (D::kRounds) {
-        dot.mend(product, task.first_x_row + b,
+        dot.mend(product, window, b, task.first_x_row + b,
                  {task.first_row + row, task.first_row + row + count}, totals[b] + row,
                  noise[b] + row);
       }

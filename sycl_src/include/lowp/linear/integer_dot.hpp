@@ -48,6 +48,9 @@ template <IntegerWeights Weights> struct IntegerDot {
     /// For each sub-block: the sum of its rounded activations, and that of their squared errors.
     alignas(64) float sums[kCpuRowsOfX][kWindowColumns / kStepSize + kCpuLanes];
     alignas(64) float errors[kCpuRowsOfX][kWindowColumns / kStepSize + kCpuLanes];
+    /// Of each whole row of x: its errors, and the bits of all its magnitudes together.
+    RoundingErrors row_errors[kCpuRowsOfX];
+    Pairs magnitudes[kCpuRowsOfX] = {};
 
     /// Activations past the end count as zeros.
     LOWP_INLINE void fill(Values<const char> source, u32 x_row, u32 b, Share columns) {
@@ -63,8 +66,7 @@ template <IntegerWeights Weights> struct IntegerDot {
         source.copy_row(values, x_row, {first, lowp::min(first + kStretch, columns.end)});
 #pragma nounroll
         for (u32 group = 0; group < kGroups; ++group) {
-          set(x[b * kRowGroups + s * kGroups + group], sums[b] + s * kSubs, errors[b] + s * kSubs,
-              values, group);
+          set(b, s, group, values);
         }
       }
       store(sums[b] + stretches * kSubs, F(0));
@@ -72,9 +74,9 @@ template <IntegerWeights Weights> struct IntegerDot {
     }
 
   private:
-    /// The last three arguments are those of the group's stretch.
-    LOWP_INLINE static void set(Activations& out, float* sums, float* errors, const float* values,
-                                u32 group) {
+    /// `values` are those of the window's stretch s.
+    LOWP_INLINE void set(u32 b, u64 s, u32 group, const float* values) {
+      Activations& out = x[b * kRowGroups + s * kGroups + group];
       // The four columns that meet the bytes of each lane's word, in each run.
       Pairs bits[kRuns][4];
       constexpr bool kEvensFirst = requires { requires Weights::kEvensFirst; };
@@ -95,17 +97,20 @@ template <IntegerWeights Weights> struct IntegerDot {
       Pairs top(0);
       unrolled<4 * kRuns>(
           [&](u32 k) LOWP_LAMBDA { top = lowp::max(top, bits[k / 4][k % 4] & ~kSignBit); });
+      magnitudes[b] |= top;
       const auto is_tiny = as<float>(top) < 0x1p-80F;
       const F units = is_tiny ? F(0) : as<float>(top) * (1.0F / 32767);
       const F inverse = is_tiny ? F(0) : 1.0F / units;
       F sum(0);
       F error(0);
+      RoundingErrors own_errors = row_errors[b];
       const auto rounded = [&](Pairs some) LOWP_LAMBDA {
-        const F x = as<float>(some);
-        const InUnits found(x, inverse);
+        const F given = as<float>(some);
+        const InUnits found(given, inverse);
         const F kept = found.values * units;
         // Where a zero or a minimum cancels the products, float32's own rounding counts too.
-        const F off = lowp::fma(lowp::abs(x), 0x1p-21F, lowp::abs(x - kept));
+        const F off = lowp::fma(lowp::abs(given), 0x1p-21F, lowp::abs(given - kept));
+        own_errors.add(given - kept);
         sum += kept;
         error = lowp::fma(off, off, error);
         return found.in_low_halves;
@@ -127,8 +132,9 @@ template <IntegerWeights Weights> struct IntegerDot {
               kInSub == 1 ? members[k] : members[2 * k] + members[2 * k + 1];
         });
       };
-      keep(sums, sum);
-      keep(errors, error);
+      keep(sums[b] + s * kSubs, sum);
+      keep(errors[b] + s * kSubs, error);
+      row_errors[b] = own_errors;
     }
   };
 
@@ -207,16 +213,24 @@ template <IntegerWeights Weights> struct IntegerDot {
   /// kCpuLanes are judged together, since a single one may be near zero by chance. One that is not
   /// finite is made again in any case. That tells infinity from NaN, and gets past an overflow that
   /// came only from the size of the integers.
-  LOWP_INLINE void mend(const Product& product, u32 x_row, Share rows, float* totals,
-                        const float* noises) const {
+  LOWP_INLINE void mend(const Product& product, const Window& window, u32 b, u32 x_row, Share rows,
+                        float* totals, const float* noises) const {
     const F found = load<kCpuLanes>(totals);
     const auto is_there = lane_numbers<Like<u32, F>>() < rows.end - rows.first;
     const auto counts = is_there && lowp::abs(found) < kInfinity;
     const float signal = fold(counts ? found * found : F(0), Plus());
-    const float noise = fold(counts ? load<kCpuLanes>(noises) : F(0), Plus());
+    const F each_noise = counts ? load<kCpuLanes>(noises) : F(0);
+    const float noise = fold(each_noise, Plus());
+    const F shares = each_noise / (noise + 0x1p-126F);
+    const float sum = fold(counts ? found : F(0), Plus());
+    const float alike = sum / signal * sum / static_cast<float>(rows.end - rows.first);
+    // No weight passes kReach, and as a rule they are far smaller. That covers the margin that 16
+    // independent results need.
+    const float margin = lowp::max(noise_margin(fold(shares * shares, Plus()), alike) - 3, 1.0F);
+    const float worst = noise * (kReach * kReach) * window.row_errors[b].coherence() * margin;
     // Outside these limits the squares say nothing.
-    const bool is_sound =
-        signal > 0x1p-80F && signal < kInfinity && noise * (kReach * kReach) <= kMaxNmse * signal;
+    const bool is_sound = !any(window.magnitudes[b] != 0) ||
+                          (signal > 0x1p-80F && signal < kInfinity && worst <= kMaxNmse * signal);
     if (is_sound && !any(is_there && !counts)) [[likely]] {
       return;
     }

@@ -51,8 +51,7 @@ struct PackedX {
   }
 
   LOWP_INLINE void pack(u32 position, Values<const char> x, u32 x_row, u32 columns) const {
-    F errors(0);
-    F squares(0);
+    RoundingErrors errors;
     float unit_squares = 0;
 #pragma nounroll
     for (u32 first = 0; first < columns; first += kStretch) {
@@ -77,9 +76,7 @@ struct PackedX {
         const F inverse(is_usual ? 1.0F / unit : 0);
         const auto rounded = [&](F some) LOWP_LAMBDA {
           const InUnits found(some, inverse);
-          const F error = lowp::fma(found.values, -unit, some);
-          errors += error;
-          squares = lowp::fma(error, error, squares);
+          errors.add(lowp::fma(found.values, -unit, some));
           return found.in_low_halves;
         };
         const auto earlier = rounded(__builtin_shufflevector(low, high, 0, 1, 4, 5, 8, 9, 12, 13,
@@ -91,11 +88,7 @@ struct PackedX {
         unit_squares += unit * unit;
       }
     }
-    // Errors that lean one way, as those of many equal values do, add up instead of cancelling
-    // where the weights have one sign too. Chance makes them lean this far once in 100,000 rows.
-    const float lean = fold(errors, Plus()) * fold(errors, Plus());
-    const float energy = fold(squares, Plus());
-    const float measured = (lean > 20 * energy ? lean : energy) / (unit_squares * kPiece);
+    const float measured = errors.energy() * errors.coherence() / (unit_squares * kPiece);
     noise_factors[position] = unit_squares == 0 ? 0 : lowp::max(measured, 1.0F / 12);
   }
 };
@@ -118,6 +111,8 @@ public:
     Pairs integers[kPanels][kStretch / 2 + 1];
     F steps[kPanels][kSubs];
     F offsets[kPanels][kSubs];
+    /// The sum of (integer * step)^2 in each row so far.
+    F energies[kPanels];
     float slab_steps[kIntegerTileRows][kSlabSteps];
     float slab_mins[Form::kHasMins ? kIntegerTileRows : 1][kSlabSteps];
   };
@@ -135,6 +130,7 @@ public:
       unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA { totals[b][panel] = 0; });
       noise[b] = 0;
     }
+    unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA { m_.energies[panel] = 0; });
 #pragma nounroll
     for (u32 first = 0; first < k; first += kStretch) {
       const u32 columns = lowp::min(k - first, kStretch);
@@ -152,11 +148,13 @@ public:
       });
     }
 
+    const float concentration = concentration_of_noise();
     u32 unsound[kTileRowsOfX];
     u32 count = 0;
 #pragma nounroll
     for (u32 b = 0; b < task.x_rows; ++b) {
-      if (is_sound(totals[b], fold(noise[b], Plus()), x_.noise_factors[task.first_x_row + b])) {
+      if (is_sound(totals[b], fold(noise[b], Plus()), x_.noise_factors[task.first_x_row + b],
+                   concentration)) {
         tiles_.finish(b, totals[b]);
       } else {
         unsound[count++] = b;
@@ -187,6 +185,8 @@ private:
         transpose_panel(m_.offsets[panel], m_.slab_mins[panel * kCpuLanes] + sub_in_slab,
                         kSlabSteps, columns / kStepSize);
       }
+      // Spare lanes repeat the last row. They get weights of zero, so that it counts only once.
+      const auto is_there = lane_numbers<Like<u32, F>>() < tiles_.task.rows - panel * kCpuLanes;
 #pragma nounroll
       for (u64 sub = 0; sub < columns / kStepSize; ++sub) {
         Lanes<i32, kCpuLanes> energy(0);
@@ -201,11 +201,14 @@ private:
             energy += pair_products(even, even) + pair_products(odd, odd);
           });
         });
-        const F step = m_.steps[panel][sub];
-        F& own = squares[sub * kStepSize / kPiece];
-        own = lowp::fma(to<float>(energy) * step, step, own);
-        if constexpr (Form::kHasMins && kCentre != 0) {
-          m_.offsets[panel][sub] = lowp::fma(step, float{kCentre}, m_.offsets[panel][sub]);
+        const F step = is_there ? m_.steps[panel][sub] : F(0);
+        m_.steps[panel][sub] = step;
+        const F scaled = to<float>(energy) * step * step;
+        squares[sub * kStepSize / kPiece] += scaled;
+        m_.energies[panel] += scaled;
+        if constexpr (Form::kHasMins) {
+          F& offset = m_.offsets[panel][sub];
+          offset = is_there ? lowp::fma(step, float{kCentre}, offset) : F(0);
         }
       }
     }
@@ -266,18 +269,35 @@ private:
     }
   }
 
+  /// As noise_margin takes it. Each row of weights has a share in proportion to its energy.
+  LOWP_INLINE float concentration_of_noise() const {
+    float energy = 0x1p-120F;
+    unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA { energy += fold(m_.energies[panel], Plus()); });
+    F squares(0);
+    unrolled<kPanels>([&](u32 panel) LOWP_LAMBDA {
+      const F share = m_.energies[panel] / energy;
+      squares = lowp::fma(share, share, squares);
+    });
+    return fold(squares, Plus());
+  }
+
   /// All of a row's results are judged together, since a single one may be near zero by chance.
-  LOWP_INLINE bool is_sound(const F* totals, float noise, float noise_factor) const {
+  LOWP_INLINE bool is_sound(const F* totals, float noise, float noise_factor,
+                            float concentration) const {
+    F sum(0);
     F squares(0);
 #pragma nounroll
     for (u32 panel = 0; panel < tiles_.panels; ++panel) {
+      sum += totals[panel];
       squares = lowp::fma(totals[panel], totals[panel], squares);
     }
     const float signal = fold(squares, Plus());
-    // Outside these limits the squares say nothing. The true noise varies about the expected one.
+    const float alike =
+        fold(sum, Plus()) / signal * fold(sum, Plus()) / static_cast<float>(tiles_.task.rows);
+    const float worst = noise * noise_factor * noise_margin(concentration, alike);
+    // Outside these limits the squares say nothing.
     return signal < kInfinity &&
-           (noise_factor == 0 ||
-            (signal > 0x1p-80F && noise * noise_factor <= kMaxNmse / 2 * signal));
+           (noise_factor == 0 || (signal > 0x1p-80F && worst <= kMaxNmse * signal));
   }
 
   const Tiles& tiles_;

@@ -13,14 +13,12 @@ inline constexpr u32 kStretch = 256;
 /// The promise of the products.
 inline constexpr float kMaxNmse = 1e-8F;
 
-/// A matrix of small integers, as a CPU's products read it. For GEMV (integer_dot.hpp) it may also
-/// have
+/// A matrix of small integers, as a CPU's products read it. For GEMV it may also have:
 ///
-///   runs(stretch, column)   a run of 16 integers from each member of a group, the first at
-///   `column` kEvensFirst             whether those runs are a member's even columns, and then its
-///   odd ones kNeedsFineUnits         whether its integers are as a rule far smaller than their
-///   limit, which
-///                           makes the bound on the noise loose
+/// - `runs(stretch, column)`: a run of 16 integers from each member of a group.
+/// - `kEvensFirst`: whether those runs are a member's even columns, and then its odd ones.
+/// - `kNeedsFineUnits`: whether its integers are as a rule far smaller than their limit, which
+///   makes the bound on the noise loose.
 template <class T>
 concept IntegerWeights = requires(const T weights, u32 row, u32 column, float* steps) {
   // Its Integers; whether a row is always whole stretches; and the bytes of one.
@@ -76,5 +74,36 @@ struct InUnits {
     in_low_halves = as<u32>(anchored);
   }
 };
+
+/// The errors of rounding a row of x, in lanes.
+struct RoundingErrors {
+  Lanes<float, kCpuLanes> sum = 0;
+  Lanes<float, kCpuLanes> squares = 0;
+
+  LOWP_INLINE void add(Lanes<float, kCpuLanes> error) {
+    sum += error;
+    squares = lowp::fma(error, error, squares);
+  }
+
+  LOWP_INLINE float energy() const { return fold(squares, Plus()); }
+
+  /// A factor for the noise. Errors that lean one way, as those of many equal values do, add up
+  /// instead of cancelling where the weights have one sign too. Chance makes them lean far enough
+  /// to count once in 100,000 rows.
+  LOWP_INLINE float coherence() const {
+    const float lean = fold(sum, Plus()) * fold(sum, Plus());
+    return lean > 20 * energy() ? lean / energy() : 1.0F;
+  }
+};
+
+/// The true noise in some results passes this many times the expected one only once in 100,000: 1.9
+/// for 64 independent results, 3.3 for 16, and 19 for one. That fits the chi-squared distribution.
+///
+/// `concentration` is the sum of the squares of each result's share in the noise, and `alike` is
+/// the results' squared mean over their mean square. Results that are all alike count as one.
+LOWP_INLINE float noise_margin(float concentration, float alike) {
+  const float inverse_count = lowp::max(concentration, alike * alike * alike * alike);
+  return 1 + 6 * lowp::sqrt(inverse_count) + 12 * inverse_count;
+}
 
 } // namespace lowp::linear
