@@ -29,6 +29,8 @@ LAYER = ["attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"]
 LAYER += ["ffn_norm", "ffn_gate", "ffn_up", "ffn_down"]
 KNOWN = rf"(token_embd|output|output_norm|rope_freqs|blk\.\d+\.({'|'.join(LAYER)}))\.weight"
 
+Matrix = lp.Array | lp.Quantized
+
 
 def rotary_options(config: Mapping[str, Any]) -> dict[str, Any]:
     """lp.rope's options, read as llama.cpp reads them."""
@@ -46,6 +48,26 @@ def rotary_options(config: Mapping[str, Any]) -> dict[str, Any]:
             "rope.scaling.original_context_length", config.get("context_length")
         ),
     }
+
+
+def stacked(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Puts neighbours of one format on top of each other, so that one launch takes them all."""
+    stacks: list[Matrix] = []
+    for format, run in itertools.groupby(matrices, lambda w: getattr(w, "format", None) or w.dtype):
+        parts = list(run)
+        if isinstance(parts[0], lp.Quantized):
+            data = lp.asarray(np.concatenate([lp.asnumpy(w.data) for w in parts]))
+            stacks.append(lp.Quantized.from_bytes(data, format, (len(data), parts[0].shape[1])))
+        else:
+            stacks.append(lp.asarray(np.concatenate([lp.asnumpy(w) for w in parts])))
+    return stacks
+
+
+def project(x: lp.Array, stacks: Sequence[Matrix], out: lp.Array) -> None:
+    """Fills the columns of `out` with the products of `x` and each matrix."""
+    for w in stacks:
+        lp.linear(x, w, out=out[:, : w.shape[0]])
+        out = out[:, w.shape[0] :]
 
 
 class Llama:
@@ -67,16 +89,16 @@ class Llama:
         self.rotary = {**rotary_options(config), "freq_factors": tensors.get("rope_freqs.weight")}
         self.embedding, self.norm = tensors["token_embd.weight"], tensors["output_norm.weight"]
         self.output = tensors.get("output.weight", self.embedding)
-        self.layers = [
-            {name: tensors[f"blk.{k}.{name}.weight"] for name in LAYER}
-            for k in range(config["block_count"])
-        ]
-
-        def new_cache() -> lp.Array | lp.Quantized:
-            zeros = lp.zeros((self.kv_heads, context, self.size), "float16")
-            return lp.quantize(zeros, cache) if cache == "q8_0" else lp.cast(zeros, cache)
-
-        self.caches = [(new_cache(), new_cache()) for _ in self.layers]
+        self.layers: list[dict[str, Any]] = []
+        for k in range(config["block_count"]):
+            w = {name: tensors[f"blk.{k}.{name}.weight"] for name in LAYER}
+            self.inner = w["ffn_up"].shape[0]
+            qkv = stacked([w.pop("attn_q"), w.pop("attn_k"), w.pop("attn_v")])
+            gate_up = stacked([w.pop("ffn_gate"), w.pop("ffn_up")])
+            # The heads of the keys, and then those of the values.
+            zeros = lp.zeros((2 * self.kv_heads, context, self.size), "float16")
+            kv = lp.quantize(zeros, cache) if cache == "q8_0" else lp.cast(zeros, cache)
+            self.layers.append({**w, "qkv": qkv, "gate_up": gate_up, "cache": kv})
         self.context, self.length, self.dtype = context, 0, dtype
         #: A token, its position, and the length after it.
         self.inputs = lp.zeros(3, "int32")
@@ -84,38 +106,27 @@ class Llama:
 
     def forward(self, inputs: lp.Array) -> lp.Array:
         """The last token's logits. `inputs` has n tokens, their positions, and the length after."""
-        n, heads = len(inputs) // 2, self.heads + self.kv_heads
+        n, heads, kv_heads, inner = len(inputs) // 2, self.heads, self.kv_heads, self.inner
         tokens, positions, length = inputs[:n], inputs[n:-1], inputs[-1]
         x = lp.get_rows(self.embedding, tokens, self.dtype)
-        inner = self.layers[0]["ffn_up"].shape[0]
 
-        # All layers work in the same arrays. The queries lie beside the keys, for one call of rope.
-        width = self.heads * self.size
-        widths = x.shape[1], heads * self.size, self.kv_heads * self.size, width, inner, inner
-        h, qk, v, mixed, gate, up = (lp.empty((n, columns), self.dtype) for columns in widths)
-        qk_heads, v_heads, mixed_heads = (a.reshape(n, -1, self.size) for a in (qk, v, mixed))
-        q_by_head, k_by_head = (
-            qk_heads.swapaxes(0, 1)[: self.heads],
-            qk_heads.swapaxes(0, 1)[self.heads :],
-        )
+        # All layers work in the same arrays.
+        widths = x.shape[1], (heads + 2 * kv_heads) * self.size, heads * self.size, 2 * inner, inner
+        h, qkv, mixed, gate_up, gated = (lp.empty((n, width), self.dtype) for width in widths)
+        qk = qkv.reshape(n, -1, self.size)[:, : heads + kv_heads]
+        by_head, mixed_by_head = (a.reshape(n, -1, self.size).swapaxes(0, 1) for a in (qkv, mixed))
 
-        for w, (keys, values) in zip(self.layers, self.caches, strict=True):
-            lp.rms_norm(x, w["attn_norm"], eps=self.eps, out=h)
-            lp.linear(h, w["attn_q"], out=qk[:, :width])
-            lp.linear(h, w["attn_k"], out=qk[:, width:])
-            lp.linear(h, w["attn_v"], out=v)
-            lp.rope(qk_heads, positions, **self.rotary, out=qk_heads)
-            lp.set_rows(keys, positions, k_by_head)
-            lp.set_rows(values, positions, v_heads.swapaxes(0, 1))
-            lp.attention(
-                q_by_head, keys, values, causal=True, length=length, out=mixed_heads.swapaxes(0, 1)
-            )
+        for w in self.layers:
+            project(lp.rms_norm(x, w["attn_norm"], eps=self.eps, out=h), w["qkv"], qkv)
+            lp.rope(qk, positions, **self.rotary, out=qk)
+            lp.set_rows(w["cache"], positions, by_head[heads:])
+            q, keys, values = by_head[:heads], w["cache"][:kv_heads], w["cache"][kv_heads:]
+            lp.attention(q, keys, values, causal=True, length=length, out=mixed_by_head)
             # As the bias, x adds the residual without another launch.
             lp.linear(mixed, w["attn_output"], x, out=x)
-            lp.rms_norm(x, w["ffn_norm"], eps=self.eps, out=h)
-            lp.linear(h, w["ffn_gate"], out=gate)
-            lp.linear(h, w["ffn_up"], out=up)
-            lp.linear(lp.swiglu(gate, up, out=gate), w["ffn_down"], x, out=x)
+            project(lp.rms_norm(x, w["ffn_norm"], eps=self.eps, out=h), w["gate_up"], gate_up)
+            lp.swiglu(gate_up[:, :inner], gate_up[:, inner:], out=gated)
+            lp.linear(gated, w["ffn_down"], x, out=x)
         return lp.linear(lp.rms_norm(x[-1], self.norm, eps=self.eps), self.output, dtype="float32")
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
