@@ -2,9 +2,10 @@
 // row.
 //
 // An item copies a window of columns of x into its own memory, in the form that suits the weights.
-// It multiplies that with kStreams rows of weights at a time, which take turns, since memory
-// delivers several streams faster than one. Each stream goes through its own part of the item's
-// rows, so it reads memory with no jumps.
+// It multiplies that with kStreams rows of weights at a time, which take turns, so that they share
+// what the L1 cache holds of x. A Dot that prefetches its weights gets adjacent rows. For the
+// others each stream goes through its own part of the item's rows, with no jumps, since the
+// processor itself prefetches several such streams faster than one.
 //
 // Every sum is made in the same order however many rows of x there are, so a result's bits do not
 // depend on the other rows.
@@ -26,10 +27,10 @@ struct LaneSums {
   Lanes<float, kCpuLanes> noise;
 };
 
-/// A range of columns of the streams, which lies in the window that starts at `window_start`, and
+/// A range of columns of the streams, which lies in those of `window`, and
 /// up to kRowsOfX of the window's rows to multiply it with.
 struct Slab : Share {
-  u32 window_start;
+  Share window;
   Streams rows;
   u32 first_x_row;
   u32 x_rows;
@@ -94,7 +95,7 @@ template <class Reader> struct FloatDot {
         const auto take = [&]<class S>(int r, S span, F weights) LOWP_LAMBDA {
           unrolled<B>([&](int b) LOWP_LAMBDA {
             const F x =
-                load<kCpuLanes>(window.x[slab.first_x_row + b] + (span.column - slab.window_start));
+                load<kCpuLanes>(window.x[slab.first_x_row + b] + (span.column - slab.window.first));
             const F sum = lowp::fma(weights, x, lanes[r][b]);
             lanes[r][b] =
                 S::is_whole || lane_numbers<Like<i32, F>>() < span.count ? sum : lanes[r][b];
@@ -120,7 +121,8 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
     return;
   }
   const u32 k = product.weights.columns;
-  const u32 apart = ceil_div(task.rows, kStreams);
+  constexpr bool kPrefetches = requires { dot.look_ahead(0, Share{}); };
+  const u32 turns = ceil_div(task.rows, kStreams);
   const u32 x_rows = task.x_rows + (task.x_rows % kRowsOfX == 3 ? 1 : 0);
   typename D::Window window;
   alignas(64) float totals[kCpuRowsOfX][kMaxCpuRows];
@@ -136,19 +138,18 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
 #pragma nounroll
   for (u32 start = 0; start < k; start += kWindowColumns) {
     const u32 stop = start + lowp::min(k - start, kWindowColumns);
-    if constexpr (requires { dot.look_ahead(0, 0); }) {
-#pragma nounroll
-      for (u32 r = 0; r < kStreams; ++r) {
-        dot.look_ahead(task.first_row + r * apart, start);
-      }
+    if constexpr (kPrefetches) {
+      dot.look_ahead(task.first_row, {start, stop});
     }
 #pragma nounroll
     for (u32 b = 0; b < x_rows; ++b) {
       window.fill(product.x, task.x_row(b), b, {start, stop});
     }
 #pragma nounroll
-    for (u32 row = 0; row < apart; ++row) {
-      const Streams rows{task.first_row + row, apart, task.first_row + task.rows - 1};
+    for (u32 turn = 0; turn < turns; ++turn) {
+      const u32 row = kPrefetches ? turn * kStreams : turn;
+      const Streams rows{task.first_row + row, kPrefetches ? 1 : turns,
+                         task.first_row + task.rows - 1};
       LaneSums sums[kCpuRowsOfX][kStreams];
 #pragma nounroll
       for (u32 b = 0; b < x_rows; ++b) {
@@ -159,7 +160,8 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
         const Share columns{first, lowp::min(first + D::kSlabColumns, stop)};
 #pragma nounroll
         for (u32 b = 0; b < x_rows; b += kRowsOfX) {
-          dot.add(window, {columns, start, rows, b, lowp::min(x_rows - b, kRowsOfX)}, sums + b);
+          dot.add(window, {columns, {start, stop}, rows, b, lowp::min(x_rows - b, kRowsOfX)},
+                  sums + b);
         }
       }
 #pragma nounroll
@@ -167,7 +169,7 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
         const auto add_to = [&](float* own, auto part) LOWP_LAMBDA {
           const auto found =
               sum_of_each({sums[b][0].*part, sums[b][1].*part, sums[b][2].*part, sums[b][3].*part});
-          unrolled<kStreams>([&](u32 r) LOWP_LAMBDA { own[row + r * apart] += found[r]; });
+          unrolled<kStreams>([&](u32 r) LOWP_LAMBDA { own[row + r * rows.apart] += found[r]; });
         };
         add_to(totals[b], &LaneSums::sum);
         if constexpr (D::kRounds) {

@@ -21,8 +21,6 @@ template <IntegerWeights Weights> struct IntegerDot {
   using Form = typename Weights::Form;
   static constexpr u32 kSlabColumns = kFillColumns, kStepSize = Form::kStepSize;
   static constexpr bool kRounds = true;
-  /// A slab's steps are all read at its start.
-  static constexpr u32 kAheadBytes = kSlabColumns / kStretch * Weights::kStretchBytes + 1536;
   Weights weights;
 
   /// The runs of 16 columns in a member. Two are faster, and one leaves less noise.
@@ -138,39 +136,43 @@ template <IntegerWeights Weights> struct IntegerDot {
     }
   };
 
-  /// Starts a stream.
-  LOWP_INLINE void look_ahead(u32 row, u32 column) const {
-    prefetch(weights.address(row, column), 0, kAheadBytes);
+  /// Prefetches the weights that `add` does not: the first ones from `row` on.
+  LOWP_INLINE void look_ahead(u32 row, Share window) const {
+#pragma nounroll
+    for (u32 s = 0; s < stretches_ahead(window); ++s) {
+      prefetch(stretch_at(row, window, s), 0, kBytes);
+    }
   }
 
   LOWP_INLINE void add(const Window& window, Slab slab, LaneSums (*sums)[kStreams]) const {
-    constexpr u32 kBytes = Weights::kStretchBytes;
     const u32 columns = slab.end - slab.first;
-    const u32 in_window = slab.first - slab.window_start;
-    alignas(64) float steps[kStreams][kSlabColumns / kStepSize + kCpuLanes];
-    alignas(64) float mins[kStreams][kSlabColumns / kStepSize + kCpuLanes];
-#pragma nounroll
-    for (u32 r = 0; r < kStreams; ++r) {
-      weights.fill(slab.rows[r], slab.first, slab.end, steps[r], mins[r]);
-      store(steps[r] + columns / kStepSize, F(0));
-      store(mins[r] + columns / kStepSize, F(0));
-    }
+    const u32 stretches = ceil_div(columns, kStretch);
+    const u32 in_window = slab.first - slab.window.first;
     // A short last stretch reads on into the next row, and multiplies that with zeros. Where the
     // task's weights end, it reads a copy.
     const u8* const end = weights.address(slab.rows.last, slab.end);
     u8 copy[kBytes];
-    with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
 #pragma nounroll
-      for (u64 r = 0; r < kStreams; ++r) {
+    for (u64 r = 0; r < kStreams; ++r) {
+      alignas(64) float steps[kSlabColumns / kStepSize + kCpuLanes];
+      alignas(64) float mins[kSlabColumns / kStepSize + kCpuLanes];
+      weights.fill(slab.rows[r], slab.first, slab.end, steps, mins);
+      store(steps + columns / kStepSize, F(0));
+      store(mins + columns / kStepSize, F(0));
+      // The rows take turns, but are prefetched in their order in memory, which is faster.
+      const u32 done = kStreams * (in_window / kStretch) + r * stretches;
+      const u8* ahead =
+          stretch_at(slab.rows.first, slab.window, done + stretches_ahead(slab.window));
+      with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
         F totals[B];
         unrolled<B>([&](u32 b) LOWP_LAMBDA { totals[b] = sums[b][r].sum; });
         const u8* stretch = weights.address(slab.rows[r], slab.first);
-        const float* own_steps = steps[r];
+        const float* own_steps = steps;
         const auto* x =
             window.x + slab.first_x_row * Window::kRowGroups + in_window / kStretch * kGroups;
 #pragma nounroll
-        for (u32 left = ceil_div(columns, kStretch); left > 0; --left) {
-          prefetch(stretch, kAheadBytes, kBytes);
+        for (u32 left = stretches; left > 0; --left) {
+          prefetch(ahead, 0, kBytes);
           if (!Weights::kWholeStretches && stretch + kBytes > end) [[unlikely]] {
 #pragma nounroll
             for (u32 k = 0; k < kBytes; ++k) {
@@ -179,18 +181,18 @@ template <IntegerWeights Weights> struct IntegerDot {
             stretch = copy;
           }
           add_stretch(stretch, own_steps, x, totals);
-          stretch += kBytes, own_steps += kSubs, x += kGroups;
+          stretch += kBytes, ahead += kBytes, own_steps += kSubs, x += kGroups;
         }
 
         F noise[B];
         unrolled<B>([&](u32 b) LOWP_LAMBDA { noise[b] = sums[b][r].noise; });
 #pragma nounroll
         for (u64 sub = 0; sub < columns / kStepSize; sub += kCpuLanes) {
-          const F step = load<kCpuLanes>(steps[r] + sub);
+          const F step = load<kCpuLanes>(steps + sub);
           F offset = step * float{-Form::kZero};
           F square = step * step;
           if constexpr (Form::kHasMins) {
-            offset = load<kCpuLanes>(mins[r] + sub);
+            offset = load<kCpuLanes>(mins + sub);
             const F centre = lowp::fma(offset, 1 / kReach, step * (kCentre / kReach));
             square = lowp::fma(centre, centre, square);
           }
@@ -205,8 +207,8 @@ template <IntegerWeights Weights> struct IntegerDot {
           });
         }
         unrolled<B>([&](u32 b) LOWP_LAMBDA { sums[b][r] = {totals[b], noise[b]}; });
-      }
-    });
+      });
+    }
   }
 
   /// Makes those of the `totals` of some `rows` of weights again that are not sound. Up to
@@ -252,6 +254,7 @@ template <IntegerWeights Weights> struct IntegerDot {
   }
 
 private:
+  static constexpr u32 kBytes = Weights::kStretchBytes;
   /// No integer is further than kReach from kCentre.
   static constexpr float kCentre =
       Form::kHasMins ? (Form::kLowest + Form::kHighest) / 2.0F : Form::kZero;
@@ -261,6 +264,17 @@ private:
     }
     return lowp::max(kCentre - Form::kLowest, Form::kHighest - kCentre);
   }();
+
+  /// The s-th stretch, counting through the window's part of each row from `row` on.
+  LOWP_INLINE const u8* stretch_at(u32 row, Share window, u32 s) const {
+    const u32 in_row = ceil_div(window.end - window.first, kStretch);
+    return weights.address(row + s / in_row, window.first + s % in_row * kStretch);
+  }
+
+  /// The prefetches must be 5 KiB ahead even of the last of the rows that take turns.
+  LOWP_INLINE static u32 stretches_ahead(Share window) {
+    return (kStreams - 1) * ceil_div(window.end - window.first, kStretch) + 5120 / kBytes;
+  }
 
   /// One run of each of a group's members.
   LOWP_INLINE Pairs runs_of(const u8* stretch, u32 group, u32 run) const {
