@@ -173,7 +173,15 @@ template <int At, int Bits, int Length> struct Plane {
     U bits;
     if constexpr (Length >= 16) {
       // All the shifts and masks then take 512 bits at a time, and share the loads.
-      bits = joined([&](u32 run) LOWP_LAMBDA { return read<Quad>(first(run)); });
+      if constexpr (Length == 32 && Bits == 4 && Apart == 64 && Codec::kSize == 256) {
+        // The runs are every other 16 of 128 bytes, so two loads do for all of them.
+        const U early = read<U>(first(0) - i % Length);
+        const U late = read<U>(first(2) - i % Length);
+        bits = i % Length == 0 ? concatenate(early.s012389ab, late.s012389ab)
+                               : concatenate(early.s4567cdef, late.s4567cdef);
+      } else {
+        bits = joined([&](u32 run) LOWP_LAMBDA { return read<Quad>(first(run)); });
+      }
       const auto up = generate<Lanes<i32, 16>>([&](u32 lane) LOWP_LAMBDA {
         return Lowest - static_cast<i32>(index(lane / 4) / Length % kPerByte * Bits);
       });

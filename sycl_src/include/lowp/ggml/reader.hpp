@@ -81,10 +81,17 @@ template <class Codec, int Unrolled = 8> struct Reader {
       float m[8];
       store(d, scales.d);
       store(m, scales.m);
-#pragma nounroll
-      for (u64 b = 0; b < subs / kInBlock; ++b) {
+      const auto of_block = [&](u64 b) LOWP_LAMBDA {
         keep(b * kInBlock, Codec::affine(PlainWords(), blocks + b * Codec::kBytes,
                                          Scales{d[b], m[b]}, lane_numbers<Lanes<u32, kInBlock>>()));
+      };
+      if (subs / kInBlock == 8) {
+        unrolled<8>(of_block);
+      } else {
+#pragma nounroll
+        for (u64 b = 0; b < subs / kInBlock; ++b) {
+          of_block(b);
+        }
       }
     } else {
       using U = Lanes<u32, kCpuLanes>;
