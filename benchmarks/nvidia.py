@@ -166,7 +166,7 @@ def products(wants: Wants, m: int, k: int, *names: str) -> Iterator[Row]:
 
 
 def attention(n: int, seen: int) -> Iterator[Row]:
-    """As examples/generate.py does it, for 32 heads over 8 of keys, with 128 values each."""
+    """As two products and a softmax, for 32 heads over 8 of keys, with 128 values each."""
     q, tq = gaussian((8, 4, n, 128), "float16")
     (k, tk), (v, tv) = (gaussian((8, 1, seen, 128), "float16") for _ in range(2))
     keys = lp.Array(k.bits.transpose(0, 1, 3, 2), k.dtype)

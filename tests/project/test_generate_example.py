@@ -118,7 +118,7 @@ def write_quantized(path, architecture="llama", factor=None):
         shapes |= {at + "ffn_down": (64, 96), at + "attn_norm": (64,), at + "ffn_norm": (64,)}
     for k, (name, shape) in enumerate(shapes.items()):
         values = random.uniform(0.5, 2, shape) if len(shape) == 1 else random.normal(0, 0.1, shape)
-        kind = kinds.F32 if len(shape) == 1 else (kinds.Q8_0, kinds.Q4_0)[k % 2]
+        kind = kinds.F32 if len(shape) == 1 else (kinds.Q8_0, kinds.Q4_0)[k // 2 % 2]
         writer.add_tensor(
             f"{name}.weight", gguf.quantize(values.astype("f4"), kind), raw_dtype=kind
         )

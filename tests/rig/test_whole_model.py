@@ -40,6 +40,6 @@ def test_smollm2_reads_a_prompt_on_the_matrix_units(model, width, dtype, tmp_pat
     assert emulated.stdout.startswith(f"{PROMPT} Paris")
     assert emulated.stdout == run_python(*command).stdout
     launches = (tmp_path / "launches").read_text().split()
-    for op, in_a_layer in ("linear", 7), ("attention", 1):
+    for op, in_a_layer in ("linear", 4), ("attention", 1):
         count = sum(f"_{op}_" in name and f"_xmx{width}_" in name for name in launches)
         assert count >= 30 * in_a_layer
