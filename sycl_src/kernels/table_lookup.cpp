@@ -15,7 +15,8 @@ template <class In, class Out> struct Entries {
     return x.is_word_aligned(span);
   }
 
-  template <class S> LOWP_INLINE void look_ahead(S span) const { x.look_ahead(span); }
+  /// `load` prefetches a line at a time. A burst would hold up the loads from the table.
+  template <class S> LOWP_INLINE void look_ahead(S /*span*/) const {}
 
   template <class S> LOWP_INLINE Lanes<Out, S::lanes> load(S span) const {
     using Results = Lanes<Out, S::lanes>;
@@ -24,6 +25,7 @@ template <class In, class Out> struct Entries {
       // extracting the indices from a vector.
       constexpr int kPerWord = 8 / sizeof(In);
       const In* indices = x.at(span);
+      prefetch(indices, 1024, 1);
       return generate<Results>([&](int k) LOWP_LAMBDA {
         u64 word = 0;
         __builtin_memcpy(&word, indices + (k - k % kPerWord), sizeof(word));

@@ -39,15 +39,13 @@ namespace sizes {
 #undef LOWP_GGML
 } // namespace sizes
 
-/// Byte `index` of the 16 at `p`. Lanes of indices must be constants.
+/// Byte `index` of the 16 at `p`. Lanes of indices are for a CPU, which picks them in one
+/// instruction.
 template <class U> LOWP_INLINE U byte_at(const u8* p, U index) {
   if constexpr (lane_count<U> == 1) {
     return p[index];
   } else {
-    const auto bytes = read<Lanes<u8, 16>>(p);
-    Like<u8, U> picked;
-    unrolled<lane_count<U>>([&](int k) LOWP_LAMBDA { picked[k] = bytes[index[k]]; });
-    return to<u32>(picked);
+    return to<u32>(__spirv_ocl_shuffle(read<Lanes<u8, 16>>(p), to<u8>(index)));
   }
 }
 
@@ -187,8 +185,10 @@ template <int At, int Bits, int Length> struct Plane {
       });
       bits = bits >> as<u32>(lowp::max(-up, 0)) << as<u32>(lowp::max(up, 0));
     } else if constexpr (Bits == 1) {
-      bits = joined([&](u32 run) LOWP_LAMBDA { return Quad(number_at<2>(first(run))); });
-      bits = bit_in_each_byte(bits >> lane_numbers<U>() % 4U * 4U) << Lowest;
+      // Both runs of a sub-block load the same word.
+      bits =
+          joined([&](u32 run) LOWP_LAMBDA { return Quad(number_at<4>(first(run) - i % 32 / 8)); });
+      bits = bit_in_each_byte(bits >> (i % 32 + lane_numbers<U>() % 4U * 4U)) << Lowest;
     } else {
       bits = joined([&](u32 run) LOWP_LAMBDA {
         return codes<4, Lowest>(PlainWords(), own_block(run), index(run));

@@ -23,8 +23,11 @@ template <IntegerWeights Weights> struct IntegerDot {
   static constexpr bool kRounds = true;
   Weights weights;
 
-  /// The runs of 16 columns in a member. Two are faster, and one leaves less noise.
-  static constexpr u32 kRuns = requires { requires Weights::kNeedsFineUnits; } ? 1 : kStepSize / 16;
+  static constexpr bool kHasRuns = requires(const u8* stretch) { weights.runs(stretch, 0); };
+  /// The runs of 16 columns in a member. Two need fewer multiplications by the step. With one, a
+  /// group is two pieces as they are decoded, and the finer units leave less noise, which matters
+  /// where bytes have one scale for a whole row.
+  static constexpr u32 kRuns = kHasRuns ? kStepSize / 16 : 1;
   /// The sub-blocks of a stretch, and its groups.
   static constexpr u32 kSubs = kStretch / kStepSize, kGroups = kStretch / (4 * 16 * kRuns);
 
@@ -277,30 +280,29 @@ private:
   }
 
   /// One run of each of a group's members.
-  LOWP_INLINE Pairs runs_of(const u8* stretch, u32 group, u32 run) const {
-    const auto column = [&](u32 member) { return column_of(group, member) + 16 * run; };
-    if constexpr (requires { weights.runs(stretch, 0); }) {
-      return weights.runs(stretch, column(0));
+  LOWP_INLINE Widened runs_of(const u8* stretch, u32 group, u32 run) const {
+    using Integer = typename Form::Integer;
+    if constexpr (kHasRuns) {
+      return widened<Integer>(weights.runs(stretch, column_of(group, 0) + 16 * run));
     } else {
-      return joined([&](u32 member) LOWP_LAMBDA {
-        const PieceWords piece = weights.integers(stretch, column(member) / kPiece);
-        return column(member) % kPiece == 0 ? Quad(piece.lo) : Quad(piece.hi);
-      });
+      return widened<Integer>(weights.integers(stretch, 2 * group),
+                              weights.integers(stretch, 2 * group + 1));
     }
   }
 
   template <u32 B>
   LOWP_INLINE void add_stretch(const u8* stretch, const float* steps, const Activations* x,
                                F (&totals)[B]) const {
-    const auto all_steps = load<kSubs>(steps);
-    unrolled<kGroups>([&](u32 group) LOWP_LAMBDA {
+    // A codebook's indices for a whole stretch would not fit the scalar registers.
+    constexpr bool kLoops = requires { typename Form::Grid; };
+    in_steps_of<kGroups, kLoops ? 1 : kGroups>([&](u32 group) LOWP_LAMBDA {
       Widened w[kRuns];
-      unrolled<kRuns>([&](u32 run) LOWP_LAMBDA {
-        w[run] = widened<typename Form::Integer>(runs_of(stretch, group, run));
-      });
+      unrolled<kRuns>([&](u32 run) LOWP_LAMBDA { w[run] = runs_of(stretch, group, run); });
+      // In a loop, each group loads its own steps, so that the lanes it picks are constants.
+      const auto near = load<kSubs>(steps + (kLoops ? column_of(group, 0) / kStepSize : 0));
       F step;
       unrolled<kCpuLanes>([&](u32 lane) LOWP_LAMBDA {
-        step[lane] = all_steps[column_of(group, lane / 4) / kStepSize];
+        step[lane] = near[column_of(kLoops ? 0 : group, lane / 4) / kStepSize];
       });
       unrolled<B>([&](u32 b) LOWP_LAMBDA {
         const Activations& own = x[b * Window::kRowGroups + group];

@@ -17,8 +17,6 @@ inline constexpr float kMaxNmse = 1e-8F;
 ///
 /// - `runs(stretch, column)`: a run of 16 integers from each member of a group.
 /// - `kEvensFirst`: whether those runs are a member's even columns, and then its odd ones.
-/// - `kNeedsFineUnits`: whether its integers are as a rule far smaller than their limit, which
-///   makes the bound on the noise loose.
 template <class T>
 concept IntegerWeights = requires(const T weights, u32 row, u32 column, float* steps) {
   // Its Integers; whether a row is always whole stretches; and the bytes of one.
@@ -46,17 +44,24 @@ struct Widened {
   Pairs odd;
 };
 
-/// `Integer` is i8 or u8.
+/// Of two pieces, side by side. `Integer` is i8 or u8.
+template <class Integer> LOWP_INLINE Widened widened(PieceWords first, PieceWords second) {
+  using Shorts = Lanes<std::conditional_t<std::is_signed_v<Integer>, i16, u16>, 16>;
+  const auto high_bytes = [&](u16 raised) LOWP_LAMBDA {
+    const auto of = [&](PieceWords piece) LOWP_LAMBDA {
+      const Lanes<u16, 16> pairs = __builtin_bit_cast(Lanes<u16, 16>, piece) << raised;
+      return __builtin_bit_cast(PieceWords, __builtin_bit_cast(Shorts, pairs) >> 8);
+    };
+    return concatenate(of(first), of(second));
+  };
+  return {high_bytes(8), high_bytes(0)};
+}
+
 template <class Integer> LOWP_INLINE Widened widened(Pairs bytes) {
   if constexpr (std::is_signed_v<Integer>) {
-    const auto high_bytes = [](Pairs words) LOWP_LAMBDA {
-      const auto of = [](PieceWords half) LOWP_LAMBDA {
-        return __builtin_bit_cast(PieceWords, __builtin_bit_cast(Lanes<i16, 16>, half) >> 8);
-      };
-      return concatenate(of(words.lo), of(words.hi));
-    };
-    return {high_bytes(bytes << 8), high_bytes(bytes)};
+    return widened<Integer>(bytes.lo, bytes.hi);
   } else {
+    // These merge with the shifts and masks that took the bytes out of their planes.
     return {bytes & 0x00FF00FFU, bytes >> 8 & 0x00FF00FFU};
   }
 }

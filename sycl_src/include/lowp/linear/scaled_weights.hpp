@@ -70,8 +70,6 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
   using Form = ScaledForm<Codec, Width, SubSize>;
   static constexpr u32 kStretchBytes = kStretch * Width / 8;
   static constexpr bool kWholeStretches = false;
-  /// Bytes often have one scale for a whole row.
-  static constexpr bool kNeedsFineUnits = Width == 8;
   quant::Tile tile;
   const u8* data;
   quant::Scheme<Codec> scheme;
