@@ -27,12 +27,22 @@ def dtype_name(x: Any) -> str | None:
     return str(x).removeprefix("torch.") if is_dtype else None
 
 
+def has_tangent(tensor: Any) -> bool:
+    """Whether forward-mode autograd follows it. Inside an operator, that has been seen to."""
+    torch = sys.modules["torch"]
+    state, forward = torch._C, torch.autograd.forward_ad
+    autograd = state.DispatchKey.AutogradFunctionality
+    return (
+        forward._current_level >= 0
+        and not state._dispatch_tls_is_dispatch_key_excluded(autograd)
+        and forward.unpack_dual(tensor).tangent is not None
+    )
+
+
 def refuse_gradient(tensor: Any, name: str) -> None:
     """Raise if autograd is recording what is done with `tensor`, in either of its modes."""
     torch = sys.modules["torch"]
-    if (tensor.requires_grad and torch.is_grad_enabled()) or (
-        torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
-    ):
+    if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):
         raise LowpValueError(
             f"{name} requires a gradient, which lowp_sycl's functions do not compute; use its "
             ".detach() or torch.no_grad(), or lowp_sycl.nn, which passes gradients on"

@@ -19,9 +19,10 @@ from lowp_sycl.models.rules.huggingface import ModuleRecipe, joined
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn import layers
+from lowp_sycl.nn.codes import computed_in
 from lowp_sycl.nn.notes import Notes, check_model, report
 from lowp_sycl.nn.stacking import stacked
-from lowp_sycl.nn.weight import QuantizedWeight, computed_in
+from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 from lowp_sycl.quant.api import largest_magnitude, quantize
 from lowp_sycl.quant.format import checked_block_size
 from lowp_sycl.quant.formats import with_blocks
@@ -67,7 +68,7 @@ class _Recipe(ModuleRecipe[TensorInfo]):
             self.aliases[tensor] = [place.name for place in places]
             if is_lazy:
                 self.obstacles[tensor] = "a lazy module has not run yet"
-            elif isinstance(held, QuantizedWeight):
+            elif codes_of(held):
                 self.obstacles[tensor] = "quantized already"
             elif role is not Role.OTHER:
                 self.obstacles[tensor] = layers.obstacle(places)

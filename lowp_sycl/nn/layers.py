@@ -13,8 +13,8 @@ from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.nn import operators, state
-from lowp_sycl.nn.packed import parsed
-from lowp_sycl.nn.weight import FLOATS, QuantizedWeight, computed_in, frozen
+from lowp_sycl.nn.codes import FLOATS, Codes, computed_in
+from lowp_sycl.nn.weight import QuantizedWeight, codes_of, frozen, of_codes
 from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
 
@@ -35,6 +35,13 @@ def _parameter(weight: Any, dtype: torch.dtype) -> Any:
     if isinstance(weight, Quantized):
         weight = QuantizedWeight.of(weight, dtype)
     return weight if isinstance(weight, torch.nn.Parameter) else frozen(weight)
+
+
+def _direct_codes(weight: Tensor) -> Codes | None:
+    """Those that a layer may hand straight to a kernel. Any other weight goes torch's way."""
+    codes = codes_of(weight)
+    is_dual = operators.is_forward_mode() and _torch.has_tangent(weight)
+    return None if codes is None or codes.is_transposed or is_dual else codes
 
 
 class Layer(torch.nn.Module):
@@ -59,15 +66,14 @@ class Layer(torch.nn.Module):
         if (old := self._modules.pop("packed", None)) is not None:
             # Tied layers share it.
             if "weight" not in vars(old):
-                weight = QuantizedWeight(old.description, list(old.buffers()), torch.float32)
+                weight = of_codes(Codes(old.description, list(old.buffers())), torch.float32)
                 vars(old)["weight"] = frozen(weight)
             if dtype := dtype or getattr(self._parameters.get("bias"), "dtype", None):
-                torch.utils.swap_tensors(old.weight, frozen(old.weight.to(dtype)))
+                old.weight.data = old.weight.to(dtype)
             self._hold(old.weight, old.weight.dtype)
 
     def _layout_text(self) -> str:
-        is_quantized = isinstance(self.weight, QuantizedWeight)
-        return f", {parsed(self.weight.description)[0]}" if is_quantized else ""
+        return f", {codes.layout}" if (codes := codes_of(self.weight)) else ""
 
 
 class Linear(Layer, torch.nn.Linear):
@@ -97,14 +103,14 @@ class Linear(Layer, torch.nn.Linear):
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.linear takes {type(input).__name__}")
         dtype, bias, weight, device = input.dtype, self.bias, self.weight, input.device.type
-        if not isinstance(weight, QuantizedWeight) or weight.is_transposed:
+        if (codes := _direct_codes(weight)) is None:
             return super().forward(input)
         if device != "meta" and torch.is_autocast_enabled(device) and dtype in FLOATS[:3]:
             dtype = torch.get_autocast_dtype(device)
         x = _converted(input, computed_in(dtype))
         bias = None if bias is None else _converted(bias, computed_in(bias.dtype))
         if _is_watched(x, bias):
-            return _converted(operators.product(x, weight.description, weight.bits(), bias), dtype)
+            return _converted(operators.product(x, codes.description, codes.bits, bias), dtype)
         return _converted(linear(x, weight.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
@@ -144,10 +150,9 @@ class Embedding(Layer, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.get_rows takes {type(input).__name__}")
-        weight = self.weight
-        if not isinstance(weight, QuantizedWeight) or weight.is_transposed:
+        if (codes := _direct_codes(self.weight)) is None:
             return super().forward(input)
-        rows = operators.get_rows(input, weight.description, weight.bits(), computed_in(self.dtype))
+        rows = operators.get_rows(input, codes.description, codes.bits, computed_in(self.dtype))
         return rows.to(self.dtype)
 
     def extra_repr(self) -> str:
@@ -166,13 +171,12 @@ def obstacle(places: list[Place]) -> str:
 def install(places: list[Place], weight: QuantizedWeight) -> None:
     """`weight` is (..., outputs, inputs). Each module stays the same object, with its hooks and its
     bias. One of torch's own classes becomes ours, whose forward is quicker."""
-    is_transposed = places[0].is_transposed and not places[0].is_conv1d
-    parameter = frozen(weight.mapped(lambda x: x, transposes=is_transposed))
+    if places[0].is_transposed:
+        weight = QuantizedWeight.of(weight.quantized(), weight.dtype, is_transposed=True)
+    parameter = frozen(weight)
     for place in places:
         module = place.module
-        if place.is_conv1d:
-            module.out_features, module.in_features = weight.shape
-        if place.is_conv1d or type(module) is torch.nn.Linear:
+        if type(module) is torch.nn.Linear:
             module.__class__ = Linear
         elif type(module) is torch.nn.Embedding:
             module.__class__ = Embedding

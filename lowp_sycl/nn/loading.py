@@ -17,7 +17,7 @@ from lowp_sycl.nn import layers
 from lowp_sycl.nn.conversion import Model
 from lowp_sycl.nn.notes import Notes, check_model, report
 from lowp_sycl.nn.sources import Sources
-from lowp_sycl.nn.weight import QuantizedWeight
+from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 from lowp_sycl.quant.api import dequantize
 from lowp_sycl.quant.quantized import Quantized
 
@@ -86,9 +86,10 @@ def _prepared(places: list[Place], source: Any, notes: Notes) -> torch.Tensor:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
-        return a.description == b.description and all(map(torch.equal, a.bits(), b.bits()))
-    return not any(isinstance(x, QuantizedWeight) for x in (a, b)) and torch.equal(a, b)
+    if (first := codes_of(a)) and (second := codes_of(b)):
+        is_alike = first.description == second.description
+        return is_alike and all(map(torch.equal, first.bits, second.bits))
+    return not any(map(codes_of, (a, b))) and torch.equal(a, b)
 
 
 def _assign(places: list[Place], values: torch.Tensor, in_place: bool, copies: bool) -> None:

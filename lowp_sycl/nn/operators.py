@@ -48,7 +48,7 @@ def _gradients(ctx: Any, gradient: Tensor, is_transposed: bool) -> tuple[Any, ..
     if ctx.needs_input_grad[0]:
         of_x = product(gradient, ctx.description, bits, None, not is_transposed)
     if not is_transposed and ctx.needs_input_grad[3]:
-        of_bias = torch.atleast_2d(gradient).flatten(end_dim=-2).sum(0, dtype=torch.float32)
+        of_bias = gradient.unsqueeze(0).sum(list(range(gradient.ndim)), dtype=torch.float32)
     return (of_x, None, [None] * len(bits), of_bias)[: 3 if is_transposed else 4]
 
 
@@ -100,7 +100,12 @@ def product(
     x: Tensor, description: str, bits: list[Tensor], bias: Any, is_transposed: bool = False
 ) -> Tensor:
     """x @ w.T + bias, or x @ w if `is_transposed`, with every derivative."""
-    if not torch.compiler.is_compiling() and (is_forward_mode() or {"Grad", "Jvp"} & transforms()):
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and torch._C._functorch.is_legacy_batchedtensor(x):
+        # autograd's `is_grads_batched` has no way to batch an operator that takes a list.
+        w = decoded(description, bits, x.dtype)
+        return x @ (w if is_transposed else w.T) + (0 if bias is None else bias)
+    if is_eager and (is_forward_mode() or {"Grad", "Jvp"} & transforms()):
         return _Transformed.apply(x, description, is_transposed, bias, *bits)
     return _Transformed.forward(x, description, is_transposed, bias, *bits)
 

@@ -22,10 +22,11 @@ from lowp_sycl.models.output_folder import whole_folder
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
 from lowp_sycl.models.safetensors.file import OWN_MODEL
+from lowp_sycl.nn.codes import FLOATS
 from lowp_sycl.nn.loading import fill
 from lowp_sycl.nn.notes import Notes, check_model, report
 from lowp_sycl.nn.sources import Sources
-from lowp_sycl.nn.weight import FLOATS, QuantizedWeight
+from lowp_sycl.nn.state import storable_codes
 from lowp_sycl.runtime.devices import host_queue
 
 #: In the file's metadata: JSON with the type in which the model held each tensor, by name.
@@ -54,7 +55,7 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
         stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
         for place in stored[:1]:
             held = place.held
-            tensors[place.name] = held.quantized() if isinstance(held, QuantizedWeight) else held
+            tensors[place.name] = held.quantized() if storable_codes(place) else held
             types[place.name] = str(held.dtype).removeprefix("torch.")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype

@@ -1,37 +1,41 @@
 """QuantizedWeight: a tensor of floats to torch, which holds only codes and scales.
 
-Products and look-ups with it run on our kernels. Any other op gets its decoded values, so a model's
-own code works whatever it reads from a weight. Of the ops that change one, only those work that
-copy into it, add to it or scale it.
+It acts as a float tensor would, or raises:
+
+- An op that only reads gets its decoded values. Products and look-ups run on our kernels instead.
+- The view ops of _VIEWS give another QuantizedWeight on the same Memory, and copies get their own.
+- A method that writes, such as `add_`, first turns the weight into a plain tensor of floats. The
+  Python object stays the same, so modules, ties and optimizers keep it. Views that were taken
+  earlier find the floats through their Memory.
+- Any other op that could alias or change it is an error.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowp_sycl.errors import LowpError, LowpTypeError, LowpValueError
-from lowp_sycl.nn import operators
-from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked, with_shape
-from lowp_sycl.quant.api import quantize
+from lowp_sycl import _torch
+from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError, warn
+from lowp_sycl.nn.codes import FLOATS, PRODUCTS, Codes
+from lowp_sycl.nn.memory import Memory, Part, Window, viewed
+from lowp_sycl.nn.packed import packed, parsed
 from lowp_sycl.quant.quantized import Quantized
 
 aten = torch.ops.aten
-FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_FROZEN = (
-    "a quantized weight cannot be changed in place; assign the layer another weight, such as one "
-    "made from its .dequantize()"
-)
-
-
-def computed_in(dtype: torch.dtype) -> torch.dtype:
-    """No kernel works in float64, so a model in that type gets float32's precision here."""
-    return torch.float32 if dtype == torch.float64 else dtype
+_VIEWS = {
+    *(aten.alias, aten.detach, aten.view, aten._unsafe_view, aten._reshape_alias, aten.expand),
+    *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze),
+    *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.as_strided, aten.unbind),
+    *(aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes),
+}
+_IN_FLOATS = "put it in floats first, with `weight.data = weight.dequantize()`"
 
 
 def _of_quantized(name: str) -> property:
@@ -39,53 +43,86 @@ def _of_quantized(name: str) -> property:
 
 
 class QuantizedWeight(Tensor):
-    """A matrix or a stack of them. Its dtype is that of the weight that it stands for."""
+    """A matrix or a stack of them, or a view of one. Its dtype is that of the weight that it stands
+    for. The constructor makes a parameter of a tensor, as torch.nn.Parameter's does."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    @staticmethod
-    def __new__(
-        cls: Any, description: str, bits: Sequence[Tensor], dtype: Any, is_transposed: bool = False
-    ) -> Any:
-        *stack, rows, columns = parsed(description)[0].shape
-        shape = (*stack, columns, rows) if is_transposed else (*stack, rows, columns)
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=bits[0].device)
+    _memory: Memory
+    _window: Window
+    #: The codes that hold its elements. A view such as a column has more there than it shows.
+    _part: Part
+    #: Its own codes, unless it is such a view.
+    _codes: Codes | None
+    #: The parameter that it is a view of, which turns into floats along with it.
+    _parameter: Tensor | None = None
+    _is_parameter = False
+    _cached: tuple[list[int], Quantized] | None = None
 
-    def __init__(
-        self, description: str, bits: Sequence[Tensor], dtype: Any, is_transposed: bool = False
-    ) -> None:
-        """`description` and `bits` are as in packed.py."""
-        self.description = description
-        #: Whether its last two axes are those of the Quantized the other way round.
-        self.is_transposed = is_transposed
-        self.fields = [f"{field}_bits" for field in parsed(description)[1]]
-        for field, tensor in zip(self.fields, bits, strict=True):
-            setattr(self, field, tensor)
-        self._cached: tuple[list[int], Quantized] | None = None
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        return torch.nn.Parameter(data, requires_grad)
 
     @classmethod
     def of(cls, q: Quantized, dtype: torch.dtype, is_transposed: bool = False) -> QuantizedWeight:
-        return cls(*packed(q), dtype, is_transposed)
+        return of_codes(Codes(*packed(q), is_transposed), dtype)
 
-    def bits(self) -> list[Tensor]:
-        return [getattr(self, field) for field in self.fields]
+    @property
+    def _is_param(self) -> bool:
+        """torch.nn.Parameter sets this on a view of its argument."""
+        return self._is_parameter
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        self._is_parameter, self._parameter = value, None
+
+    def _view(self, window: Window) -> Any:
+        """Unlike torch's views, it has no reference in C++, which would stop `Module.to`."""
+        own, part = self._window, self._part
+        if window is not own:
+            # as_strided can reach outside the view that it starts from.
+            is_inside = own.offset <= window.offset and window.end <= own.end
+            part = (part if is_inside else Part(self._memory.codes, 0)).narrowed(window)
+        view = _wrapper(self._memory, part, window)
+        view._parameter = self if self._is_param else self._parameter
+        return view
+
+    def _values(self) -> Tensor:
+        """With its own strides. Nothing may write to the result."""
+        if self._memory.successor is not None:
+            return _plain(self._window.on(self._memory.successor))
+        return self._window.on(self._part.codes.decoded(self._memory.dtype), self._part.start)
+
+    def dequantize(self) -> Tensor:
+        """Its values, as a new plain tensor."""
+        if (codes := codes_of(self)) is not None:
+            return codes.decoded(self.dtype)
+        return self._values().clone(memory_format=torch.contiguous_format)
 
     def quantized(self) -> Quantized:
         """A view of its memory: the same object, for as long as that stays where it is."""
-        addresses = [x.data_ptr() for x in self.bits()]
+        if (codes := codes_of(self)) is None:
+            raise LowpTypeError(
+                "this view of a quantized weight has no codes of its own; use its .dequantize()"
+            )
+        addresses = [x.data_ptr() for x in codes.bits]
         if self._cached is None or self._cached[0] != addresses:
-            self._cached = addresses, unpacked(self.description, self.bits())
+            self._cached = addresses, codes.quantized()
         return self._cached[1]
 
-    def _as_quantized(self) -> Quantized:
+    def _as_quantized(self) -> Any:
         """What lp's functions take it for."""
         if self.is_transposed:
             raise LowpTypeError("this quantized weight is (..., inputs, outputs); pass its .mT")
-        return self.quantized()
+        return self if codes_of(self) is None else self.quantized()
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its last two axes are those of `quantized()` the other way round."""
+        return (codes := codes_of(self)) is not None and codes.is_transposed
 
     @property
     def format(self) -> str:
-        return parsed(self.description)[0].format.name
+        return self._part.codes.layout.format.name
 
     axis, block_size = _of_quantized("axis"), _of_quantized("block_size")
     scale, zero_point = _of_quantized("scale"), _of_quantized("zero_point")
@@ -93,82 +130,158 @@ class QuantizedWeight(Tensor):
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in self.bits())
+        return sum(x.nbytes for x in self._part.codes.bits)
 
     def element_size(self) -> float:
         """The mean, so that tools which add up a model's memory get the true figure."""
         return self.nbytes / max(int(self.numel()), 1)
 
-    def dequantize(self) -> Tensor:
-        """Its values, as a plain tensor."""
-        values = operators.decoded(self.description, self.bits(), computed_in(self.dtype))
-        return (values.mT.contiguous() if self.is_transposed else values).to(self.dtype)
+    def data_ptr(self) -> int:
+        """That of the codes. accelerate and others tell tied weights by it."""
+        return int(self._part.codes.bits[0].data_ptr())
 
-    def mapped(
-        self, function: Callable[[Tensor], Tensor], dtype: Any = None, transposes: bool = False
-    ) -> QuantizedWeight:
-        bits = [function(x) for x in self.bits()]
-        is_transposed = self.is_transposed != transposes
-        return QuantizedWeight(self.description, bits, dtype or self.dtype, is_transposed)
+    def detach(self) -> Any:
+        return self._view(self._window)
 
-    def detach(self) -> QuantizedWeight:
-        """Unlike torch's own view, the result does not refer to this object, which `Module.to`
-        could then not replace."""
-        return self.mapped(_same)
-
-    @property
-    def data(self) -> QuantizedWeight:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        """torch's own would leave the codes as they were."""
-        if values.shape != self.shape:
-            raise LowpValueError(_FROZEN)
-        _copy(self, values.detach())
+    def __getitem__(self, key: Any) -> Any:
+        return Tensor.__getitem__(self.detach(), key)
 
     def share_memory_(self) -> QuantizedWeight:
-        for x in self.bits():
+        for x in self._memory.codes.bits:
             x.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(x.is_shared() for x in self.bits())
+        return all(x.is_shared() for x in self._part.codes.bits)
 
-    def __getitem__(self, key: Any) -> Any:
-        """A matrix's rows stay quantized, where a Quantized can be sliced so."""
-        is_eager = not torch.compiler.is_compiling() and not self.is_meta
-        if is_eager and isinstance(key, slice) and not self.is_transposed:
-            with contextlib.suppress(LowpError):
-                return QuantizedWeight.of(self.quantized()[key], self.dtype)
-        return super().__getitem__(key)
+    def tolist(self) -> Any:
+        return self._values().tolist()
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise LowpValueError(_FROZEN)
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since a write to it could not reach the weight."""
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, **_: Any) -> Any:
+        raise LowpBufferError("a quantized weight has no floats to share; pass its .dequantize()")
+
+    def _succeed(self, successor: Callable[[Memory], Tensor]) -> None:
+        """It and its parameter move to the successor of their memory, which is made if need be."""
+        memory = self._memory
+        if type(memory.codes.bits[0]) is not Tensor or _torch.transform():
+            raise LowpValueError(
+                f"a quantized weight cannot change while it is traced; {_IN_FLOATS}"
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            if memory.successor is None:
+                memory.successor = successor(memory)
+            for w in self._parameter, self:
+                if isinstance(w, QuantizedWeight) and w._memory is memory:
+                    _replace(w, w._window.on(memory.successor).detach())
+
+    def _to_floats(self, cause: str) -> None:
+        def floats(memory: Memory) -> Tensor:
+            _announce(self, cause)
+            return memory.codes.decoded(memory.dtype)
+
+        while isinstance(self, QuantizedWeight):
+            self._succeed(floats)
+
+    def _hold(self, codes: Codes | None) -> bool:
+        """Take a copy of these codes, if they can replace all of its memory. Tells whether."""
+        own, whole = codes_of(self), self._memory.codes
+        if codes is None or own is None or self._part.codes is not whole:
+            return False
+        if (codes.shape, codes.is_transposed) != (own.shape, own.is_transposed):
+            return False
+        # A slice of a Quantized may share its scales with the rows around it.
+        is_alone = own.bits[0].nbytes == own.bits[0].untyped_storage().nbytes()
+        if codes.description == own.description and is_alone:
+            for target, source in zip(own.bits, codes.bits, strict=True):
+                target.copy_(source)
+            torch.autograd.graph.increment_version(self)
+        else:
+            new = codes if own is whole else codes.transposed()
+            self._succeed(lambda memory: of_codes(new.copied(self.device), memory.dtype))
+        return True
+
+    def _has(self, values: Any) -> bool:
+        """Whether copying these into it would change nothing."""
+        if values is self or self.is_meta:
+            return True
+        is_alike = isinstance(values, Tensor) and values.shape == self.shape
+        return is_alike and torch.equal(_plain(values).to(self.device, self.dtype), self._values())
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> Any:
+        """It stays quantized if `other` is, in that one's format, or has the same values."""
+        if (other is not self and self._hold(codes_of(other))) or self._has(other):
+            return self
+        return _writer("copy_")(self, other, non_blocking)
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, QuantizedWeight) and codes_of(values) is None:
+            values._to_floats("a view of it became a tensor's .data")
+        elif not isinstance(values, QuantizedWeight):
+            _announce(self, "floats became its .data")
+        _replace(self, values.detach())
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if not requires_grad:
+            return self
+        if not self._is_param:
+            raise LowpValueError("quantized values cannot be trained; use their .dequantize()")
+        self._to_floats("it is to be trained")
+        return self.requires_grad_()
 
     def __repr__(self) -> str:
-        turned = ", transposed" * self.is_transposed
-        return f"QuantizedWeight({parsed(self.description)[0]}, dtype={self.dtype}{turned})"
+        if (codes := codes_of(self)) is None:
+            return repr(self._values())
+        turned = ", transposed" * codes.is_transposed
+        return f"QuantizedWeight({codes.layout}, dtype={self.dtype}{turned})"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = self.description, self.bits(), self.dtype, self.is_transposed
-        return _restored, (*state, isinstance(self, torch.nn.Parameter))
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if (codes := codes_of(self)) is None:
+            return self.__deepcopy__({}).__reduce_ex__(protocol)
+        state = codes.description, codes.bits, self.dtype, codes.is_transposed
+        return _restored, (*state, self._is_param)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        copy = self.mapped(Tensor.clone)
-        return frozen(copy) if isinstance(self, torch.nn.Parameter) else copy
+        return frozen(self.clone()) if self._is_param else self.clone()
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return self.fields, (self.description, self.dtype, self.is_transposed)
+        if self._memory.successor is not None:
+            raise LowpValueError("this view is of a weight that has changed since; take it again")
+        codes, start = self._part
+        facts = codes.description, codes.is_transposed, self._memory.dtype
+        return [*_attributes(codes.description)], (
+            *facts,
+            self.storage_offset() - start,
+            self.dtype,
+        )
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, *_: Any) -> QuantizedWeight:
-        bits = [inner[f"{field}_bits"] for field in parsed(rest[0])[1]]
-        return QuantizedWeight(rest[0], bits, *rest[1:])
+    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> Any:
+        description, is_transposed, dtype, *place = rest
+        codes = Codes(description, [inner[k] for k in _attributes(description)], is_transposed)
+        return _wrapper(Memory(codes, dtype), Part(codes, 0), Window(tuple(shape), strides, *place))
 
     def _stable_hash_for_caching(self) -> str:
         """For the cache of torch.compile."""
-        return repr(self) + str(self.device)
+        return repr((self.__tensor_flatten__(), self._window, self.device))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -180,24 +293,65 @@ class QuantizedWeight(Tensor):
             torch.inference_mode(False) if is_plain_view else contextlib.nullcontext(),
             torch.no_grad(),
         ):
-            return cls._result(op, args, kwargs or {})
-
-    @classmethod
-    def _result(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        # In inference mode, ops such as linear and matmul arrive whole.
-        for way in _OPS.get(op), op.decompose:
-            if way and (result := way(*args, **kwargs)) is not NotImplemented:
-                return result
-        for place, argument in enumerate(op._schema.arguments):
-            given = args[place] if place < len(args) else kwargs.get(argument.name)
-            is_written = argument.alias_info and argument.alias_info.is_write
-            if is_written and any(isinstance(x, cls) for x in tree_leaves(given)):
-                raise LowpValueError(_FROZEN)
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return op(*args, **kwargs)
+            return _result(op, args, kwargs or {})
 
 
-def frozen(weight: QuantizedWeight) -> Any:
+def _writer(name: str) -> Callable[..., Any]:
+    """Tensor's in-place method of that name, for a QuantizedWeight."""
+    power = {"mul_": 1, "__imul__": 1, "div_": -1, "__itruediv__": -1}.get(name, 0)
+
+    @functools.wraps(getattr(Tensor, name))
+    def write(self: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
+        if self.is_meta:
+            return self
+        # RWKV scales its weights by powers of two, which codes can often hold.
+        codes, factor = codes_of(self), args[0] if len(args) == 1 and not kwargs else 0
+        is_scaling = power and isinstance(factor, int | float) and factor
+        if is_scaling and (factor == 1 or (codes and self._hold(codes.times(factor**power)))):
+            return self
+        self._to_floats("it was changed in place, as when an adapter is merged")
+        return getattr(self, name)(*args, **kwargs)
+
+    return write
+
+
+_OPERATORS = "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem"
+for _name in dir(Tensor):
+    is_in_place = _name.endswith("_") and not _name.startswith("_") and _name != "detach_"
+    if (is_in_place or _name.strip("_") in _OPERATORS) and _name not in vars(QuantizedWeight):
+        setattr(QuantizedWeight, _name, _writer(_name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes(description: str) -> list[str]:
+    """torch's tracers find the bits under these names."""
+    return [f"{field}_bits" for field in parsed(description)[1]]
+
+
+def _wrapper(memory: Memory, part: Part, window: Window) -> Any:
+    shape, strides, offset, dtype = window
+    w = Tensor._make_wrapper_subclass(
+        QuantizedWeight, shape, strides, offset, dtype=dtype, device=part.codes.bits[0].device
+    )
+    w._memory, w._window, w._part = memory, window, part
+    w._codes = part.codes_of(window, memory.dtype)
+    vars(w).update(zip(_attributes(part.codes.description), part.codes.bits, strict=True))
+    return w
+
+
+def of_codes(codes: Codes, dtype: torch.dtype) -> QuantizedWeight:
+    w: QuantizedWeight = _wrapper(
+        Memory(codes, dtype), Part(codes, 0), Window.dense(codes.shape, dtype)
+    )
+    return w
+
+
+def codes_of(x: Any) -> Codes | None:
+    """The codes that hold just the values of `x`, if it has such."""
+    return x._codes if isinstance(x, QuantizedWeight) and x._memory.successor is None else None
+
+
+def frozen(weight: Tensor) -> Any:
     return torch.nn.Parameter(weight, requires_grad=False)
 
 
@@ -205,189 +359,103 @@ def _restored(
     description: str, bits: list[Tensor], dtype: Any, is_transposed: bool, is_parameter: bool
 ) -> Any:
     """Stored pickles name this function."""
-    weight = QuantizedWeight(description, bits, dtype, is_transposed)
+    weight = of_codes(Codes(description, bits, is_transposed), dtype)
     return frozen(weight) if is_parameter else weight
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+def _plain(x: Tensor) -> Tensor:
+    return x._values() if isinstance(x, QuantizedWeight) else x
 
 
-def _to_copy(w: QuantizedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    if dtype not in (None, *FLOATS):
-        return NotImplemented
-    return w.mapped(lambda x: x.to(device or x.device), dtype)
-
-
-def _permute(w: QuantizedWeight, axes: Sequence[int]) -> Any:
-    is_swap = [axis % w.ndim for axis in axes] == [*range(w.ndim - 2), w.ndim - 1, w.ndim - 2]
-    return w.mapped(_same, transposes=True) if is_swap else NotImplemented
-
-
-def _transpose(w: QuantizedWeight, a: int = 0, b: int = 1) -> Any:
-    axes = list(range(w.ndim))
-    axes[a], axes[b] = axes[b], axes[a]
-    return _permute(w, axes)
-
-
-def _reshaped(w: QuantizedWeight, shape: Sequence[int], **_: Any) -> Any:
-    return w.mapped(_same) if tuple(shape) == tuple(w.shape) else NotImplemented
-
-
-def _is_plain_stack(w: Any) -> bool:
-    """Whether it is a stack whose arrays have the experts on their first axis."""
-    if not isinstance(w, QuantizedWeight) or w.ndim != 3:
-        return False
-    layout = parsed(w.description)[0]
-    return len(layout.data_shape) == 3 and layout.axis in (None, 2) and bool(layout.block_size)
-
-
-def _experts(w: QuantizedWeight, key: Any) -> Any:
-    if not _is_plain_stack(w):
-        return NotImplemented
-    layout, fields = parsed(w.description)
-    bits = [x if field in SHARED else x[key] for field, x in zip(fields, w.bits(), strict=True)]
-    description = with_shape(w.description, (*map(int, bits[0].shape[:-2]), *layout.shape[1:]))
-    return QuantizedWeight(description, bits, w.dtype, w.is_transposed)
-
-
-def _select(w: QuantizedWeight, axis: int, index: int) -> Any:
-    return _experts(w, index) if axis % w.ndim == 0 else NotImplemented
-
-
-def _index(w: Any, keys: Sequence[Any]) -> Any:
-    key = keys[0]
-    if len(keys) > 1 or key.dtype not in (torch.int32, torch.int64) or key.ndim > 1:
-        return NotImplemented
-    return _experts(w, key)
-
-
-def _embedding(w: Any, indices: Tensor, *_: Any) -> Any:
-    if w.is_transposed:
-        return NotImplemented
-    return operators.get_rows(indices, w.description, w.bits(), computed_in(w.dtype)).to(w.dtype)
-
-
-def _mm(a: Any, b: Any) -> Any:
-    if isinstance(a, QuantizedWeight):
-        return (
-            NotImplemented
-            if isinstance(b, QuantizedWeight)
-            else _mm(b.mT, _transpose(a)).mT.contiguous()
-        )
-    x, weight = a.to(computed_in(a.dtype)), (b.description, b.bits())
-    y = (
-        operators.linear(x, *weight, None)
-        if b.is_transposed
-        else operators.linear_backward(x, *weight)
+def _announce(w: QuantizedWeight, cause: str) -> None:
+    warn(
+        f"a weight in {w.format} now holds floats, since {cause}; nn.quantize_model quantizes "
+        "such weights again"
     )
-    return y.to(a.dtype)
 
 
-def _addmm(bias: Any, a: Any, b: Any, **factors: Any) -> Any:
-    if factors or not isinstance(b, QuantizedWeight) or not b.is_transposed or bias.ndim != 1:
-        return NotImplemented
-    if isinstance(a, QuantizedWeight):
-        return NotImplemented
-    dtype = computed_in(a.dtype)
-    return operators.linear(a.to(dtype), b.description, b.bits(), bias.to(dtype)).to(a.dtype)
+def _replace(w: QuantizedWeight, new: Tensor) -> None:
+    """Make the object `w` be `new`. torch.utils.swap_tensors would refuse while it has views."""
+    new = frozen(new) if isinstance(w, torch.nn.Parameter) else new
+    # A backward pass that needs the old values then fails, as it would for a float tensor.
+    torch.autograd.graph.increment_version(w)
+    torch._C._swap_tensor_impl(w, new)
+    w.__class__, new.__class__ = type(new), type(w)
+    w.__dict__, new.__dict__ = vars(new), vars(w)
 
 
-def _by_expert(x: Tensor, w: QuantizedWeight, experts: Tensor) -> Tensor:
-    y = operators.experts_linear(x.to(computed_in(x.dtype)), w.description, w.bits(), experts)
-    return y.to(x.dtype)
+def _viewed(op: Any, w: QuantizedWeight, *args: Any) -> Any:
+    codes = w._memory.codes
+    # While torch.compile traces, sizes may be symbols, which no cache takes.
+    find = viewed if codes.has_values and not torch.compiler.is_compiling() else viewed.__wrapped__
+    found = find(w._window, codes.shape, op, *(tuple(x) if type(x) is list else x for x in args))
+    return w._view(found) if isinstance(found, Window) else [w._view(x) for x in found]
 
 
-def _bmm(a: Any, b: Any) -> Any:
-    if _is_plain_stack(a) and not a.is_transposed and not isinstance(b, QuantizedWeight):
-        return _bmm(b.mT, _transpose(a, 1, 2)).mT.contiguous()
-    if isinstance(a, QuantizedWeight) or not (_is_plain_stack(b) and b.is_transposed):
-        return NotImplemented
-    experts = torch.arange(a.shape[0], device=a.device).repeat_interleave(a.shape[1])
-    return _by_expert(a.flatten(0, 1), b, experts).view(*a.shape[:2], b.shape[2])
+def _copied(w: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    if (codes := codes_of(w)) is None or dtype not in (None, *FLOATS):
+        return None
+    codes, dtype = codes.copied(device), dtype or w.dtype
+    if w.is_contiguous() or options.get("memory_format") == torch.contiguous_format:
+        return of_codes(codes, dtype)
+    turned = of_codes(codes.transposed(), dtype)
+    return turned._view(turned._window.transposed())
 
 
-def _grouped_mm(x: Any, w: Any, offs: Any = None, *rest: Any, **others: Any) -> Any:
-    """`offs` has the end of each expert's rows in `x`."""
-    has_more = any(argument is not None for argument in (*rest, *others.values()))
-    if has_more or offs is None or x.ndim != 2 or not (_is_plain_stack(w) and w.is_transposed):
-        return NotImplemented
-    rows = torch.arange(x.shape[0], dtype=offs.dtype, device=x.device)
-    return _by_expert(x, w, torch.searchsorted(offs[:-1], rows, right=True))
+def _gathered(w: Any, keys: list[Any]) -> Any:
+    """The experts that a tensor of indices names."""
+    codes, key = codes_of(w), keys[0]
+    if not (codes and codes.is_stack and len(keys) == 1 and key.ndim <= 1):
+        return None
+    is_integer = key.dtype in (torch.int32, torch.int64)
+    return of_codes(codes.experts(key), w.dtype) if is_integer else None
 
 
-def _copy(w: Any, source: Any, *_: Any) -> Any:
-    """Other values are quantized to the weight's layout. Its own values leave it as it is, as when
-    DistributedDataParallel hands them round."""
-    if not isinstance(w, QuantizedWeight):
-        return NotImplemented
-    if source is w or w.is_meta:
-        return w
-    if (
-        isinstance(source, QuantizedWeight)
-        and source.__tensor_flatten__() == w.__tensor_flatten__()
-    ):
-        bits = source.bits()
-    else:
-        values = source.dequantize() if isinstance(source, QuantizedWeight) else source
-        values = values.to(w.device).expand(w.shape)
-        if torch.equal(values, w.dequantize()):
-            return w
-        layout, fields = parsed(w.description)
-        layout.require_plain_order()
-        q = quantize(
-            (values.mT if w.is_transposed else values).float(),
-            w.format,
-            axis=layout.axis,
-            block_size=layout.block_size,
-            scale_dtype=layout.scale_dtype,
-            symmetric="zero_point" not in fields,
-        )
-        bits = packed(q)[1]
-    for own, new in zip(w.bits(), bits, strict=True):
-        own.copy_(new)
-    return w
-
-
-def _multiply(w: Any, factor: Any) -> Any:
-    """In place, as RWKV does to keep its activations in range."""
-    if not isinstance(w, QuantizedWeight) or (isinstance(factor, Tensor) and factor.ndim):
-        return NotImplemented
-    q = w.quantized()
-    scale = q.scale if q.tensor_scale is None else q.tensor_scale
-    if scale is None or scale.dtype not in FLOATS:
-        return _copy(w, w.dequantize() * factor)
-    scale.mul_(factor)
-    return w
-
-
-def _add(w: Any, other: Any, alpha: float = 1) -> Any:
-    """In place, as PEFT merges an adapter. The sum is quantized again."""
-    if not isinstance(w, QuantizedWeight):
-        return NotImplemented
-    return _copy(w, torch.add(w.dequantize(), other, alpha=alpha))
-
-
-#: Each gives NotImplemented for the cases that it leaves to the decoded values.
-_OPS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.detach.default, aten.alias.default), lambda w: w.mapped(_same)),
-    **dict.fromkeys((aten.t.default, aten.transpose.int), _transpose),
-    **dict.fromkeys((aten.view.default, aten.expand.default), _reshaped),
-    aten.clone.default: lambda w, **_: w.mapped(Tensor.clone),
-    aten._to_copy.default: _to_copy,
-    aten.permute.default: _permute,
-    aten.select.int: _select,
-    aten.index.Tensor: _index,
-    aten.embedding.default: _embedding,
-    aten.mm.default: _mm,
-    aten.addmm.default: _addmm,
-    aten.bmm.default: _bmm,
-    aten._grouped_mm.default: _grouped_mm,
-    aten.copy_.default: _copy,
-    aten.add_.Tensor: _add,
-    aten.sub_.Tensor: lambda w, other, alpha=1: _add(w, other, -alpha),
-    aten.mul_.Tensor: _multiply,
-    aten.div_.Tensor: lambda w, by: (
-        _multiply(w, 1 / by) if isinstance(w, QuantizedWeight) else NotImplemented
-    ),
+#: The ops whose result is a new quantized weight. Each gives None for a case that it leaves to the
+#: decoded values.
+_COPIES: dict[Any, Callable[..., Any]] = {
+    aten.clone.default: _copied,
+    aten._to_copy.default: _copied,
+    aten.index.Tensor: _gathered,
 }
+
+
+def _result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op in PRODUCTS:
+        dtype = next(x.dtype for x in args if isinstance(x, QuantizedWeight))
+        operands = [codes_of(x) or _plain(x) for x in args]
+        has_codes = any(isinstance(x, Codes) for x in operands)
+        if has_codes and (result := PRODUCTS[op](dtype, *operands, **kwargs)) is not None:
+            return result
+    elif op.overloadpacket in _VIEWS:
+        return _viewed(op, *args)
+    elif op in _COPIES and (result := _COPIES[op](*args, **kwargs)) is not None:
+        return result
+    # DistributedDataParallel hands every weight its own values.
+    elif (
+        op is aten.copy_.default and isinstance(args[0], QuantizedWeight) and args[0]._has(args[1])
+    ):
+        return args[0]
+    # In inference mode, ops such as linear and matmul arrive whole.
+    if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    for place, argument in enumerate(op._schema.arguments):
+        given = args[place] if place < len(args) else kwargs.get(argument.name)
+        may_alias = argument.alias_info or torch.Tag.inplace_view in op.tags
+        if may_alias and any(isinstance(x, QuantizedWeight) for x in tree_leaves(given)):
+            raise LowpValueError(f"{op} would share or change a quantized weight; {_IN_FLOATS}")
+    args, kwargs = tree_map_only(QuantizedWeight, _plain, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _may_share_memory(target: Tensor, source: Tensor) -> Any:
+    """torch asks this for `target.data = source`. Its own answer would leave a plain tensor with no
+    memory, and the next op on that would crash the process."""
+    if isinstance(source, QuantizedWeight) and not isinstance(target, QuantizedWeight):
+        raise LowpTypeError("a plain tensor's .data cannot be quantized; assign its .dequantize()")
+    return aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# Only tensor subclasses have this dispatch key, and it comes before torch's own answer.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLSSnapshot")

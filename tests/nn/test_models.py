@@ -49,8 +49,7 @@ def decoded_twin(original, model):
     """`original` in floats, with the values of the quantized model's weights."""
     for name in formats(model):
         layer = original.get_submodule(name)
-        values = lp.dequantize(model.get_submodule(name).weight)
-        layer.weight.data = values.T if type(layer).__name__ == "Conv1D" else values
+        layer.weight.data = lp.dequantize(model.get_submodule(name).weight)
     return original
 
 
@@ -73,7 +72,7 @@ def test_gpt2s_transposed_layers():
     config = transformers.GPT2Config(vocab_size=40, n_embd=32, n_layer=1, n_head=2, n_positions=8)
     original = transformers.GPT2LMHeadModel(config).eval()
     model = nn.quantize_model(copy.deepcopy(original), "q8_0")
-    assert model.transformer.h[0].mlp.c_fc.weight.shape == (128, 32)
+    assert model.transformer.h[0].mlp.c_fc.weight.quantized().shape == (128, 32)
     assert_close(model(IDS).logits, decoded_twin(original, model)(IDS).logits, **CLOSE)
 
 

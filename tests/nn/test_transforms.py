@@ -188,6 +188,13 @@ def test_a_layer_works_under_everything(name, transform):
     close(apply(as_function(layer, name)), apply(as_function(plain, name)))
 
 
+def test_batched_gradients():
+    layer, functional = LAYERS["Linear with a bias"][0], torch.autograd.functional
+    close(functional.jacobian(layer, X[0], vectorize=True), DECODED)
+    hessian = functional.hessian(lambda x: layer(x).square().sum(), X[0], vectorize=True)
+    close(hessian, 2 * DECODED.T @ DECODED)
+
+
 def test_the_derivatives_of_a_bias_and_a_batch_of_weights():
     layers = [nn.Linear(lp.quantize(W * k, "int8"), BIAS * k) for k in (1, 2)]
     first = layers[0]

@@ -78,4 +78,16 @@ def test_a_pickled_model_and_a_state_dict_of_version_1():
     for model in stored["model"], loaded:
         assert model[0].weight is model[2].weight and model[1].weight.format == "uint4"
         torch.testing.assert_close(model(stored["ids"]), stored["logits"], rtol=1e-3, atol=1e-3)
-        torch.testing.assert_close(model.state_dict(), stored["state"], rtol=0, atol=0)
+        # The usual keys of quantized weights are there too now, and are empty.
+        state = {key: x for key, x in model.state_dict().items() if x.numel()}
+        torch.testing.assert_close(state, stored["state"], rtol=0, atol=0)
+    stored["model"].load_state_dict(stored["state"])
+
+
+def test_pickled_weights():
+    stored = torch.load(HERE / "weights-1.pt", weights_only=False)
+    assert len(stored) == 4
+    for name, (weight, values) in stored.items():
+        assert isinstance(weight, torch.nn.Parameter) == (name == "parameter")
+        assert weight.is_transposed == (name in ("transposed", "stack"))
+        torch.testing.assert_close(weight.dequantize(), values, rtol=0, atol=0)

@@ -218,9 +218,7 @@ def through_pytorch(original, folder, format):
     """Returns the quantized model, after checking it, and what comes back of it from the disk."""
     model, twin = nn.quantize_model(copy.deepcopy(original), format), copy.deepcopy(original)
     for name in quantized_names(model):
-        values = lp.dequantize(model.get_parameter(name))
-        is_conv1d = type(twin.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
-        twin.get_parameter(name).data = values.T if is_conv1d else values.contiguous()
+        twin.get_parameter(name).data = lp.dequantize(model.get_parameter(name)).contiguous()
     found = output_of(model)
     assert_same(found, output_of(twin))
     nn.save_pretrained(model, folder)
