@@ -98,9 +98,9 @@ def load_safetensors(path: str | os.PathLike[str], *, device: DeviceLike = None)
 def load_checkpoint(folder: str | os.PathLike[str], *, device: DeviceLike = None) -> Tensors:
     """A Hugging Face model as a lazy mapping, in which a quantized "NAME.weight" is one Quantized.
 
-    config.json names the scheme: compressed-tensors, GPTQ, AWQ, fp8, MXFP8, ModelOpt or gpt-oss's
-    MXFP4. Any other is refused. One file of ComfyUI's scaled fp8 needs no config. The scales of
-    activations are left out.
+    config.json names the scheme: compressed-tensors, GPTQ, AWQ, auto-round, fp8, MXFP8, ModelOpt or
+    gpt-oss's MXFP4. Any other is refused, and so is an unknown setting. One file of ComfyUI's
+    scaled fp8 needs no config. The scales of activations are left out.
     """
     return Tensors(_open(open_checkpoint, folder), device)
 

@@ -17,7 +17,7 @@ from lowp_sycl.models import values
 from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
 from lowp_sycl.models.recipe import FileStep, Guide
-from lowp_sycl.models.rules.huggingface import joined
+from lowp_sycl.models.rules.fused import joined
 from lowp_sycl.quant.api import dequantize, quantize
 from lowp_sycl.quant.ggml.faults import BadBlockError
 from lowp_sycl.quant.mx import nvfp4_tensor_scale
@@ -46,7 +46,7 @@ class Sink(Protocol):
 class Quantizer:
     """Quantizes the chunks of a model's tensors, so that the parts of each fit together."""
 
-    def __init__(self, steps: Iterable[FileStep], guide: Guide, device: DeviceLike) -> None:
+    def __init__(self, steps: Sequence[FileStep], guide: Guide, device: DeviceLike) -> None:
         self.guide, self.device = guide, device
         self._sharing = {tensor: tensors for tensors in joined(steps) for tensor in tensors}
         self._peak = functools.cache(lambda tensor: values.peak(tensor, device))

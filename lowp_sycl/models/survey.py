@@ -31,6 +31,8 @@ class Survey(ModuleRecipe[FileTensor]):
     """Its tensors are the file's, but that each linear layer and expert is a matrix of (outputs,
     inputs) wherever transformers can load it so."""
 
+    is_for_checkpoint = True
+
     def __init__(self, model: Model, config: Mapping[str, Any]) -> None:
         super().__init__({})
         self.model, self.config = model, config

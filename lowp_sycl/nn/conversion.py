@@ -15,7 +15,8 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.mapped import TensorInfo
 from lowp_sycl.models.recipe import Override, Role, Step
 from lowp_sycl.models.rules import modules
-from lowp_sycl.models.rules.huggingface import ModuleRecipe, joined
+from lowp_sycl.models.rules.fused import joined
+from lowp_sycl.models.rules.huggingface import ModuleRecipe
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn import layers

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lowp_sycl.models.mapped import TensorInfo
-from lowp_sycl.models.recipe import Recipe, Role, Step, Tensor
+from lowp_sycl.models.recipe import Override, Recipe, Role, Step, Tensor
+from lowp_sycl.models.rules import fused
 from lowp_sycl.models.rules.llama_cpp import fitting
 from lowp_sycl.quant.spec import Spec
 
@@ -16,13 +17,6 @@ SMALLEST_GROUP, ENOUGH_FITTED = 32, 0.95
 _LAYERS = (Role.LINEAR, Role.EXPERT)
 #: In ggml's formats a model is uniform, as in a GGUF.
 _UNIFORM = (*_LAYERS, Role.EMBEDDING, Role.HEAD)
-#: vLLM joins each of these sets of sibling layers into one matrix.
-_JOINED = (
-    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v")),
-    *(("wq", "wk", "wv"), ("q_a_proj", "kv_a_proj_with_mqa"), ("wq_a", "wkv")),
-    *(("gate_proj", "up_proj"), ("w1", "w3"), ("fc1", "fc3")),
-    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
-)
 
 
 def _common_group(wanted: Spec, layers: Collection[TensorInfo]) -> Spec:
@@ -37,6 +31,9 @@ def _common_group(wanted: Spec, layers: Collection[TensorInfo]) -> Spec:
 
 
 class ModuleRecipe(Recipe[Tensor]):
+    #: Whether the result is a checkpoint, in which the layers that vLLM fuses need one format.
+    is_for_checkpoint = False
+
     def __init__(self, roles: Mapping[Tensor, Role]) -> None:
         super().__init__(roles)
         #: Why a tensor cannot be quantized in any format; or in those of compressed-tensors.
@@ -45,11 +42,13 @@ class ModuleRecipe(Recipe[Tensor]):
         #: The further names of a tied tensor. An override may match any of them.
         self.aliases: dict[Tensor, Sequence[str]] = {}
 
-    def _wish(self, tensor: Tensor, spec: Spec, roles: Collection[Role]) -> Step[Tensor]:
+    def _wish(
+        self, tensor: Tensor, spec: Spec, roles: Collection[Role], shared: Override | None = None
+    ) -> Step[Tensor]:
         role = self.roles[tensor]
         if role in (Role.OTHER, Role.BUFFER) or not tensor.size:
             return Step(tensor, reason=self.obstacles.get(tensor, ""))
-        override = self.override_of(tensor.name, *self.aliases.get(tensor, ()))
+        override = shared or self.override_of(tensor.name, *self.aliases.get(tensor, ()))
         wanted = override.spec if override else spec
         if wanted is None or not (override or role in roles):
             return Step(tensor, override=override)
@@ -61,28 +60,22 @@ class ModuleRecipe(Recipe[Tensor]):
     def uniform(self, spec: Spec, with_ends: bool = False) -> list[Step[Tensor]]:
         """With `with_ends`, the embeddings and the head are included, as in ggml's formats."""
         roles = _UNIFORM if with_ends or spec.is_ggml else _LAYERS
-        wishes = [self._wish(tensor, spec, roles) for tensor in self.roles]
+        found = {tensor: self._wish(tensor, spec, roles) for tensor in self.roles}
+        fusable = self.matrices if self.is_for_checkpoint and not spec.is_ggml else []
+        for step in fused.shared_overrides([found[tensor] for tensor in fusable]):
+            found[step.tensor] = self._wish(step.tensor, spec, roles, step.override)
+        wishes = list(found.values())
         asked = {id(wish.wanted): wish.wanted for wish in wishes if wish.wanted}
         common = {
             key: _common_group(wanted, [w.tensor for w in wishes if str(w.wanted) == str(wanted)])
             for key, wanted in asked.items()
         }
-        steps = []
         for wish in wishes:
             tensor = wish.tensor
             target = wish.wanted and fitting(common[id(wish.wanted)], tensor.row_size)
             if target and target.is_ggml and target.name == tensor.type:
                 target = None
-            steps.append(Step(tensor, target, wish.wanted, wish.override, wish.reason))
-        return steps
-
-
-def joined(steps: Iterable[Step[Tensor]]) -> Iterator[list[Tensor]]:
-    """The nvfp4 layers, in the sets that must share a tensor scale, since vLLM takes only one."""
-    sets: dict[tuple[str, ...], list[Tensor]] = {}
-    for step in steps:
-        if step.target and step.target.name == "nvfp4":
-            parent, _, own = step.tensor.name.removesuffix(".weight").rpartition(".")
-            siblings = next((names for names in _JOINED if own in names), (own,))
-            sets.setdefault((parent, *siblings), []).append(step.tensor)
-    return iter(sets.values())
+            found[tensor] = Step(tensor, target, wish.wanted, wish.override, wish.reason)
+        for step in fused.kept_together([found[tensor] for tensor in fusable]):
+            found[step.tensor] = step
+        return list(found.values())

@@ -106,8 +106,6 @@ class Config:
         sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
         if sparsity != "dense":
             raise Unreadable(f"{METHOD} with the sparsity format {sparsity}")
-        if config.get("transform_config"):
-            raise Unreadable(f"{METHOD} with a transform_config, which rotates the weights")
         self._schemes: dict[str, WeightScheme | None] = {}
         groups = config.get("config_groups") or {}
         for name, group in groups.items():

@@ -4,7 +4,7 @@ shape against what the scheme in config.json implies."""
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +118,10 @@ class Parts:
         arrays: dict[str, Host] = {"data": codes.data, "scale": scale.data}
         arrays["tensor_scale"] = np.array(1 / value if divides else value, np.float32)
         return CodedTensor.of(name, layout, [codes, scale, second], lambda: arrays)
+
+
+#: Finds the quantized weights among a checkpoint's tensors.
+CodedReader = Callable[[Parts], Iterator[CodedTensor]]
 
 
 def unpacked_shape(pairs: FileTensor) -> Shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _WRITTEN = {
     "nvfp4": ("float", 4, "nvfp4-pack-quantized"),
     "mxfp4": ("float", 4, "mxfp4-pack-quantized"),
 }
-_EXPERTS_TARGET = r"re:.*\.experts\.\d+\..*"
+_EXPERTS = r"experts\.\d+\..*"
 
 
 class Unloadable(Exception):
@@ -108,6 +108,34 @@ def _is_merged(survey: Survey, tensor: FileTensor) -> bool:
     return type(survey.place_of(tensor).module).__name__ != SPLIT_EXPERTS
 
 
+def _endings(name: str) -> list[str]:
+    """Its last part, its last two, and so on up to the whole name."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+
+def _target(survey: Survey, own: Collection[FileTensor], others: Iterable[FileTensor]) -> str:
+    """A pattern for the modules of `own`, and for none of `others`.
+
+    transformers warns of each target that matches nothing, and a layer's name depends on the class
+    that loads it. So there is one pattern, of the shortest endings that tell the layers apart.
+    """
+    names = dict.fromkeys(name for tensor in own for name in _module_names(survey, tensor))
+    rivals = [name for tensor in others for name in _module_names(survey, tensor)]
+    # Linear layers that stay in floats are no rivals, since `ignore` lists them.
+    linear = require("torch").nn.Linear
+    rivals += [path for path, m in survey.skeleton.named_modules() if not isinstance(m, linear)]
+    taken = {ending for name in rivals if name not in names for ending in _endings(name)}
+    shortest = {name: next((e for e in _endings(name) if e not in taken), None) for name in names}
+    endings = [re.escape(ending) for ending in dict.fromkeys(shortest.values()) if ending]
+    has_experts = any(_is_merged(survey, tensor) for tensor in own)
+    anywhere = rf"(.*\.)?({'|'.join(endings + [_EXPERTS] * has_experts)})"
+    whole = [re.escape(name) for name, ending in shortest.items() if not ending]
+    pattern = f"re:({'|'.join([anywhere, *whole])})$" if whole else f"re:{anywhere}$"
+    # transformers decodes experts in the format of the first pattern that has this word.
+    return pattern if has_experts else pattern.replace("experts", "expert[s]")
+
+
 def _check_layers(survey: Survey, steps: Sequence[FileStep]) -> None:
     merged = {step.target for step in steps if step.target and _is_merged(survey, step.tensor)}
     if len(merged) > 1:
@@ -152,9 +180,11 @@ def quantization_config(
         is_unknown = survey.skeleton is None and "model_type" in survey.config
         if len(members) == 1 and Role.EMBEDDING not in roles and not is_unknown:
             targets = ["Linear"]
+        elif survey.skeleton is None:
+            targets = [tensor.name.rpartition(".")[0] for tensor in tensors]
         else:
-            targets = list(dict.fromkeys(n for t in tensors for n in _module_names(survey, t)))
-            targets += [_EXPERTS_TARGET] * any(_is_merged(survey, tensor) for tensor in tensors)
+            others = (step.tensor for step in steps if step.target not in (None, spec))
+            targets = [_target(survey, tensors, others)]
         groups.append(_group(spec, targets))
         has_experts = any(".experts." in tensor.name for tensor in tensors)
         if len(members) == 1 and (activations := _fp8_activations(spec, has_experts)):

@@ -118,7 +118,7 @@ def survey_of(folder: Path) -> Survey:
     if not (folder / CONFIG).exists():
         raise LowpValueError(f"{folder} has no {CONFIG}; give a Hugging Face model's folder")
     config = checkpoint.read_config(folder / CONFIG)
-    if checkpoint.find_scheme(folder)[1] is not None:
+    if checkpoint.find_scheme(folder, model)[1] is not None:
         raise LowpValueError(f"{folder} is already quantized; {_ORIGINAL}")
     for tensor in model.tensors.values():
         if tensor.type not in FILE_TYPES or checkpoint.is_scheme_part(tensor):
@@ -205,6 +205,15 @@ class Conversion:
             first, *others = (step.tensor.name for step in self.steps if step.reason == reason)
             more = f" and {len(others):,} more stay" if others else " stays"
             yield f"{first}{more} in floats: {reason}"
+        aliases = self._survey.aliases
+        spread = {
+            step.override.option: step.tensor.name
+            for step in self.steps
+            if step.override
+            and not self._survey.override_of(step.tensor.name, *aliases.get(step.tensor, ()))
+        }
+        for option, name in spread.items():
+            yield f"{option} also applies to the layers that vLLM fuses with those, such as {name}"
         if self.config.get("dtype") != self._survey.config.get("dtype"):
             yield "the config's dtype becomes bfloat16, to which transformers decodes fp4"
         if self._survey.skeleton is None and "model_type" in self.config:

@@ -1,10 +1,12 @@
 """What the command writes, transformers loads; and what it could not, is not written."""
 
 import json
+import re
 
 import pytest
 import torch
-from architectures import through_the_command, tiny_model
+import transformers
+from architectures import assert_same, output_of, through_the_command, tiny_model
 from checkpoints import tiny_llama, values_of, write_folder
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -82,8 +84,91 @@ def test_a_format_for_each_pattern(through, tmp_path, kind):
     assert through(kind, "int4:32", *(f"--tensor-type={rule}" for rule in rules)) == ""
     tensors = lp.load_checkpoint(tmp_path / "out")
     found = {name.split(".")[-2]: getattr(x, "format", None) for name, x in tensors.items()}
-    wanted = {"o_proj": "int8", "q_proj": None, "v_proj": "int4", "lm_head": "float8_e4m3fn"}
+    wanted = {"o_proj": "int8", "q_proj": None, "v_proj": None, "lm_head": "float8_e4m3fn"}
     assert found.items() >= wanted.items()
+
+
+def formats_in(folder):
+    """By the last part of each layer's name."""
+    tensors = lp.load_checkpoint(folder).items()
+    return {name.split(".")[-2]: getattr(x, "format", None) for name, x in tensors}
+
+
+@pytest.mark.parametrize(
+    ("rule", "wanted"),
+    [
+        ("v_proj=int8", {"q_proj": "int8", "k_proj": "int8", "o_proj": "int4", "up_proj": "int4"}),
+        ("up_proj=keep", {"gate_proj": None, "down_proj": "int4", "q_proj": "int4"}),
+    ],
+)
+def test_a_rule_applies_to_all_layers_that_vllm_fuses(tmp_path, capsys, rule, wanted):
+    tiny_llama().save_pretrained(tmp_path / "in")
+    assert (
+        lowp("quantize", tmp_path / "in", tmp_path / "out", "int4:32", "--tensor-type", rule) == 0
+    )
+    assert f"{rule} also applies to the layers that vLLM fuses" in capsys.readouterr().err
+    assert formats_in(tmp_path / "out").items() >= wanted.items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rules"),
+    [
+        ("llama", ["v_proj=int8", "q_proj=keep"]),
+        ("mixtral", ["w2=keep"]),
+        ("mixtral", [r"experts\.1\.=keep"]),
+    ],
+)
+def test_rules_that_split_a_fused_set_are_refused(through, kind, rules):
+    message = through(kind, "int4:32", *(f"--tensor-type={rule}" for rule in rules))
+    assert rules[0] in message or rules[-1] in message
+    assert "vLLM fuses them" in message
+
+
+def test_experts_stay_in_floats_together(tmp_path, capsys):
+    shapes = {"q_proj": (64, 64), "experts.0.up_proj": (40, 64), "experts.0.down_proj": (64, 40)}
+    write_folder(tmp_path, {f"a.{name}.weight": torch.ones(own) for name, own in shapes.items()})
+    assert lowp("quantize", tmp_path, tmp_path / "out", "int4:32") == 0
+    assert "up_proj.weight stays in floats: vLLM fuses" in capsys.readouterr().err
+    assert formats_in(tmp_path / "out") == {"q_proj": "int4", "up_proj": None, "down_proj": None}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        ("llama", "down_proj=int8"),
+        ("llama", r"layers\.1\.mlp=int8"),
+        ("mixtral", "o_proj=int8"),
+        ("qwen2_moe", r"shared_expert\.=int8"),
+        ("deepseek_v3", "shared_experts|o_proj=int8"),
+    ],
+)
+def test_mixed_formats_load_without_warnings(through, tmp_path, monkeypatch, kind, rule):
+    from compressed_tensors.utils import match
+
+    warned = []
+    monkeypatch.setattr(match._LOGGER, "warning", warned.append)
+    assert through(kind, "int4:32", f"--tensor-type={rule}") == ""
+    # The base model has other names for the same layers.
+    base = transformers.AutoModel.from_pretrained(tmp_path / "out")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    output_of(whole)
+    assert_same(output_of(base), output_of(whole.model))
+    assert warned == []
+    # vLLM looks up the file's names, under a prefix of its own.
+    groups = scheme_in(tmp_path / "out")["config_groups"].values()
+    for name, q in lp.load_checkpoint(tmp_path / "out").items():
+        if isinstance(q, lp.Quantized):
+            module = f"language_model.{name.removesuffix('.weight')}"
+            (own,) = (g for g in groups if re.match(g["targets"][0].removeprefix("re:"), module))
+            assert q.format == f"int{own['weights']['num_bits']}"
+
+
+def test_a_float_model_beside_the_config_of_an_onnx_export(tmp_path):
+    write_folder(tmp_path, {"a.weight": torch.ones(2, 32)})
+    (tmp_path / "quantize_config.json").write_text('{"per_channel": true, "reduce_range": true}')
+    assert values_of(lp.load_checkpoint(tmp_path)["a.weight"]).eq(1).all()
+    assert lowp("quantize", tmp_path, tmp_path / "out", "int8") == 0
+    assert lp.load_checkpoint(tmp_path / "out")["a.weight"].format == "int8"
 
 
 def test_an_embedding_can_be_asked_for(through, tmp_path):

@@ -1,5 +1,5 @@
-"""GPTQ, AWQ, DeepSeek-V4, ModelOpt's mixtures, MXFP8 and ComfyUI. The tests pack codes one by one,
-as each library's source does."""
+"""Orders of groups, DeepSeek-V4, ModelOpt's mixtures, MXFP8 and ComfyUI. The tests pack codes
+one by one, as each library's source does."""
 
 import json
 import pickle
@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from checkpoints import values_of, write_folder
+from gptq_layouts import COLUMNS, ROWS, gptq_folder, in_words, integer_layer
 from model_files import lowp
 from safetensors.torch import save_file
 
@@ -14,58 +15,11 @@ import lowp_sycl as lp
 from lowp_sycl import nn
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-ROWS, COLUMNS = 32, 96
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def in_words(codes, bits):
-    """Each row as one long integer, the first code lowest, cut into signed 32-bit words."""
-    numbers = [sum(code << bits * k for k, code in enumerate(row)) for row in codes.tolist()]
-    size = codes.shape[1] * bits // 32
-    return torch.tensor([[n >> 32 * k & 0xFFFFFFFF for k in range(size)] for n in numbers]).int()
-
-
-def integer_layer(bits, group, shuffled):
-    """Codes (inputs, outputs), zero points, scales, each input's group, and the weight."""
-    groups = torch.arange(COLUMNS) // (group if group > 0 else COLUMNS)
-    groups = groups[torch.randperm(COLUMNS)] if shuffled else groups
-    codes = torch.randint(1 << bits, (COLUMNS, ROWS))
-    zeros = torch.randint(1 << bits, (int(groups.max()) + 1, ROWS))
-    scales = torch.rand(zeros.shape).half()
-    return codes, zeros, scales, groups, ((codes - zeros[groups]) * scales.float()[groups]).T
-
-
-def gptq_folder(folder, bits=4, group=32, shuffled=True, storage="gptq", **config):
-    codes, zeros, scales, groups, weight = integer_layer(bits, group, shuffled)
-    zeros = (zeros - int(storage == "gptq")) % (1 << bits)
-    tensors = {"qweight": in_words(codes.T, bits).T, "qzeros": in_words(zeros, bits)}
-    tensors |= {"scales": scales, "g_idx": groups.int()}
-    scheme = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": shuffled}
-    scheme |= {"checkpoint_format": storage, **config}
-    write_folder(folder, {f"0.{name}": x for name, x in tensors.items()}, scheme)
-    return weight
-
-
-@pytest.mark.parametrize("storage", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
-@pytest.mark.parametrize(("group", "shuffled"), [(32, False), (32, True), (64, True), (-1, False)])
-def test_gptq(tmp_path, storage, bits, group, shuffled):
-    weight = gptq_folder(tmp_path, bits, group, shuffled, storage)
-    (q,) = lp.load_checkpoint(tmp_path).values()
-    assert (q.order is not None) == shuffled
-    assert torch.equal(values_of(q), weight)
-
-
-def test_gptq_with_a_scheme_for_each_layer(tmp_path):
-    weight = gptq_folder(tmp_path, bits=8, group=32, dynamic={"+:0": {"bits": 8}})
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] |= {"bits": 4, "group_size": 128}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert torch.equal(values_of(lp.load_checkpoint(tmp_path)["0.weight"]), weight)
 
 
 def test_an_order_of_groups_is_followed_everywhere(tmp_path, device):
@@ -85,15 +39,6 @@ def test_an_order_of_groups_is_followed_everywhere(tmp_path, device):
     assert lp.error(x @ weight.T, model(x)).nmse < 1e-8
     with pytest.raises(lp.LowpValueError, match="GPTQ's order"):
         lp.set_rows(q, [0], x[:1].numpy())
-
-
-def test_awq(tmp_path):
-    codes, zeros, scales, _, weight = integer_layer(4, 32, False)
-    order = (torch.arange(0, ROWS, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
-    tensors = {"a.qweight": in_words(codes[:, order], 4), "a.qzeros": in_words(zeros[:, order], 4)}
-    scheme = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
-    write_folder(tmp_path, {**tensors, "a.scales": scales}, scheme)
-    assert torch.equal(values_of(lp.load_checkpoint(tmp_path)["a.weight"]), weight)
 
 
 def test_compressed_tensors_with_an_order_of_groups(tmp_path):
