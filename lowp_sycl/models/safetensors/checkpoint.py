@@ -29,6 +29,7 @@ from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.grid import BlockSize
 
 CONFIG = "config.json"
+_INSTEAD = "use the model that it was made from, or lp.load_safetensors for the stored tensors"
 #: Where three quantizers keep the scheme. Exporters to ONNX use the second name too.
 _OWN_CONFIGS = {
     "hf_quant_config.json": "modelopt",
@@ -210,13 +211,18 @@ def _decoded(model: Model, path: Path, config: Any) -> Model:
     parts = Parts(model.tensors, path)
     try:
         reader, known = _reader(config, parts)
-        keys.check(config, known)
-        for module in parts.stems(".comfy_quant"):
-            name = f"{module}.comfy_quant"
-            keys.check(json.loads(parts.tensors[name].data.tobytes()), keys.COMFY_LAYER, f"{name}.")
+        unknown = [*keys.unknown(config, known)]
+        for name in (f"{module}.comfy_quant" for module in parts.stems(".comfy_quant")):
+            own = json.loads(parts.tensors[name].data.tobytes())
+            unknown += keys.unknown(own, keys.COMFY_LAYER, f"{name}.")
     except (LowpError, TypeError, ValueError, KeyError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise LowpValueError(f"{path}: its quantization_config is malformed ({cause})") from error
+    if unknown:
+        raise LowpValueError(
+            f"{path}: the setting {unknown[0]!r} may change the weights, and the scheme as "
+            f"lowp_sycl knows it has no place for it; {_INSTEAD}"
+        )
     weights = {part: w for w in reader(parts) for part in w.parts}
     rest = [
         t for t in model.tensors.values() if t not in weights and not isinstance(t, CodedTensor)
@@ -257,5 +263,5 @@ def open_checkpoint(path: Path, strict: bool = True) -> Model:
     except Unreadable as scheme:
         raise LowpValueError(
             f"{config_path}: the model is quantized with {scheme}, which lowp_sycl does not read; "
-            "use the model that it was made from, or lp.load_safetensors for the stored tensors"
+            + _INSTEAD
         ) from None

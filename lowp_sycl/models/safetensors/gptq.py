@@ -89,7 +89,7 @@ class GptqReader:
         if not self._is_version_1:
             return stored
         if bits not in self._offsets:
-            return stored + np.uint8(1) & (1 << bits) - 1
+            return (stored + 1 & (1 << bits) - 1).astype(np.uint8)
         offsets = np.resize(np.array(self._offsets[bits], np.uint32), tensor.row_size)
         return self._along_rows(words + offsets, rows, bits)
 

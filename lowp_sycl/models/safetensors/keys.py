@@ -7,10 +7,8 @@ no check here: a reader checks it, or it only records how the model was made or 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
-
-from lowp_sycl.models.safetensors.parts import Unreadable
 
 Table: TypeAlias = "dict[str, Table | None]"
 #: In a table, this stands for every name, such as those of layers.
@@ -97,12 +95,13 @@ _MODELOPT = _table(
 MODELOPT: Table = {**_MODELOPT, "quantization": _MODELOPT}
 
 
-def check(config: Mapping[str, Any], table: Table, within: str = "") -> None:
-    """A key that is null, false or empty switches nothing on, and is taken whatever its name."""
+def unknown(config: Mapping[str, Any], table: Table, within: str = "") -> Iterator[str]:
+    """The paths of the keys that `table` lacks. One that is null, false or empty switches nothing
+    on, and does not count."""
     for key, value in config.items():
         if value is False or value in (None, {}, []):
             continue
         if key not in table and _EACH not in table:
-            raise Unreadable(f"the setting {within + key!r}")
-        if (nested := table.get(key, table.get(_EACH))) and isinstance(value, Mapping):
-            check(value, nested, f"{within}{key}.")
+            yield within + key
+        elif (nested := table.get(key, table.get(_EACH))) and isinstance(value, Mapping):
+            yield from unknown(value, nested, f"{within}{key}.")
