@@ -6,6 +6,9 @@ the last place is rounded first.
 
 from __future__ import annotations
 
+import functools
+import math
+
 import numpy as np
 import numpy.typing as npt
 
@@ -17,14 +20,14 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import converted
 from lowp_sycl.ops.operand import Operand, ceil_div, download, refuse_if_recording, upload
-from lowp_sycl.ops.plan import Arguments, Number, Operands, Plan, run
+from lowp_sycl.ops.plan import Number, Operands, Plan, run
 from lowp_sycl.ops.rows import task_items
 from lowp_sycl.quant import faults
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.devices import DeviceLike
 
 STRIP, ROWS = CONSTANTS["FactorStrip"], CONSTANTS["FactorRows"]
-#: The rows of the factor that are finished in one round of launches.
+#: The rows of the factor that are finished in one round of launches: the kernels' kBand.
 _BAND = 4 * STRIP
 MAX_COLUMNS = 1 << 16
 
@@ -45,9 +48,9 @@ def _plan_factor(plan: Plan) -> faults.Findings:
     size, width = ceil_div(count, STRIP) * STRIP, STRIP if plan.is_cpu else 1
     factor = plan.output("factor", (size, size), FLOAT32)
     findings = faults.Findings(LowpValueError("a Hessian was indefinite"))
-    failed = findings.word(plan, range(1))
     staging.fill(plan, factor, 0)
-    plan.launch(
+    prepare = functools.partial(
+        plan.launch,
         "feedback_prepare",
         task_items(plan, size // width * size // STRIP, STRIP * STRIP),
         factor=factor,
@@ -58,18 +61,29 @@ def _plan_factor(plan: Plan) -> faults.Findings:
         count=count,
         damping=Number(0),
     )
+    prepare(is_lower=False)
     for first in range(0, size, _BAND):
         end = min(first + _BAND, size)
-        band: Arguments = {"factor": factor, "size": size, "first": first, "end": end}
         if first:
             tasks = (end - first) // ROWS * (size - first) // width
-            plan.launch("feedback_update", task_items(plan, tasks, first * ROWS), **band)
-        plan.launch(
-            "feedback_solve", 1, **band, is_square=True, least=OWN_DAMPING / 4, failed=failed
-        )
+            items = task_items(plan, tasks, first * ROWS)
+            plan.launch("feedback_update", items, factor=factor, size=size, first=first, end=end)
         if end < size:
-            items = task_items(plan, (size - end) // width, _BAND * _BAND)
-            plan.launch("feedback_solve", items, **band, is_square=False, least=0, failed=failed)
+            # Each work-group first factors the diagonal block, so a CPU gets only one for a core.
+            tasks = (size - end) // width
+            items = min(tasks, plan.context.caps.compute_units) if plan.is_cpu else tasks
+            plan.launch("feedback_solve", items, factor=factor, size=size, first=first)
+    group = min(plan.group_for("feedback_finish"), _BAND)
+    plan.launch(
+        "feedback_finish",
+        ceil_div(size, _BAND) * group,
+        group=group,
+        factor=factor,
+        size=size,
+        least=math.sqrt(OWN_DAMPING / 4),
+        failed=findings.word(plan, range(1)),
+    )
+    prepare(is_lower=True)
     return findings
 
 
@@ -104,11 +118,13 @@ class Hessian:
         mean = diagonal.mean() if diagonal.any() else 1.0
         self._diagonal = diagonal * (1 + OWN_DAMPING + _OWN_DOUBT * doubt)
         self._diagonal += mean * (MEAN_DAMPING + _MEAN_DOUBT * doubt)
+        self._undamped_share = (diagonal / self._diagonal).astype(np.float32)
         #: The damped diagonal, with a mean of about 1.
         self.importance = (self._diagonal / mean).astype(np.float32)
 
     def factored(self, by_importance: bool) -> Operands:
-        """The "factor", and for each place its index in "columns" and its factor in "units".
+        """The "factor", and for each place its index in "columns", its factor in "units", and in
+        "diagonal" the share of its diagonal entry that is not damping.
 
         The most important columns are best rounded first, while many others can still make up for
         their errors. Without `by_importance`, the places keep the columns' order.
@@ -128,7 +144,8 @@ class Hessian:
             )
             if findings.first(context, operands) is None:
                 units = upload(context, (roots / roots.max()).astype(np.float32))
-                return {"factor": operands["factor"], "columns": columns, "units": units}
+                inputs |= {"units": units, "diagonal": upload(context, self._undamped_share[order])}
+                return {"factor": operands["factor"], **inputs}
         raise LowpValueError(f"hessian has large negative eigenvalues, {_NO_HESSIAN}")
 
 

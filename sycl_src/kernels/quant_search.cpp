@@ -1,6 +1,6 @@
 // The search for the scales of the formats whose codes and scales are separate arrays. Each trial
-// stretches a scale's extremes, and takes the scale that those would get. quant/scaled/search.py is
-// the other half.
+// stretches a scale's extremes, and takes the scale that those would get, but trial 0 takes the
+// scale that is already stored. quant/scaled/search.py is the other half.
 #include <lowp/quant/scheme.hpp>
 
 using namespace lowp;
@@ -44,6 +44,7 @@ LOWP_INLINE void try_scales(u32 first, u32 scales, u32 parts, float* errors, con
                             const Scheme<Codec>& scheme) {
   constexpr int N = is_cpu<Shape> ? kCpuLanes : 1;
   using F = Lanes<float, N>;
+  using U = Lanes<u32, N>;
   const u32 across = ceil_div(boxes.columns, boxes.width);
   const u32 down = ceil_div(boxes.rows, boxes.height);
   for_each_own<Shape>(scales * parts * trials.count / N, [&](u32 task) LOWP_LAMBDA {
@@ -57,7 +58,12 @@ LOWP_INLINE void try_scales(u32 first, u32 scales, u32 parts, float* errors, con
     const u32 size = lowp::min(boxes.height, boxes.rows - top) * width;
     const u32 part_size = ceil_div(size, parts);
 
-    const auto stored = scheme.choose(trials.extremes<N>(scale, task * N % trials.count));
+    const u32 trial = task * N % trials.count;
+    auto stored = scheme.choose(trials.extremes<N>(scale, trial));
+    const auto plain = scheme.load(one_at(scale));
+    const auto is_plain = lane_numbers<U>() + trial == 0U;
+    stored = {is_plain ? U(plain.scale) : stored.scale,
+              is_plain ? U(plain.zero_point) : stored.zero_point};
     const auto encoding = scheme.encoding(stored);
     const auto decoding = scheme.decoding(stored);
     // Errors count in a power of two near the largest value, so their squares stay in range.
@@ -100,7 +106,9 @@ LOWP_INLINE void pick_scales(u32 first, u32 scales, u32 parts, const float* erro
       best = sum < least ? trial : best;
       least = lowp::min(least, sum);
     }
-    scheme.store(one_at(first + scale), scheme.choose(trials.extremes<1>(first + scale, best)));
+    if (best > 0) {
+      scheme.store(one_at(first + scale), scheme.choose(trials.extremes<1>(first + scale, best)));
+    }
   });
 }
 

@@ -5,8 +5,13 @@ import pytest
 from quant_checks import assert_equal
 
 import lowp_sycl as lp
-from lowp_sycl.quant import feedback, hessian
+from lowp_sycl.dtypes.formats import DTYPES
+from lowp_sycl.ops.operand import Operand, dense_strides, upload
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.quant import api, feedback, hessian
+from lowp_sycl.quant.format import Options
 from lowp_sycl.quant.formats import FORMATS
+from lowp_sycl.runtime.context import context_for
 
 CODED = ["int4:32", "uint4:32", "int8", "int16", "float8_e4m3fn:8x64", "float4_e2m1fn:32"]
 CODED += ["nvfp4", "mxfp4", "mxfp6_e3m2", "mxfp8_e5m2", "mxint8"]
@@ -65,8 +70,9 @@ def test_each_scale_is_the_best_trial(layout, device):
     for number in numbers.flat:
         own = owners == number
         values = x[own].astype("f8")
-        stretches = [1, *np.geomspace(0.4 if own.sum() > 256 else 0.66, 1.25, 31)]
-        scales = values[np.abs(values).argmax()] / -8 * np.array(stretches)[:, None]
+        stretches = [1, *np.geomspace(0.4 if own.sum() > 256 else 0.66, 1.25, 30)]
+        signed = values[np.abs(values).argmax()] / -8 * np.array(stretches)
+        scales = np.array([np.abs(values).max() / 7, *signed])[:, None]
         trials = (np.clip(np.rint(values / scales), -8, 7) * scales - values) ** 2 @ each[own]
         assert errors[own] @ each[own] == pytest.approx(trials.min(), rel=1e-3, abs=1e-9)
 
@@ -80,7 +86,7 @@ def test_signed_scales_use_the_lowest_code(device):
 
 
 def test_the_codes_are_those_of_gptq_under_the_same_scales(device, replan):
-    replan(feedback, "_BAND_WEIGHTS", 16 * 150)
+    replan(feedback, "_BAND_WEIGHTS", {"cpu": 16 * 150, "gpu": 16 * 150})
     w, h = problem(37, 150)
     q = lp.quantize(w, "int4", axis=0, hessian=h, device=device)
     h = h.astype("f8")
@@ -166,3 +172,56 @@ def test_a_bad_value_is_named(name):
 def test_bad_arguments(options, message):
     with pytest.raises(lp.LowpError, match=message):
         lp.quantize(np.ones((2, 4), "f4"), "int8", **options)
+
+
+def planned_launches(planner, *options, **operands):
+    """(module, items) of each launch. The operands are (shape, dtype), and take no memory."""
+    context = context_for(None)
+    memory = upload(context, np.zeros(1, "f4")).memory
+    given = {
+        name: Operand(memory, 0, shape, dense_strides(shape), DTYPES[dtype])
+        for name, (shape, dtype) in operands.items()
+    }
+    plan = Plan(context, given)
+    launches, launch = [], plan.launch
+
+    def note(stem, items, **arguments):
+        launches.append((stem, items))
+        launch(stem, items, **arguments)
+
+    plan.launch = note
+    planner(plan, *options)
+    return launches
+
+
+@pytest.mark.parametrize("rows", [585, 4096])
+def test_a_gpus_launches_of_error_feedback_fill_it(rows, in_gpu_shape):
+    """585 rows are one chunk of a model's file."""
+    k, vector = 14336, ((14336,), "float32")
+    launches = planned_launches(
+        api._plan_quantize,
+        FORMATS["q4_0"].layout((rows, k)),
+        Options(),
+        True,
+        x=((rows, k), "float32"),
+        importance=((1, k), "float32"),
+        factor=((k, k), "float32"),
+        columns=((k,), "uint32"),
+        units=vector,
+        diagonal=vector,
+    )
+    items = [n for stem, n in launches if stem in ("feedback_round", "feedback_spread")]
+    assert min(items) >= 4096 and np.median(items) >= 32768
+
+
+def test_a_gpu_factors_a_hessian_with_an_item_for_each_column(in_gpu_shape):
+    k = 14336
+    launches = planned_launches(
+        hessian._plan_factor,
+        hessian=((k, k), "float32"),
+        columns=((k,), "uint32"),
+        units=((k,), "float32"),
+    )
+    items = np.array([n for _, n in launches])
+    # Only the last bands are narrow, since few columns are left there.
+    assert len(items) < 460 and items.min() >= 64 and (items[:-130] >= 4096).all()

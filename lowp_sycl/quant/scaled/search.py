@@ -16,7 +16,7 @@ from lowp_sycl.ops.cast import as_dense_float32
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_LANES, task_items
-from lowp_sycl.quant.format import Layout
+from lowp_sycl.quant.format import SIGNED, Layout, Options
 from lowp_sycl.quant.grid import around, grid_of
 from lowp_sycl.quant.scaled import launch
 
@@ -27,8 +27,9 @@ _SHORT_BLOCK = 256
 
 
 def _stretches(scheme: launch.Scheme, is_long: bool) -> npt.NDArray[np.float32]:
-    """The factors for the extremes above zero, and those for the ones below. The first trial is
-    the plain scale, so it wins a tie. The count is a multiple of a CPU's lanes."""
+    """The factors for the extremes above zero, and those for the ones below. The first trial
+    stands for plain rounding's scale, so that wins a tie. The count is a multiple of a CPU's
+    lanes."""
     is_narrow = scheme.element.width == 4
     least = (0.4 if is_long else 0.66) if is_narrow else 0.8
     if scheme.zero_point is not None:
@@ -38,8 +39,11 @@ def _stretches(scheme: launch.Scheme, is_long: bool) -> npt.NDArray[np.float32]:
         others = np.resize([2, 0.5], 15)
     elif scheme.scaling == "nvfp4":
         others = np.geomspace(0.75, 1.75, 15)
+    elif scheme.element.is_float:
+        others = np.geomspace(least, 1.75, 31)
     else:
-        others = np.geomspace(least, 1.75 if scheme.element.is_float else 1.25, 31)
+        # A signed scale differs from the plain one even without a stretch.
+        others = np.array([1, *np.geomspace(least, 1.25, 30)])
     return np.array([[1, *others]] * 2, np.float32)
 
 
@@ -68,8 +72,14 @@ def _boxes(layout: Layout) -> _Boxes:
 def choose_scales(
     plan: Plan, layout: Layout, scheme: launch.Scheme, x: Operand, importance: Operand
 ) -> None:
-    """`importance` has one row, or one for each matrix of `x`."""
+    """`importance` has one row, or one for each matrix of `x`. Symmetric integers try signed
+    scales too."""
     grid, count = grid_of(layout.shape, layout.axis, layout.block_size), scheme.scale.size
+    plain = scheme
+    if scheme.scaling == "scaled" and scheme.codec == "integer" and scheme.zero_point is None:
+        plain = scheme._replace(options=Options())
+        scheme = scheme._replace(options=Options(scale_mode=SIGNED))
+    launch.choose_scales(plan, grid, plain, x)
     above, below = launch.find_extremes(plan, grid, count, scheme.is_one_sided, x)
     values, boxes = as_dense_float32(plan, x, "searched values"), _boxes(layout)
     box_size = boxes.height * boxes.width
