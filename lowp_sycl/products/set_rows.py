@@ -12,9 +12,8 @@ from lowp_sycl.ops.rows import CPU_SHARE, extent, item_count
 from lowp_sycl.products import indices, launch
 from lowp_sycl.products.planners import broadcast, check_values
 from lowp_sycl.products.weights import shape_of
-from lowp_sycl.quant.api import unquantizable
-from lowp_sycl.quant.faults import Findings
-from lowp_sycl.quant.format import Layout, Options
+from lowp_sycl.quant.faults import Findings, words_up_to
+from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.importance import check_wanted
 
 
@@ -74,17 +73,20 @@ def _scatter(plan: Plan, w: Operand, x: Operand, where: Arguments) -> None:
             )
 
 
-def _destinations(plan: Plan, limit: int, findings: Findings) -> Arguments:
-    """The kernel's arguments for its Destinations."""
+def _destinations(plan: Plan, limit: int, findings: Findings, is_recorded: bool) -> Arguments:
+    """The kernel's arguments for its Destinations, and the reports that stop it from writing."""
     rows = indices.for_kernels(plan, "indices")
     owners = plan.temporary((limit,), UINT32) if rows.size > 1 else rows
+    report = findings.word(plan, range(rows.size))
     arguments: Arguments = {"indices": rows, "index_bytes": rows.dtype.itemsize, "count": rows.size}
-    arguments |= {"limit": limit, "owners": owners}
+    arguments |= {"limit": limit, "owners": owners, "report": report}
     if rows.size > 1:
         staging.fill(plan, owners, 0)
         items = ceil_div(rows.size, CPU_SHARE) if plan.is_cpu else rows.size
         plan.launch("set_rows_owners", items, **arguments)
-    return arguments | {"report": findings.word(plan, range(rows.size))}
+    checks = words_up_to(report)
+    # A recording's reports last until the next wait, so they would stop its later replays too.
+    return arguments | {"checks": checks, "check_count": 0 if is_recorded else checks.size}
 
 
 def _checked_values(plan: Plan, shape: Shape) -> Operand:
@@ -101,12 +103,15 @@ def _checked_values(plan: Plan, shape: Shape) -> Operand:
     return values.broadcast_to(wanted)
 
 
-def plan_set_rows(plan: Plan, layout: Layout | None) -> tuple[Findings, Findings]:
-    """The findings tell of an index that is out of range, and of a value that is unfit."""
+def plan_set_rows(
+    plan: Plan, layout: Layout | None, is_recorded: bool = False
+) -> tuple[Findings, Findings]:
+    """The findings tell of an index that is out of range, and of a value that is unfit. With
+    either, nothing is written, unless the call `is_recorded`."""
     shape = shape_of(plan, "w", layout)
     values = _checked_values(plan, shape)
     outside = indices.findings_for("indices")
-    unfit = Findings(unquantizable(layout.format) if layout else LowpValueError())
+    unfit = Findings(layout.format.unfit_rows() if layout else LowpValueError())
     check_values(plan, values.dtype, "values")
     if layout:
         _check_own_rows(layout)
@@ -118,21 +123,15 @@ def plan_set_rows(plan: Plan, layout: Layout | None) -> tuple[Findings, Findings
         return indices.find_outside(plan, rows, shape[-2], "indices"), unfit
     new = {"": values}
     if layout:
-        fmt, part, has_zero = (
-            layout.format,
-            layout._replace(shape=values.shape),
-            "zero_point" in stored,
-        )
-        new = {f: plan.temporary(*kind) for f, kind in fmt.arrays(part, has_zero).items()}
-        shared = {f: stored.pop(f) for f in ["tensor_scale"] if f in stored}
-        options = Options(symmetric=not has_zero, has_tensor_scale=True)
-        fmt.quantize(plan, part, options, values, new | shared, unfit)
+        part = layout._replace(shape=values.shape)
+        new = layout.format.quantize_rows(plan, part, values, stored, unfit)
     elif stored[""].dtype not in VALUE_TYPES:
         new = {"": plan.temporary(values.shape, stored[""].dtype)}
         cast(plan, new[""], values)
-    where = _destinations(plan, shape[-2], outside)
-    for field, w in stored.items():
-        x = new[field].viewed_as(w.dtype) if layout else new[field]
+    where = _destinations(plan, shape[-2], outside, is_recorded)
+    for field, x in new.items():
+        w = stored[field]
+        x = x.viewed_as(w.dtype) if layout else x
         if len(w.shape) == 1:
             w, x = w.view((w.size, 1)), x.view((x.size, 1))
         _scatter(plan, w, x, where)

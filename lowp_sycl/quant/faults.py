@@ -46,6 +46,12 @@ class Findings:
         return None
 
 
+def words_up_to(word: Operand) -> Operand:
+    """All of a plan's report words from the first to this one, for a kernel that waits on them."""
+    before = word.offset // word.dtype.itemsize
+    return word.view((before + 1,), skip=-before)
+
+
 def unsound(context: Context) -> DeviceError:
     """For a finding that cannot be true."""
     return DeviceError(

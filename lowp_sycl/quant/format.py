@@ -217,6 +217,20 @@ class Format(abc.ABC):
         """Fill `arrays` from `x`. With `findings`, report there if `x` has values that the format
         cannot hold. `importance` has one row, or one for each matrix."""
 
+    def quantize_rows(
+        self, plan: Plan, layout: Layout, x: Operand, stored: Operands, findings: Findings
+    ) -> Operands:
+        """The arrays of `x`, whose rows are to replace some of the tensor with the arrays `stored`.
+        An array that all its rows share is left out."""
+        has_zero_point = "zero_point" in stored
+        new = {f: plan.temporary(*kind) for f, kind in self.arrays(layout, has_zero_point).items()}
+        self.quantize(plan, layout, Options(symmetric=not has_zero_point), x, new, findings)
+        return new
+
+    def unfit_rows(self) -> LowpValueError:
+        """The error for what `quantize_rows` finds, where the place is not known."""
+        return LowpValueError(f"a value was NaN, infinite or too large for {self.name}")
+
     @abc.abstractmethod
     def levels(self, context: Context) -> Levels:
         """What a value can become under some scale, rising, and the code of each."""

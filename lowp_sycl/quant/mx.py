@@ -5,13 +5,26 @@ from __future__ import annotations
 import numpy as np
 
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, DType
+from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.operand import Operand, Shape
 from lowp_sycl.ops.plan import Operands, Plan
-from lowp_sycl.quant.faults import Findings, find_outside, finite
+from lowp_sycl.ops.rows import task_items
+from lowp_sycl.quant.faults import Findings, find_outside, finite, first_outside
 from lowp_sycl.quant.format import Layout, Options
 from lowp_sycl.quant.grid import grid_of
 from lowp_sycl.quant.scaled import launch
 from lowp_sycl.quant.scaled.format import CodedFormat
+from lowp_sycl.runtime.context import Context
+
+#: The range of a row's largest magnitude that nvfp4 holds, in units of its tensor scale. A smaller
+#: one misses the codes 4 and 6 even under the least block scale, 2^-6. A larger one needs a block
+#: scale that rounds to more than 448.
+_LEAST_PEAK, _MOST_PEAK = 4 * 2.0**-6, 6 * 464
+_OUT_OF_RANGE = (
+    "too small or too large for the tensor scale that all rows of w share: a row's largest "
+    f"magnitude must be 0, or {_LEAST_PEAK} to {_MOST_PEAK} times w.tensor_scale; make w with "
+    "tensor_scale= a tenth of the usual magnitude, or in a format without one, such as mxfp4"
+)
 
 
 class MxFormat(CodedFormat):
@@ -65,6 +78,37 @@ class Nvfp4Format(CodedFormat):
         elif findings:
             find_outside(plan, findings, x, finite(x.dtype))
         super().quantize(plan, layout, options, x, arrays, findings, importance)
+
+    def quantize_rows(
+        self, plan: Plan, layout: Layout, x: Operand, stored: Operands, findings: Findings
+    ) -> Operands:
+        """The other rows depend on the tensor scale, so it stays, and must suit each new row."""
+        shared = {"tensor_scale": stored["tensor_scale"]}
+        new = {f: plan.temporary(*kind) for f, kind in super().arrays(layout).items()}
+        self.quantize(plan, layout, Options(has_tensor_scale=True), x, new | shared, None)
+        rows = x.size // x.shape[-1]
+        peaks, _ = launch.find_extremes(plan, grid_of((rows, x.shape[-1]), 0), rows, True, x)
+        plan.launch(
+            "set_rows_range",
+            task_items(plan, rows, 1),
+            peaks=peaks,
+            count=rows,
+            scale=shared["tensor_scale"],
+            least=_LEAST_PEAK,
+            most=_MOST_PEAK,
+            report=findings.word(plan, range(rows)),
+        )
+        return new
+
+    def unfit_rows(self) -> LowpValueError:
+        return LowpValueError(f"a row was not finite, or {_OUT_OF_RANGE}")
+
+    def fault(self, context: Context, layout: Layout, x: Operand, found: int) -> Exception:
+        """If `x` is finite, `found` is the row that `quantize_rows` reported."""
+        if first_outside(context, x, finite(x.dtype)) is not None:
+            return super().fault(context, layout, x, found)
+        row = [int(k) for k in np.unravel_index(found, x.shape[:-1])]
+        return LowpValueError(f"values{row} is {_OUT_OF_RANGE}")
 
 
 FORMATS = [

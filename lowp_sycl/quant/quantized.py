@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Set
 from typing import Any, NoReturn
 
 # This adds the adapters that a pickle may name.
@@ -33,11 +34,13 @@ class Quantized:
     Its arrays are of the kind that it was made from: NumPy, PyTorch, dpnp or lp.Array.
     """
 
-    __slots__ = ("__weakref__", "_arrays", "_layout", "_queue")
+    __slots__ = ("__weakref__", "_arrays", "_layout", "_queue", "_shared")
     _arrays: dict[str, OfKind]
     _layout: Layout
     #: Where its kernels run, also when its arrays are NumPy's.
     _queue: Any
+    #: In a slice, the arrays that cannot be written without harm to the whole tensor.
+    _shared: Set[str]
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise LowpTypeError(
@@ -132,10 +135,12 @@ class Quantized:
         layout, views = slicing.part_of(self._layout, whole, start, stop, keeps_axis)
         adapter = adapter_of(self.data)
         arrays = {name: adapter.make(view) for name, view in views.items()}
+        shared = slicing.shared_fields(self._layout, whole, start, stop) | self._shared
         if "data" not in arrays:
+            shared.add("data")
             call, first = Call(None, {"q": bundled(self)}), start * math.prod(self.shape[1:])
             arrays = {"data": call.run(_plan_repacked, layout, first)["out"], **arrays}
-        return assemble(layout, arrays, self._queue)
+        return assemble(layout, arrays, self._queue, shared)
 
     @uncompiled
     def to(self, device: DeviceLike) -> Quantized:
@@ -240,6 +245,21 @@ class Quantized:
         dense = call.adapter.make(reshaped(storage, layout.data_shape))
         return assemble(layout, {"data": dense}, call.context.queue)
 
+    def _require_writable(self, name: str, given: Mapping[str, Any]) -> None:
+        """For a call that computes each array but those `given`, which have valid shapes."""
+        if "data" in self._shared:
+            raise LowpValueError(
+                f"{name} is a slice that starts or ends inside a byte, so its codes are a copy; "
+                "write to the whole tensor"
+            )
+        for field in sorted(self._shared):
+            old, new = self._arrays[field], given.get(field)
+            if new is not old and (new is None or not _rounds_to(new, old)):
+                raise LowpValueError(
+                    f"{name} is a slice that shares its {field} with other rows, which a new one "
+                    "would change; write to the whole tensor, or give each row its own scales"
+                )
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise LowpTypeError(
             f"a Quantized holds {self.format} codes; lp.dequantize gives its values, and .data its "
@@ -264,10 +284,17 @@ class _Stranded(process.Stranded, Quantized):
     pass
 
 
-def assemble(layout: Layout, arrays: dict[str, OfKind], queue: Any) -> Quantized:
+def assemble(
+    layout: Layout, arrays: dict[str, OfKind], queue: Any, shared: Set[str] = frozenset()
+) -> Quantized:
     q = object.__new__(Quantized)
-    q._layout, q._arrays, q._queue = layout, arrays, queue
+    q._layout, q._arrays, q._queue, q._shared = layout, arrays, queue, shared
     return q
+
+
+def _rounds_to(new: Any, old: OfKind) -> bool:
+    given, stored = (storage_of(x, "scale").to_numpy().ravel() for x in (new, old))
+    return bool((given.astype(stored.dtype) == stored).all())
 
 
 def assembled(layout: Layout, results: dict[str, OfKind], call: Call) -> Quantized:

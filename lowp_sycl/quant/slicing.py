@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from lowp_sycl.array.storage import Storage, flat_part
@@ -93,3 +94,12 @@ def part_of(
             scales_in_row = math.prod(layout.scale_shape[1:])
             views[name] = flat_part(arrays[name], start // height * scales_in_row, shape)
     return part, views
+
+
+def shared_fields(layout: Layout, fields: Iterable[str], start: int, stop: int) -> set[str]:
+    """The arrays of the part on which the rest of the tensor depends too."""
+    height, length = _height(layout), layout.shape[0]
+    if stop - start in (0, length):
+        return set()
+    has_own_scales = height and start % height == 0 and (stop % height == 0 or stop == length)
+    return {"tensor_scale", *(() if has_own_scales else ("scale", "zero_point"))} & set(fields)

@@ -7,6 +7,16 @@ using namespace lowp::linear;
 
 namespace {
 
+/// Whether an earlier kernel has lowered one of these report words, which start as all ones.
+LOWP_INLINE bool has_fault(const u32* checks, u32 count) {
+  u32 all = ~0U;
+#pragma nounroll
+  for (u32 k = 0; k < count; ++k) {
+    all &= checks[k];
+  }
+  return all != ~0U;
+}
+
 /// For a stack of matrices that each get `count` rows, by the same indices.
 struct Destinations {
   Indices indices;
@@ -96,9 +106,11 @@ struct Routes {
 
 } // namespace
 
-#define INDICES LOWP_IN(indices), u32 index_bytes, u32 count, u32 limit, LOWP_OUT(owners)
-#define ARGUMENTS                                                                                  \
-  u64 extent, LOWP_ROWS_OUT(w), i64 matrix_step, LOWP_ROWS_IN(x), INDICES, LOWP_OUT(report)
+#define INDICES                                                                                    \
+  LOWP_IN(indices), u32 index_bytes, u32 count, u32 limit, LOWP_OUT(owners), LOWP_OUT(report)
+#define CHECKS LOWP_IN(checks), u32 check_count
+#define HAS_FAULT has_fault(LOWP_AT(u32, checks), check_count)
+#define ARGUMENTS u64 extent, LOWP_ROWS_OUT(w), i64 matrix_step, LOWP_ROWS_IN(x), INDICES, CHECKS
 #define DESTINATIONS                                                                               \
   Destinations {                                                                                   \
     {LOWP_AT(char, indices), index_bytes}, count, limit, LOWP_AT(u32, owners),                     \
@@ -107,6 +119,9 @@ struct Routes {
 
 #define KERNELS(unused, shape)                                                                     \
   LOWP_KERNEL_##shape(set_rows_values)(ARGUMENTS, u32 w_type, u32 x_type) {                        \
+    if (HAS_FAULT) {                                                                               \
+      return;                                                                                      \
+    }                                                                                              \
     for_each_row_span<shape>(Extent(extent), [&]<class S>(S span) LOWP_LAMBDA {                    \
       DESTINATIONS.with(span.row, [&](u32 matrix, u32 row) LOWP_LAMBDA {                           \
         Values<char> to = LOWP_VALUES(w);                                                          \
@@ -116,6 +131,9 @@ struct Routes {
     });                                                                                            \
   }                                                                                                \
   LOWP_KERNEL_##shape(set_rows_bytes)(ARGUMENTS) {                                                 \
+    if (HAS_FAULT) {                                                                               \
+      return;                                                                                      \
+    }                                                                                              \
     for_each_row_span<shape>(Extent(extent), [&]<class S>(S span) LOWP_LAMBDA {                    \
       DESTINATIONS.with(span.row, [&](u32 matrix, u32 row) LOWP_LAMBDA {                           \
         rows_of(LOWP_AT(u8, w) + matrix * matrix_step, w_stride)                                   \
@@ -128,8 +146,20 @@ struct Routes {
     for (u32 place = share.first; place < share.end; ++place) {                                    \
       if (const u64 index = Indices{LOWP_AT(char, indices), index_bytes}[place]; index < limit) {  \
         atomic_raise(LOWP_AT(u32, owners)[index], place + 1);                                      \
+      } else {                                                                                     \
+        atomic_lower(*LOWP_AT(u32, report), place);                                                \
       }                                                                                            \
     }                                                                                              \
+  }                                                                                                \
+  LOWP_KERNEL_##shape(set_rows_range)(LOWP_IN(peaks), u32 count, LOWP_IN(scale), float least,      \
+                                      float most, LOWP_OUT(report)) {                              \
+    for_each_own<shape>(count, [&](u32 row) LOWP_LAMBDA {                                          \
+      const float peak = LOWP_AT(float, peaks)[row];                                               \
+      const float unit = lowp::abs(*LOWP_AT(float, scale));                                        \
+      if (peak != 0.0F && !(peak >= least * unit && peak <= most * unit && peak < kInfinity)) {    \
+        atomic_lower(*LOWP_AT(u32, report), row);                                                  \
+      }                                                                                            \
+    });                                                                                            \
   }                                                                                                \
   LOWP_KERNEL_##shape(route_experts)(                                                              \
       LOWP_IN(experts), u32 pairs, u32 expert_count, u32 group_rows, u32 pairs_in_row,             \

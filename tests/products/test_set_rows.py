@@ -1,5 +1,7 @@
 """lp.set_rows. The runner's cases cover the formats."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -48,12 +50,12 @@ def test_a_scale_for_each_row_and_nvfp4s_tensor_scale():
 
 
 @pytest.mark.parametrize("indices", [[0, 9, 1, 2], [0, -1, 1, 2], [0, 1 << 40, 1, 2]])
-def test_an_index_out_of_range_writes_nothing_outside(indices, device):
+def test_an_index_out_of_range_writes_nothing(indices, device):
     whole = lp.zeros((3, 9, 64), "float32", device=device)
     for given in indices, lp.asarray(indices, device=device):
         with pytest.raises(lp.LowpIndexError, match=rf"indices\[1\] is {indices[1]}, but w has 9"):
             lp.set_rows(whole[1], given, NEW[0, 0])
-        assert not lp.asnumpy(whole)[::2].any()
+        assert not lp.asnumpy(whole).any()
 
 
 @pytest.mark.parametrize(
@@ -71,3 +73,79 @@ def test_an_index_out_of_range_writes_nothing_outside(indices, device):
 def test_wrong_calls(w, values, message):
     with pytest.raises(lp.LowpValueError, match=message):
         lp.set_rows(w(), INDICES, values)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "uint4:16", "mxfp4", "nvfp4"])
+def test_a_call_that_raises_leaves_a_quantized_cache_as_it_was(name, device):
+    w = lp.quantize(lp.asarray(CACHE, device=device), name)
+    before, with_nan = lp.asnumpy(lp.dequantize(w)), NEW.copy()
+    with_nan[1, 2, 3, 63] = np.nan
+    for indices, values in (INDICES, with_nan), ([8, 2, 0, 9], NEW), ([1], with_nan[:, :, 3:]):
+        with pytest.raises(lp.LowpError, match=r"(?i)is (nan|9)"):
+            lp.set_rows(w, lp.asarray(indices, device=device), values)
+        assert_same(lp.asnumpy(lp.dequantize(w)), before)
+
+
+def test_a_bad_replay_does_not_stop_the_next_from_writing():
+    w, values = lp.zeros((4, 8), "float32"), lp.asarray(np.ones((2, 8), "f4"))
+    indices, bad, good = (lp.asarray(np.array(k, "i4")) for k in ([0, 0], [0, 4], [2, 3]))
+    with lp.record() as step:
+        lp.set_rows(w, indices, values)
+    for given in bad, good:
+        lp.cast(given, "int32", out=indices)
+        step()
+    with pytest.raises(lp.LowpIndexError):
+        lp.synchronize()
+    assert lp.asnumpy(w)[:, 0].tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e4])
+def test_nvfp4_refuses_rows_that_its_tensor_scale_cannot_hold(size, device):
+    zeros, values = np.zeros_like(NEW), NEW.copy()
+    values[1, 0, 2] *= size
+    w = lp.quantize(zeros, "nvfp4", device=device)
+    with pytest.raises(lp.LowpValueError, match=r"values\[1, 0, 2\] is too small .* tensor_scale="):
+        lp.set_rows(w, range(4), values)
+    assert not lp.dequantize(w).any()
+    w = lp.quantize(zeros, "nvfp4", tensor_scale=size / 10, device=device)
+    assert lp.error(NEW * size, lp.set_rows(w, range(4), NEW * size)).nmse < 0.012
+    assert not lp.dequantize(lp.set_rows(w, range(4), zeros)).any()
+
+
+def test_each_row_that_nvfp4_takes_keeps_its_accuracy():
+    w, taken = lp.quantize(np.zeros((1, 1024), "f4"), "nvfp4"), 0
+    for size in np.geomspace(1e-4, 1e5, 60):
+        row = normal((1, 1024), "f4") * np.float32(size)
+        with contextlib.suppress(lp.LowpValueError):
+            assert lp.error(row, lp.set_rows(w, [0], row)).nmse < 0.025
+            taken += 1
+    assert taken >= 30
+
+
+def test_a_slice_cannot_change_the_scales_of_other_rows():
+    x = CACHE[0]
+    for name, options, write in [
+        ("int8", {"axis": 1}, lambda q: lp.set_rows(q[0], [0], x[0, :1] * 100)),
+        ("int8", {"axis": 1}, lambda q: lp.set_rows(q[:2][:], [0], x[:2, :1] * 100)),
+        ("int8", {}, lambda q: lp.quantize(x[0] * 100, "int8", out=q[0])),
+        ("int8", {}, lambda q: lp.quantize(x[0], "int8", scale=3, out=q[0])),
+        ("int8:4x32", {}, lambda q: lp.quantize(x[0, :2] * 100, "int8:4x32", out=q[0][:2])),
+        ("nvfp4", {}, lambda q: lp.quantize(x[0] * 100, "nvfp4", out=q[0])),
+    ]:
+        q = lp.quantize(x, name, **options)
+        with pytest.raises(lp.LowpValueError, match=r"slice that shares its \w*scale"):
+            write(q)
+        assert_same(lp.dequantize(q), lp.dequantize(lp.quantize(x, name, **options)))
+    with pytest.raises(lp.LowpValueError, match="inside a byte"):
+        lp.quantize(
+            x[0, 1:2, :5], "int4", axis=0, out=lp.quantize(x[0, :, :5], "int4", axis=0)[1:2]
+        )
+
+
+def test_a_slice_that_keeps_the_shared_scale_is_written():
+    x = CACHE[0]
+    q = lp.quantize(np.zeros_like(x), "nvfp4", tensor_scale=0.1)
+    lp.set_rows(q[0], range(9), x[0])
+    lp.quantize(x[1], "nvfp4", tensor_scale=0.1, out=q[1])
+    lp.quantize(x[2], "nvfp4", tensor_scale=q.tensor_scale, out=q[2])
+    assert_same(lp.dequantize(q), lp.dequantize(lp.quantize(x, "nvfp4", tensor_scale=0.1)))

@@ -202,6 +202,7 @@ def standard() -> Iterator[Case]:
         yield SetRows(kind, (256, 5, 2, 3), r)
     for kind, dtype in itertools.product(_FLOATS, (FLOAT16, BFLOAT16)):
         yield SetRows(kind, (33, 11, 1, 2), 4, dtype)
+    yield SetRows(_types("nvfp4", tensor_scale=1)[0], (256, 5, 2, 3), 7)
 
 
 def timed(ne: Shape) -> Iterator[Case]:
