@@ -21,6 +21,7 @@ from lowp_sycl.products.set_rows import plan_set_rows
 from lowp_sycl.quant import faults
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.quantized import Quantized, bundled, unwrapped
+from lowp_sycl.runtime import submission
 from lowp_sycl.runtime.devices import DeviceLike
 
 
@@ -70,6 +71,8 @@ def linear(
         shape = _shape(call, "w", w)
         count = shape[0] if len(shape) == 3 else None
         chosen = Indices(call, "experts", count, f"w has {count} matrices")
+        if out is not None:
+            chosen.check_before_writing()
     options = _layout(w), None if dtype is None else resolve(dtype), bool(invariant)
     result = call.run(planners.plan_linear, *options, bool(chosen and chosen.on_device))["out"]
     if chosen:
@@ -123,6 +126,8 @@ def get_rows(
     w = unwrapped(w)
     call = Call(device, {"w": bundled(w), "indices": as_array(indices)}, out)
     rows = _rows_of(call, _shape(call, "w", w))
+    if out is not None:
+        rows.check_before_writing()
     result = call.run(planners.plan_get_rows, _layout(w), resolve(dtype), rows.on_device)["out"]
     rows.raise_found(call.plan.value)
     return result
@@ -141,7 +146,8 @@ def set_rows(
 
     `w` is (..., t, d), `indices` is (n,) and `values` is (..., n, d). The values are rounded once
     to the type of `w`. If that is a Quantized, they are quantized, and checked as by lp.quantize.
-    Of equal indices the last counts. They are checked as those of get_rows are.
+    Of equal indices the last counts. They are checked as those of get_rows are. Outside a
+    recording, a call that raises writes nothing.
     """
     if w is None:
         raise LowpTypeError("w must be an array or an lp.Quantized, not None")
@@ -150,8 +156,9 @@ def set_rows(
     call, layout = Call(device, inputs, bundled(target), updated="w"), _layout(target)
     if layout:
         layout.require_plain_order()
+        target._require_writable("w", {"tensor_scale": target.tensor_scale})
     rows = _rows_of(call, _shape(call, "w", target))
-    call.run(plan_set_rows, layout)
+    call.run(plan_set_rows, layout, bool(submission.recorder.get()))
     outside, unfit = call.plan.value
     rows.raise_found(outside)
     if layout and (found := unfit.first(call.context, call.operands)) is not None:
@@ -231,6 +238,8 @@ def attention(
         raise LowpIndexError(f"length is {number}, but {why}")
     if number is None and length is not None:
         lengths = Indices(call, "length", capacity + 1, why)
+        if out is not None:
+            lengths.check_before_writing()
     factor = 1 / math.sqrt(size or 1) if scale is None else rules.finite_float32(scale, "scale")
     numbers = factor, capacity if number is None else int(number), *_softcap(softcap)
     options = _layout(k), _layout(v), bool(causal), _window(window, causal, capacity)

@@ -14,8 +14,9 @@ from lowp_sycl.errors import LowpIndexError, LowpTypeError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import cast
 from lowp_sycl.ops.operand import Operand
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.quant import faults
+from lowp_sycl.runtime import submission
 
 
 def as_array(indices: OfKind) -> OfKind:
@@ -30,6 +31,7 @@ class Indices:
     def __init__(self, call: Call, name: str, limit: int | None, why: str) -> None:
         """`limit` is None if the call has a fault that its planner will name."""
         self._call, self._name, self._why = call, name, why
+        self._limit = limit
         given = call.storage(name)
         if given.dtype.is_float or given.dtype is BOOL:
             raise LowpTypeError(f"{name} must be integers, not {given.dtype}")
@@ -44,6 +46,15 @@ class Indices:
     def _error(self, place: int, index: Any) -> LowpIndexError:
         where = [int(k) for k in np.unravel_index(place, self._shape)] or ""
         return LowpIndexError(f"{self._name}{where} is {index}, but {self._why}")
+
+    def check_before_writing(self) -> None:
+        """For a call with `out`, which a bad index must leave as it was. It waits."""
+        if self.on_device and self._limit is not None and not submission.recorder.get():
+            context, given = self._call.context, self._call.operand(self._name)
+            findings, operands = run(context, _plan_check, self._limit, indices=given)
+            if (place := findings.first(context, operands)) is not None:
+                index = tuple(map(int, np.unravel_index(place, self._shape)))
+                raise self._error(place, faults.value_at(context, given, index))
 
     def raise_found(self, findings: faults.Findings | None) -> None:
         """After the call. It waits for the device if the indices are there."""
@@ -76,3 +87,7 @@ def find_outside(plan: Plan, indices: Operand, limit: int, name: str) -> faults.
     # With a limit of 0, no code is allowed: all are 0 under the empty mask.
     faults.find_outside(plan, findings, indices, (-1, 0, limit - 1) if limit else (0, 1, 1))
     return findings
+
+
+def _plan_check(plan: Plan, limit: int) -> faults.Findings:
+    return find_outside(plan, for_kernels(plan, "indices"), limit, "indices")

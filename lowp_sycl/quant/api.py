@@ -17,8 +17,8 @@ from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, res
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.cast import checked_seed
-from lowp_sycl.ops.operand import Shape, upload
-from lowp_sycl.ops.plan import Plan
+from lowp_sycl.ops.operand import Shape, download, upload
+from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
 from lowp_sycl.quant.format import SIGNED, Format, Layout, Options
@@ -28,10 +28,13 @@ from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.quant.importance import check_wanted, checked_importance
 from lowp_sycl.quant.quantized import Quantized, assembled, bundled, plan_arrays, unwrapped
 from lowp_sycl.quant.scaled import given, launch
+from lowp_sycl.runtime import submission
 from lowp_sycl.runtime.devices import DeviceLike
 
 #: The kernels that search for scales and feed errors back count values in 32 bits.
 MAX_CALIBRATED_VALUES = 1 << 31
+#: No format's plain scale overflows up to here. ggml_nvfp4's is the first that does.
+_SAFE_MAGNITUDE = 2688
 
 
 def _can_be_signed(fmt: Format, symmetric: bool, scale: Any) -> bool:
@@ -92,10 +95,12 @@ def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) ->
         )
     if has_hessian and not fmt.has_levels:
         feedback.quantize_by_blocks(plan, layout, x, arrays["data"], findings)
-        return findings
-    fmt.quantize(plan, layout, options, x, arrays, findings, importance)
+    else:
+        fmt.quantize(plan, layout, options, x, arrays, findings, importance)
+        if has_hessian:
+            feedback.choose_codes(plan, layout, x, arrays)
     if has_hessian:
-        feedback.choose_codes(plan, layout, x, arrays)
+        feedback.fall_back_to_plain(plan, layout, options, x, arrays)
     return findings
 
 
@@ -118,6 +123,15 @@ def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian
         ):
             call.replace(name, operand)
     call.replace("importance", upload(call.context, rows))
+
+
+def _may_fail(call: Call, is_calibrated: bool) -> bool:
+    """Whether quantizing may raise once it has written. It waits for the device."""
+    x = call.operand("x")
+    if submission.recorder.get() or not x.size:
+        return False
+    peak = run(call.context, _plan_largest_magnitude, x=x)[1]["out"]
+    return not download(call.context, peak)[0] <= _SAFE_MAGNITUDE or is_calibrated
 
 
 @uncompiled
@@ -167,8 +181,6 @@ def quantize(
     fmt, axis, block_size = with_blocks(format, axis, block_size)
     is_calibrated = importance is not None or hessian is not None
     options = _checked_options(fmt, symmetric, scale, zero_point, scale_mode, rounding)
-    if is_calibrated and _can_be_signed(fmt, options.symmetric, scale):
-        options = options._replace(scale_mode=SIGNED)
     check_wanted(fmt, is_calibrated)
     if importance is not None and (hessian is not None or scale is not None):
         other = "the diagonal of hessian serves as it" if scale is None else "scale is given"
@@ -201,10 +213,21 @@ def quantize(
     if tensor_scale is not None:
         given.scale(call, "tensor_scale", layout, check, divides=True)
         options = options._replace(has_tensor_scale=True)
+    if out is not None:
+        out._require_writable("out", supplied)
     if is_calibrated:
         _calibrate(call, layout, importance, hessian)
-    arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
-    if check and (found := call.plan.value.first(call.context, call.operands)) is not None:
+    found = None
+    if out is not None and check and _may_fail(call, is_calibrated):
+        # A trial on new arrays, so that an error leaves `out` as it was.
+        findings, operands = run(
+            call.context, _plan_quantize, layout, options, True, numbers=[seed], **call.operands
+        )
+        found = findings.first(call.context, operands)
+    if found is None:
+        arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
+        found = call.plan.value.first(call.context, call.operands) if check else None
+    if found is not None:
         if scale is not None:
             raise given.nan_fault(call.context, call.operand("x"))
         if hessian is not None and not fmt.has_levels:

@@ -399,16 +399,6 @@ def test_figures_add_up_with_sum():
     assert (total.signal, total.noise, total.max_abs_error) == (8, 10, 3)
 
 
-@pytest.mark.parametrize("name", ["int8", "nvfp4", "q8_0"])
-def test_out_is_written_although_the_check_fails(name, device):
-    x = X.copy()
-    x[2, 37] = np.nan
-    out = lp.quantize(X * 2, name, device=device)
-    with pytest.raises(lp.LowpValueError, match=r"x\[2, 37\]"):
-        lp.quantize(x, name, out=out)
-    assert_equal(out, lp.quantize(x, name, check=False, device=device))
-
-
 def test_numpy_is_told_to_dequantize():
     q = lp.quantize(X, "int8")
     for use in np.asarray, np.array, lp.asarray, lp.asnumpy, lp.silu:
