@@ -52,7 +52,9 @@ from lowp_sycl.array.functions import (
     xielu,
 )
 from lowp_sycl.array.fuse import fuse
+from lowp_sycl.array.kernel import Kernel
 from lowp_sycl.array.row_ops import argmax, layer_norm, rms_norm, rope, softmax, top_k
+from lowp_sycl.array.seeds import next_seed
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.limits import Limits, limits
 from lowp_sycl.errors import (
@@ -87,6 +89,7 @@ __all__ = [
     "Capabilities",
     "DeviceError",
     "ErrorStats",
+    "Kernel",
     "Limits",
     "LowpError",
     "LowpIndexError",
@@ -146,6 +149,7 @@ __all__ = [
     "matmul",
     "mul",
     "neg",
+    "next_seed",
     "quantize",
     "record",
     "reglu",

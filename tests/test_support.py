@@ -20,7 +20,7 @@ from lowp_sycl.runtime.context import Context, overridden
 NOT_OPS = {
     *("capabilities", "devices", "get_include", "limits", "release_memory", "supports"),
     *(name for name in lp.__all__ if name.startswith(("load_", "save_"))),
-    *("record", "synchronize", "to_torch"),
+    *("next_seed", "record", "synchronize", "to_torch"),
 }
 
 

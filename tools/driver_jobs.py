@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 from half_tile_case import HalfTile
 from model_case import ModelFile
+from seed_case import SeedInMemory
 
 from lowp_sycl.check import cases
 from lowp_sycl.check.cases.case import Case
@@ -49,7 +50,7 @@ class Record:
 
 
 def _cases(exhaustive: bool) -> dict[str, Case]:
-    listed = [*cases.standard(), ModelFile(), HalfTile()]
+    listed = [*cases.standard(), ModelFile(), HalfTile(), SeedInMemory()]
     listed += cases.exhaustive() if exhaustive else []
     return {case.name: case for case in listed}
 

@@ -136,6 +136,10 @@ class Array(Operators):
         process.enter()
         try:
             return self._finished(Array(self._bits.reshape(*shape), self._type))
+        except LowpValueError:
+            # Only a recording raises this, when dpnp starts to copy.
+            refuse_if_recording("a reshape that copies", "call .copy() first, and reshape that")
+            raise
         except TypeError as error:
             raise LowpTypeError(f"shape must be integers or a tuple of them: {error}") from error
         except (ValueError, OverflowError) as error:
@@ -174,6 +178,7 @@ class Array(Operators):
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self._bits.flags.writable:
             raise LowpValueError("the array is read-only; assign to a .copy() of it")
+        refuse_if_recording("an assignment", "use lp.cast with out=, or lp.set_rows")
         context = context_for(self.device)
         codes = array_of(transfer.assigned(value, self._type, context)).bits
         key = self._index(key)
@@ -223,7 +228,7 @@ class Array(Operators):
                 f"dpnp cannot export {self._type} from this device through DLPack; use "
                 "lp.to_torch, lp.asnumpy or .to_dpnp() for the values, or .bits for the bits"
             )
-        refuse_if_recording("exporting an array", "do that before or after the block")
+        refuse_if_recording("exporting an array", "do that after the block")
         context_for(self.device).wait()
         view = self.to_dpnp().get_array()
         loans.lend(view.usm_data, view)

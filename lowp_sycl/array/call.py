@@ -103,6 +103,11 @@ class Call:
             )
         return adapter
 
+    def add(self, name: str, x: OfKind) -> None:
+        """One more input, which has no say in where the call runs or in the kind of its result."""
+        self._placed_by = self._placed_by or next(iter(self._inputs))
+        self._add(name, x, self._inputs)
+
     def storage(self, name: str) -> Storage:
         return self._inputs.get(name) or self._outputs[name]
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import result_of
+from lowp_sycl.array import seeds
+from lowp_sycl.array.call import Call
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, adapter_of, storage_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
@@ -21,22 +22,27 @@ def cast(
     *,
     saturate: bool = False,
     rounding: str = "nearest_even",
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     out: AnyArray | None = None,
     device: DeviceLike = None,
 ) -> OfKind:
     """The values of `x` in `dtype`, rounded once.
 
     `saturate` sends overflow and infinities to the largest finite value. `rounding` is
-    "nearest_even", "toward_zero" or "stochastic", which needs a `seed`. A cast to an integer
-    truncates and saturates, and gives 0 for NaN.
+    "nearest_even", "toward_zero" or "stochastic", which needs a `seed`: an integer, or a device
+    array of one. A cast to an integer truncates and saturates, and gives 0 for NaN.
     """
     target = resolve(dtype)
-    options = casting.checked_options(target, saturate, rounding, seed)
+    options = casting.checked_options(target, saturate, rounding)
+    number, array = seeds.checked(rounding, seed)
     if isinstance(x, Traced):
-        return x.derived(x.graph_for(out, device).cast(x.value, target, options))
-    chosen = target, options.saturate, options.rounding
-    return result_of(device, {"x": x}, out, casting.plan_cast, chosen, (options.seed,))
+        graph = x.graph_for(out, device)
+        chosen = number if array is None else x.seed_from(array)
+        return x.derived(graph.cast(x.value, target, options, chosen))
+    call = Call(device, {"x": x}, out)
+    if array is not None:
+        call.add("seed", array)
+    return call.run(casting.plan_cast, target, *options, numbers=(number,))["out"]
 
 
 @uncompiled

@@ -79,9 +79,13 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., ArrayLike]:
         if not 1 <= len(names) <= INPUTS:
             raise LowpTypeError(f"a fused function takes 1 to {INPUTS} arrays, not {len(names)}")
         call = Call(device, {name: given[key] for key, name in names.items()}, out)
-        graph = Graph()
+        graph = Graph([given[key] for key in names])
         for number, (key, name) in enumerate(names.items()):
             given[key] = StandIn(graph, graph.argument(number, call.storage(name).dtype))
-        return call.run(plan_fused, _trace(fn, graph, given), tuple(names.values()))["out"]
+        program, operands = _trace(fn, graph, given), [*names.values()]
+        for seed in graph.arguments[len(names) :]:
+            operands.append(f"seed {len(operands) - len(names)}")
+            call.add(operands[-1], seed)
+        return call.run(plan_fused, program, tuple(operands))["out"]
 
     return fused

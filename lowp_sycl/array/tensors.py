@@ -267,7 +267,7 @@ def to_torch(x: OfKind) -> Any:
     It is a view of NumPy's memory or the CPU device's, if torch can write to that and follow its
     strides. Otherwise it is a copy, which is on the CPU if torch does not know the device.
     """
-    refuse_if_recording("making a tensor", "do that before or after the block")
+    refuse_if_recording("making a tensor", "do that after the block")
     adapter, theirs = adapter_of(x), _library().theirs
     if isinstance(adapter, TensorAdapter):
         return x

@@ -6,9 +6,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lowp_sycl.array.kinds import storage_of
 from lowp_sycl.errors import LowpTypeError
 from lowp_sycl.ops import rules
-from lowp_sycl.ops.graph import Graph, Value
+from lowp_sycl.ops.graph import Graph, Source, Value
 
 
 class Traced:
@@ -62,6 +63,18 @@ class Traced:
             f"{argument} is a {type(x).__name__} from outside the fused function; pass an array "
             "as one of its arguments, and a number as a Python float"
         )
+
+    def seed_from(self, seed: Any) -> Source:
+        """`seed` is an argument of the fused function, or a device array from outside it."""
+        if not isinstance(seed, Traced):
+            self.graph.arguments.append(seed)
+            return Source(len(self.graph.arguments) - 1, storage_of(seed, "seed").dtype)
+        source = seed.value.codes.source
+        if seed.graph is not self.graph or not source or source.dtype is not seed.value.dtype:
+            raise LowpTypeError("seed was computed in the fused function; compute it outside")
+        given = storage_of(self.graph.arguments[source.argument], "seed")
+        rules.check_seed_array(given.dtype, given.shape)
+        return source
 
     def _unknown(self, *_: Any, **__: Any) -> NoReturn:
         raise LowpTypeError(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lowp_sycl._constants import ENUMS
-from lowp_sycl.dtypes.formats import BOOL, FLOAT16, FLOAT32, DType
+from lowp_sycl._constants import CONSTANTS, ENUMS
+from lowp_sycl.dtypes.formats import BOOL, DTYPES, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.ops.plan import Number, Plan, run
@@ -15,13 +14,15 @@ from lowp_sycl.ops.staging import copy, run_rows
 from lowp_sycl.runtime.context import Context
 
 ROUNDINGS = ENUMS["Rounding"]
+INT64 = DTYPES["int64"]
+#: A number, or 64 bits in device memory.
+Seed = int | Number | Operand
 NO_BOOL = "nothing casts to bool; compare it, as in x != 0, or use isnan, isinf or isfinite"
 
 
 class CastOptions(NamedTuple):
     saturate: bool = False
     rounding: str = "nearest_even"
-    seed: int = 0
 
     @property
     def word(self) -> int:
@@ -32,46 +33,39 @@ class CastOptions(NamedTuple):
 NEAREST = CastOptions()
 
 
-def checked_options(target: DType, saturate: bool, rounding: str, seed: Any) -> CastOptions:
+def checked_options(target: DType, saturate: bool, rounding: str) -> CastOptions:
     if target is BOOL:
         raise LowpTypeError(f"dtype: {NO_BOOL}")
-    if rounding is NEAREST.rounding and saturate is False and seed is None:
+    if rounding is NEAREST.rounding and saturate is False:
         return NEAREST
     if not isinstance(rounding, str) or rounding not in ROUNDINGS:
         raise LowpValueError(f"rounding: {rounding!r} is not one of {', '.join(ROUNDINGS)}")
     if rounding == "stochastic" and not target.is_float:
         raise LowpValueError(f'rounding: a cast to {target} truncates and cannot be "stochastic"')
-    return CastOptions(bool(saturate), rounding, checked_seed(rounding, seed))
+    return CastOptions(bool(saturate), rounding)
 
 
-def checked_seed(rounding: str, seed: Any) -> int:
-    if rounding != "stochastic":
-        if seed is not None:
-            raise LowpValueError('seed is for rounding="stochastic" only; pass both or neither')
-        return 0
-    if seed is None:
-        raise LowpValueError('rounding="stochastic" needs a seed, an integer in [0, 2**64)')
-    try:
-        seed = operator.index(seed)
-    except TypeError:
-        raise LowpTypeError(f"seed must be an integer, not {type(seed).__name__}") from None
-    if not 0 <= seed < 1 << 64:
-        raise LowpValueError("seed must be in [0, 2**64); pass seed % 2**64")
-    return int(seed)
+def seed_of(plan: Plan) -> Operand | Number:
+    """The call's operand "seed" in 64 bits, or without that, its first number."""
+    given = plan.optional("seed")
+    if given is None or given.dtype.itemsize == 8:
+        return given or Number(0)
+    wide = plan.temporary(given.shape, INT64)
+    cast(plan, wide, given)
+    return wide
 
 
-def _convert(
-    plan: Plan, out: Operand, x: Operand, options: CastOptions, seed: int | Number
-) -> None:
+def _convert(plan: Plan, out: Operand, x: Operand, options: CastOptions, seed: Seed) -> None:
     """Any cast, by the general kernel, which uses no hardware half."""
     stem = f"convert_{x.dtype.bits_tag}_{out.dtype.bits_tag}"
-    words = {"source": x.dtype.word, "target": out.dtype.word, "options": options.word}
+    flags = options.word | CONSTANTS["SeedInMemory"] * isinstance(seed, Operand)
+    words = {"source": x.dtype.word, "target": out.dtype.word, "options": flags}
     lanes = gpu_lanes(max(2, x.dtype.itemsize, out.dtype.itemsize))
     run_rows(plan, stem, out, {"x": x}, GPU_STEPS * lanes, first=FIRST_INDEX, seed=seed, **words)
 
 
 def cast(
-    plan: Plan, out: Operand, x: Operand, options: CastOptions = NEAREST, seed: int | Number = 0
+    plan: Plan, out: Operand, x: Operand, options: CastOptions = NEAREST, seed: Seed = 0
 ) -> None:
     source, target = x.dtype, out.dtype
     if source is target and not options.saturate:
@@ -95,10 +89,9 @@ def as_dense_float32(plan: Plan, x: Operand, name: str) -> Operand:
 
 
 def plan_cast(plan: Plan, target: DType, saturate: bool, rounding: str) -> None:
-    """The call's number is the seed."""
     x = plan.input("x")
     out = plan.output("out", x.shape, target, in_place=["x"])
-    cast(plan, out, x, CastOptions(saturate, rounding), Number(0))
+    cast(plan, out, x, CastOptions(saturate, rounding), seed_of(plan))
 
 
 def _plan_converted(plan: Plan, target: DType) -> None:

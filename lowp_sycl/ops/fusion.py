@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowp_sycl.ops import rules
+from lowp_sycl.ops.cast import INT64, cast
 from lowp_sycl.ops.elementwise import table_length
 from lowp_sycl.ops.operand import Operand, new_operand, upload
 from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.ops.program import INPUTS, Program
 from lowp_sycl.ops.rows import FIRST_INDEX, GPU_WIDE_LANES, SplatMask
-from lowp_sycl.ops.staging import run_rows
+from lowp_sycl.ops.staging import copy, run_rows
 from lowp_sycl.runtime.context import Context
 
 
@@ -64,6 +65,17 @@ def _loaded(context: Context, program: Program) -> Operand:
     return loaded
 
 
+def _with_seeds(plan: Plan, program: Program, loaded: Operand, names: Sequence[str]) -> Operand:
+    """A copy of the instructions, into which each run writes the seeds that its arrays hold."""
+    instructions = plan.temporary(loaded.shape, loaded.dtype)
+    copy(plan, instructions, loaded)
+    for offset, argument in program.seeds:
+        seed = plan.input(names[argument]).at(0)
+        field = Operand(instructions.memory, offset, (), (), INT64)
+        cast(plan, field, seed.viewed_as(INT64) if seed.dtype.itemsize == 8 else seed)
+    return instructions
+
+
 def plan_fused(plan: Plan, program: Program, names: tuple[str, ...]) -> None:
     """`names` are those of the program's arguments."""
     for dtype in program.dtypes:
@@ -71,6 +83,8 @@ def plan_fused(plan: Plan, program: Program, names: tuple[str, ...]) -> None:
     inputs = _inputs(program, [plan.input(name) for name in names])
     out = plan.output("out", inputs[0].shape, program.result, in_place=names)
     loaded = _loaded(plan.context, program)
+    if program.seeds:
+        loaded = _with_seeds(plan, program, loaded, names)
     if _is_tabled(program):
         stem = f"lookup_{inputs[0].dtype.bits_tag}_{out.dtype.bits_tag}"
         run_rows(plan, stem, out, {"x": inputs[0]}, table=loaded)

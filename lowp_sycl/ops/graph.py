@@ -40,6 +40,8 @@ class Node:
     #: The instruction's `b`, where that is no register.
     option: int = 0
     source: Source | None = None
+    #: For a cast whose seed is in an array: the number of that argument.
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def _real(x: Value | float, argument: str) -> Node:
     return x.real
 
 
-def _require_narrow(dtype: DType, what: str) -> None:
+def require_narrow(dtype: DType, what: str) -> None:
     if dtype.itemsize > 4:
         raise LowpTypeError(
             f"{what} is {dtype}, but a fused function works on 32 bits or fewer; use lp.cast "
@@ -83,8 +85,10 @@ def _require_narrow(dtype: DType, what: str) -> None:
 class Graph:
     """The steps of one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: list[object]) -> None:
         self._steps = 0
+        #: The function's arrays, and then the seeds that it took from outside.
+        self.arguments = arguments
         #: The types whose values are computed with, for the fp16 policy.
         self.dtypes: set[DType] = set()
         #: For each value that a gated op splits in two, the arguments that it is computed from.
@@ -100,7 +104,6 @@ class Graph:
             )
 
     def argument(self, index: int, dtype: DType) -> Value:
-        _require_narrow(dtype, f"argument {index}")
         return _from_codes(
             Node(OPCODES["load"], option=dtype.itemsize, source=Source(index, dtype)), dtype
         )
@@ -126,8 +129,8 @@ class Graph:
         members = tuple(map(int, rules.classifier(predicate, FLOAT32).values()))
         return _from_codes(Node(OPCODES["classify"], (real,), members), BOOL)
 
-    def cast(self, x: Value, target: DType, options: CastOptions) -> Value:
-        _require_narrow(target, "dtype")
+    def cast(self, x: Value, target: DType, options: CastOptions, seed: int | Source) -> Value:
+        require_narrow(target, "dtype")
         codes, source = self._codes(x), x.dtype
         is_unrounded = codes.opcode == OPCODES["encode"]
         if source is target and is_unrounded and options.rounding == "stochastic":
@@ -137,8 +140,10 @@ class Graph:
             self._step()
             return _from_codes(codes, target)
         self._step(x.dtype, target)
-        words = source.word, target.word, options.seed & 0xFFFFFFFF, options.seed >> 32
-        return _from_codes(Node(OPCODES["convert"], (codes,), words, options.word), target)
+        number, argument = (0, seed.argument) if isinstance(seed, Source) else (seed, None)
+        words = source.word, target.word, number & 0xFFFFFFFF, number >> 32
+        node = Node(OPCODES["convert"], (codes,), words, options.word, seed=argument)
+        return _from_codes(node, target)
 
     def bitcast(self, x: Value, target: DType) -> Value:
         self._step()

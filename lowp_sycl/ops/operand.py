@@ -11,9 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl.dtypes.formats import BY_NUMPY, DType
-from lowp_sycl.errors import LowpValueError
-from lowp_sycl.runtime import interop, submission
+from lowp_sycl.runtime import accesses, interop
 from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.submission import refuse_if_recording as refuse_if_recording
 
 Shape = tuple[int, ...]
 
@@ -84,6 +84,13 @@ class Operand:
     def has_dense_rows(self) -> bool:
         return self.strides[-1] == 1 or self.shape[-1] <= 1
 
+    def access(self, writes: bool) -> accesses.Access:
+        """To the bytes from its lowest element to its highest."""
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        first = self.offset + sum(min(reach, 0) for reach in reaches) * self.dtype.itemsize
+        nbytes = (sum(map(abs, reaches)) + 1) * self.dtype.itemsize if self.size else 0
+        return accesses.Access(interop.address_of(self.memory), first, first + nbytes, writes)
+
     def view(self, shape: Shape, strides: Shape | None = None, skip: int = 0) -> Operand:
         """Another layout, dense by default, that starts `skip` elements on."""
         strides = dense_strides(shape) if strides is None else strides
@@ -125,17 +132,16 @@ def upload(context: Context, host: npt.NDArray[Any]) -> Operand:
     operand = new_operand(context, host.shape, BY_NUMPY[host.dtype])
     if host.size:
         context.copy_bytes(operand.memory, _bytes_of(np.ascontiguousarray(host)), host.nbytes)
+    if accesses.open_logs:
+        accesses.note([operand.access(writes=True)])
     return operand
-
-
-def refuse_if_recording(what: str, remedy: str) -> None:
-    if submission.recorder.get():
-        raise LowpValueError(f"{what} cannot be recorded; {remedy}")
 
 
 def download(context: Context, operand: Operand, host: npt.NDArray[Any] | None = None) -> Any:
     """Wait, then copy a whole operand from `new_operand` into `host` or a new NumPy array."""
     refuse_if_recording("reading an array", "read it after the block")
+    if accesses.open_logs:
+        accesses.note([operand.access(writes=False)])
     if host is None:
         host = np.empty(operand.shape, operand.dtype.numpy)
     context.wait()

@@ -21,7 +21,7 @@ from lowp_sycl.dtypes.formats import UINT32, DType
 from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, new_operand, upload
 from lowp_sycl.ops.replay import Filled
-from lowp_sycl.runtime import loans, submission
+from lowp_sycl.runtime import accesses, interop, loans, submission
 from lowp_sycl.runtime.context import Context
 from lowp_sycl.runtime.modules import Kernel
 
@@ -81,6 +81,14 @@ class _Launch(NamedTuple):
         return Filled(self.kernel, values, self.items, self.group)
 
 
+class _PointerLaunch(_Launch):
+    """Of a kernel that takes plain pointers, with no offsets."""
+
+    def filled(self, places: dict[str, tuple[Any, int]], numbers: Sequence[Any]) -> Filled:
+        moved = {name: (interop.memory_at(*place), 0) for name, place in places.items()}
+        return super().filled(moved, numbers)
+
+
 class _HostStep(NamedTuple):
     function: Callable[..., None]
     operands: tuple[Operand, ...]
@@ -92,6 +100,8 @@ class Plan:
         self.context = context
         self.is_cpu = context.launch_shape == "cpu"
         self.outputs: list[Output] = []
+        #: The operands that a run may change.
+        self.written = {"out"}
         #: What the planner returned.
         self.value: Any = None
         self._given = {
@@ -120,6 +130,7 @@ class Plan:
         """The operand `name`, checked against this shape and type. If the call has none, a new
         dense one is made for each run."""
         self.outputs.append(Output(name, shape, dtype, in_place))
+        self.written.add(name)
         given = self._given.get(name)
         if given is None:
             nbytes = math.prod(shape) * dtype.itemsize
@@ -170,13 +181,16 @@ class Plan:
     def launch(self, stem: str, items: int, /, group: int | None = None, **arguments: Any) -> None:
         """Add the kernel `stem`_cpu or `stem`_gpu. `items` is rounded up to whole work-groups, so
         the kernel checks its bounds. `arguments` have the names of the kernel's parameters, and
-        that for a buffer is an Operand."""
+        that for a buffer is an Operand. A number in its place is passed as the buffer's offset."""
         kernel, group = self.context.kernel(self._kernel_name(stem)), group or self.group_for(stem)
         if wrong := arguments.keys() ^ kernel.converters.keys():
             raise TypeError(f"{stem} lacks, or does not take, the arguments {sorted(wrong)}")
         launch = _Launch(kernel, [], [], [], ceil_div(items, group) * group, group)
         for name, convert in kernel.converters.items():
             argument = arguments[name]
+            if convert is None and not isinstance(argument, Operand):
+                launch.values.append(self.context.shared.anchor)
+                convert = c_int64
             if convert is None:
                 if isinstance(argument.memory, Slot):
                     place = len(launch.values), argument.memory.name, argument.offset
@@ -189,6 +203,18 @@ class Plan:
                 value = convert(argument)
                 # dpctl recognises an integer sooner than a float.
                 launch.values.append(c_int32.from_buffer(value) if convert is c_float else value)
+        self._launches.append(launch)
+
+    def launch_with_pointers(
+        self, kernel: Kernel, items: int, group: int, arguments: Sequence[str | tuple[Number, Any]]
+    ) -> None:
+        """Add a user's kernel. An argument is an operand's name, or a number and its C type."""
+        launch = _PointerLaunch(kernel, [None] * len(arguments), [], [], items, group)
+        for gap, argument in enumerate(arguments):
+            if isinstance(argument, str):
+                launch.buffers.append((gap, argument, 0))
+            else:
+                launch.numbers.append((gap, argument[0].place, argument[1]))
         self._launches.append(launch)
 
     def call(self, function: Callable[..., None], *operands: Operand) -> None:
@@ -214,11 +240,15 @@ class Plan:
         if context.reach_bytes:
             for memory in memories:
                 context.check_reach(memory)
-        recording, scratch = submission.recorder.get(), context.scratch
-        if recording:
-            scratch = recording.join(context, (self, operands), memories)
+        recording, scratch = None, context.scratch
+        if accesses.open_logs:
+            if recording := submission.recorder.get():
+                scratch = recording.join(context, (self, operands), memories)
+            # Host memory has an owner, and is never part of a recording.
+            own = [(name, x) for name, x in operands.items() if x.owner is None]
+            accesses.note(x.access(name in self.written) for name, x in own)
         if self._errors and recording:
-            operands[REPORTS] = recording.report_words(context, self._errors)
+            operands[REPORTS] = recording.reports.words(self._errors)
         elif self._errors:
             operands[REPORTS] = upload(
                 context, np.full(len(self._errors), NOTHING_FOUND, np.uint32)
@@ -240,7 +270,7 @@ class Plan:
                 nbytes = self._nbytes if launch is self._launches[-1] else 0
                 context.submit(*step, (places, step, operands), nbytes)
             if recording:
-                recording.note(step)
+                recording.steps.append(step)
         if starts:
             scratch.give_back(block)
         if loans.any_lent(memories):

@@ -12,7 +12,7 @@ import numpy as np
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.ops.graph import OPCODES, Graph, Node, Source, Value, is_stochastic
+from lowp_sycl.ops.graph import OPCODES, Graph, Node, Source, Value, is_stochastic, require_narrow
 from lowp_sycl.ops.operand import Operand
 from lowp_sycl.runtime.context import Shared
 
@@ -32,6 +32,8 @@ class Program:
     result: DType
     #: Whether a result depends on its element's index, and not on the inputs alone.
     uses_index: bool
+    #: For each seed that is in an array: its byte offset in `instructions`, and its argument.
+    seeds: tuple[tuple[int, int], ...]
     #: As in Graph.
     dtypes: frozenset[DType]
     halved: frozenset[frozenset[int]]
@@ -60,6 +62,8 @@ def _in_order(last: Node) -> list[Node]:
 def compile_program(graph: Graph, result: Value) -> Program:
     nodes = _in_order(Node(OPCODES["store"], (result.codes,), option=result.dtype.itemsize))
     sources = tuple(dict.fromkeys(node.source for node in nodes if node.source))
+    for source in sources:
+        require_narrow(source.dtype, f"argument {source.argument}")
     if len(sources) > INPUTS:
         raise LowpValueError(
             f"a fused function reads at most {INPUTS} arrays, and this one reads {len(sources)}, "
@@ -83,5 +87,7 @@ def compile_program(graph: Graph, result: Value) -> Program:
         b = operands[1] if len(operands) > 1 else node.option
         row[: 4 + len(node.words)] = node.opcode, register[node], a, b, *node.words
     uses_index = any(map(is_stochastic, nodes))
-    facts = frozenset(graph.dtypes), frozenset(graph.halved)
+    # A seed is the last two words of its instruction.
+    seeds = tuple((32 * k + 24, node.seed) for k, node in enumerate(nodes) if node.seed is not None)
+    facts = seeds, frozenset(graph.dtypes), frozenset(graph.halved)
     return _program(instructions.tobytes(), sources, result.dtype, uses_index, *facts)

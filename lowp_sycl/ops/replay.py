@@ -10,7 +10,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from ctypes import c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_float, c_int, c_int16, c_int32, c_int64, c_size_t, c_uint8, c_void_p
 from typing import Any, NamedTuple
 
 import dpctl
@@ -21,7 +21,7 @@ from lowp_sycl.runtime.modules import Kernel
 from lowp_sycl.runtime.submission import Events
 
 #: The numbers of DPCTLKernelArgType.
-_SCALAR_TYPES, _POINTER_TYPE = {c_int32: 4, c_int64: 6, c_float: 8}, 10
+_SCALAR_TYPES, _POINTER_TYPE = {c_uint8: 1, c_int16: 2, c_int32: 4, c_int64: 6, c_float: 8}, 10
 
 
 class Filled(NamedTuple):
@@ -68,9 +68,10 @@ class Batch:
     The first waits for the earlier work on the caller's queue, and the last goes to that queue.
     """
 
-    def __init__(self, context: Context, in_order: dpctl.SyclQueue, launches: Sequence[Filled]):
-        self._context, self._in_order, self._launches = context, in_order, launches
-        self._middle = [launch.for_c(in_order) for launch in launches[1:-2]]
+    def __init__(self, context: Context, launches: Sequence[Filled]):
+        self._context, self._launches = context, launches
+        self._submit_in_order = interop.unwatched(context.in_order.submit_async)
+        self._middle = [launch.for_c(context.in_order) for launch in launches[1:-2]]
 
     def __call__(self, keep: object) -> None:
         context, launches = self._context, self._launches
@@ -84,12 +85,12 @@ class Batch:
         def start(earlier: Events) -> Iterator[dpctl.SyclEvent]:
             made, kept = itertools.tee(itertools.starmap(submit, self._middle))
             steps = itertools.chain(
-                itertools.starmap(self._in_order.submit_async, [(*launches[0].for_dpctl, earlier)]),
+                itertools.starmap(self._submit_in_order, [(*launches[0].for_dpctl, earlier)]),
                 zip(map(delete, made), map(handles.append, kept), strict=True),
-                itertools.starmap(self._in_order.submit_async, [launches[-2].for_dpctl]),
+                itertools.starmap(self._submit_in_order, [launches[-2].for_dpctl]),
             )
             last_events = map(list, zip(itertools.islice(steps, len(launches) - 2, None)))
-            finish = functools.partial(context.queue.submit_async, *launches[-1].for_dpctl)
+            finish = functools.partial(context.submit_async, *launches[-1].for_dpctl)
             return map(finish, last_events)
 
         context.start(start, keep, 0, lambda: "a recorded launch")
@@ -98,4 +99,4 @@ class Batch:
         if context.caps.device_type == "cpu":
             # A CPU's driver leaves one core to the thread that waits, and has it work only on the
             # queue that it waits for. No later wait would be for this one.
-            self._in_order.wait()
+            context.in_order.wait()

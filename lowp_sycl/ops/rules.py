@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl import _torch
-from lowp_sycl.dtypes.formats import FLOAT32, DType
+from lowp_sycl.dtypes.formats import BOOL, FLOAT32, DType
 from lowp_sycl.dtypes.limits import limits_of
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops.table import Op
@@ -87,6 +87,9 @@ def number(value: Any, argument: str, last_rounding: bool = False) -> float:
             return float(value)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
+        except LowpValueError:
+            # A recording refused to read it.
+            raise
         except (TypeError, ValueError, RuntimeError):
             pass
     raise LowpTypeError(f"{argument} must be a real number, not {type(value).__name__}")
@@ -106,6 +109,14 @@ def result_type(a: DType | None, b: DType | None) -> DType:
     raise LowpTypeError(
         f"a is {a} and b is {b}, and neither holds the other's values; convert one with lp.cast"
     )
+
+
+def check_seed_array(dtype: DType, shape: tuple[int, ...]) -> None:
+    if dtype.is_float or dtype is BOOL or dtype.width < 8 or any(size != 1 for size in shape):
+        raise LowpTypeError(
+            f"seed must be an integer or an array of one, not {dtype} of shape {shape}; make one "
+            'with lp.full(1, 7, "int64")'
+        )
 
 
 def check_rank(rank: int, name: str) -> None:

@@ -10,14 +10,14 @@ import numpy.typing as npt
 
 from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
+from lowp_sycl.array import seeds
 from lowp_sycl.array.call import Call, result_of
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.cast import checked_seed
-from lowp_sycl.ops.operand import Shape, upload
+from lowp_sycl.ops.operand import Shape, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Plan
 from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
@@ -102,6 +102,7 @@ def _plan_quantize(plan: Plan, layout: Layout, options: Options, check: bool) ->
 def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian: Any) -> None:
     """Gives the call the operands of these two arguments, of which one is None."""
     if hessian is None:
+        refuse_if_recording("quantizing with an importance", "do that before the block")
         rows = checked_importance(storage_of(importance, "importance"), layout.shape)
         if layout.format.element is not None and rows.size:
             rows /= rows.max(axis=1, keepdims=True)
@@ -134,7 +135,7 @@ def quantize(
     scale_mode: str | None = None,
     scale_dtype: DTypeLike = "float32",
     rounding: str = "nearest_even",
-    seed: int | None = None,
+    seed: int | AnyArray | None = None,
     importance: ArrayLike | None = None,
     hessian: ArrayLike | None = None,
     check: bool = True,
@@ -152,6 +153,7 @@ def quantize(
     `scale_mode` is how an MX format rounds its scales: "floor" (the default), "ceil", "even" or
     "rceil". For signed integers, "signed" gives each scale the sign that puts the largest magnitude
     on the lowest code. rounding="stochastic", with a `seed`, is for all but the ggml formats.
+    The seed is an integer, or a device array of one.
     `tensor_scale` gives nvfp4 its second scale, so that several tensors can share one.
 
     `importance` says how much the error in each column matters, and each scale is then the best of
@@ -177,7 +179,7 @@ def quantize(
         raise LowpValueError("rounding: hessian decides how each value rounds; leave it out")
     if tensor_scale is not None and "tensor_scale" not in fmt.takes:
         raise LowpValueError(f"tensor_scale is for nvfp4, not {fmt.name}; leave it out")
-    seed = checked_seed(rounding, seed)
+    number, seed_array = seeds.checked(rounding, seed)
     if not isinstance(out := unwrapped(out), Quantized | None):
         raise LowpTypeError(f"out must be an lp.Quantized, not {type(out).__name__}")
     if isinstance(x := unwrapped(x), Quantized):
@@ -186,6 +188,8 @@ def quantize(
     optional = {"scale": scale, "zero_point": zero_point, "tensor_scale": tensor_scale}
     supplied = {name: value for name, value in optional.items() if value is not None}
     call = Call(device, {"x": x, **supplied}, bundled(out), as_data=True)
+    if seed_array is not None:
+        call.add("seed", seed_array)
     source = call.storage("x")
     if source.dtype not in VALUE_TYPES:
         raise LowpTypeError(
@@ -203,7 +207,7 @@ def quantize(
         options = options._replace(has_tensor_scale=True)
     if is_calibrated:
         _calibrate(call, layout, importance, hessian)
-    arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[seed])
+    arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[number])
     if check and (found := call.plan.value.first(call.context, call.operands)) is not None:
         if scale is not None:
             raise given.nan_fault(call.context, call.operand("x"))

@@ -36,7 +36,7 @@ class Options(NamedTuple):
     symmetric: bool = True
     #: One of lowp::ScaleMode for an MX format, or SIGNED for integers.
     scale_mode: str = "floor"
-    #: Whether codes are rounded stochastically. The seed is the call's number.
+    #: Whether codes are rounded stochastically. The seed is `cast.seed_of` the plan.
     stochastic: bool = False
     #: Whether nvfp4's tensor scale is already in the result.
     has_tensor_scale: bool = False

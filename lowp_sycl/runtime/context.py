@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,16 @@ import numpy as np
 from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, DType
 from lowp_sycl.errors import DeviceError, LowpError, LowpMemoryError, UnsupportedError, warn
-from lowp_sycl.runtime import interop, modules, process, recycling, self_check, settings, submission
+from lowp_sycl.runtime import (
+    accesses,
+    interop,
+    modules,
+    process,
+    recycling,
+    self_check,
+    settings,
+    submission,
+)
 from lowp_sycl.runtime.devices import DeviceLike, names_queue, queue_for
 from lowp_sycl.runtime.interop import dpnp
 from lowp_sycl.runtime.probe import probe
@@ -53,8 +63,13 @@ def _shared_by(
     return Shared()
 
 
-#: Checks that raise at the next wait for a queue. Each deferral has a new list around that queue.
-deferred: dict[Callable[[], None], list[dpctl.SyclQueue]] = {}
+class _Deferred(threading.local):
+    def __init__(self) -> None:
+        #: The Reports (ops/reports.py) that this thread's next wait checks, with their findings.
+        self.checks: dict[Any, list[LowpError]] = {}
+
+
+deferred = _Deferred()
 
 
 class Context:
@@ -84,10 +99,12 @@ class Context:
         is_cpu = caps.device_type == "cpu"
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
-        # queue.wait is quicker, but aborts the process on a driver's error, such as a GPU's reset.
-        self._wait = queue.wait
+        self.submit_async = interop.unwatched(queue.submit_async)
+        # `wait`, without the deferred checks. queue.wait is quicker, but aborts the process on a
+        # driver's error, such as a GPU's reset.
+        self.finish = queue.wait
         if not is_cpu or self.launch_shape == "gpu":
-            self._wait = functools.partial(submission.wait_for_queue, queue)
+            self.finish = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
         if shared.anchor is None:
             # The first use of dpctl's extension, under the lock for the reason in `start_dpnp`.
@@ -95,6 +112,11 @@ class Context:
             shared.anchor = self.allocate(64)
         if interop.may_have_dpnp_arrays():
             self.start_dpnp()
+
+    @functools.cached_property
+    def in_order(self) -> dpctl.SyclQueue:
+        """The queue of all replays. One for each would leak 10 KiB, once it had been used."""
+        return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
 
     def start_dpnp(self) -> None:
         """dpnp's extensions set themselves up on first use, and deadlock with the GIL if two
@@ -163,6 +185,8 @@ class Context:
                 release_memory()
         if self.caps.device_type == "cpu":
             recycling.ask_for_huge_pages(interop.address_of(memory), nbytes)
+        if accesses.open_logs:
+            accesses.forget(memory)
         return memory
 
     def allocate_result(self, nbytes: int, usm_type: str) -> Any:
@@ -172,12 +196,17 @@ class Context:
             return self.allocate(nbytes, usm_type)
         # Launches that have ended let go of their operands.
         submission.release()
-        return recycling.device_result(self.queue, nbytes, self.allocate)
+        memory = recycling.device_result(self.queue, nbytes, self.allocate)
+        if accesses.open_logs:
+            accesses.forget(memory)
+        return memory
+
+    def check_half(self, module: modules.Module | modules.UserModule) -> None:
+        if self.self_check.wrong_half and module.half and not self.settings.despite_faults:
+            raise UnsupportedError(f"{module.name} uses hardware half, and {self.lack_of_half()}")
 
     def kernel(self, name: str) -> modules.Kernel:
-        is_wrong = self.self_check.wrong_half
-        if is_wrong and modules.manifest()[name].half and not self.settings.despite_faults:
-            raise UnsupportedError(f"{name} uses hardware half, and {self.lack_of_half()}")
+        self.check_half(modules.manifest()[name])
         return modules.build(name, self.queue)
 
     def group_for(self, name: str) -> int:
@@ -204,7 +233,7 @@ class Context:
         """Run after all earlier work on the queue. `keep`, of `nbytes`, lives until that ends."""
         arguments = kernel.sycl, values, [items], [group]
         self.start(
-            lambda earlier: itertools.starmap(self.queue.submit_async, ((*arguments, earlier),)),
+            lambda earlier: itertools.starmap(self.submit_async, ((*arguments, earlier),)),
             keep,
             nbytes,
             lambda: f"{kernel.name} for {items:,} items in groups of {group}",
@@ -243,13 +272,11 @@ class Context:
 
     def wait(self) -> None:
         """Return when everything that is on the queue now has finished."""
-        due = [item for item in deferred.copy().items() if item[1][0] == self.queue]
-        self._wait()
+        self.finish()
         submission.release()
-        for check, entry in due:
-            if deferred.get(check) is entry:
-                deferred.pop(check, None)
-            check()
+        for reports in list(deferred.checks):
+            if reports.context.queue == self.queue:
+                reports.raise_found()
 
 
 def _may_be_mapped(memory: Any) -> bool:
@@ -338,6 +365,10 @@ def despite_faults(*queues: dpctl.SyclQueue) -> Iterator[None]:
 
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work on a queue, or on every queue of a device (the default one if None)."""
+    submission.refuse_if_recording(
+        "lp.synchronize",
+        "call it after the block, and launch your own kernels with lp.Kernel, which needs no wait",
+    )
     context = context_for(device)
     if not names_queue(device):
         for queue in {*_contexts.copy(), *submission.busy_queues()} - {context.queue}:

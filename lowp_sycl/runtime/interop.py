@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import importlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import dpctl
+import dpctl.memory
 import dpctl.utils
 
 from lowp_sycl._extras import imported
@@ -61,6 +64,7 @@ dpnps_queue: Callable[[dpctl.SyclDevice], dpctl.SyclQueue] = importlib.import_mo
 ).get_device_cached_queue
 #: An extension module that is linked to dpctl's C interface, wherever that is installed.
 C_LIBRARY = importlib.import_module("dpctl._sycl_queue").__file__
+_Memory: Any = importlib.import_module("dpctl.memory._memory")._Memory
 _OrderKeeper: Any = importlib.import_module("dpctl.utils._seq_order_keeper")._OrderManager
 
 
@@ -78,24 +82,91 @@ def order_of(queue: dpctl.SyclQueue) -> Any:
     return order_manager(queue)._state
 
 
-@functools.cache
-def watch_dpnp(on_launch: Callable[[Any], None], on_read: Callable[[Any], None]) -> None:
-    """From now on, dpnp calls these with its queue before it launches a kernel of its own, and
-    before it reads an array. It has no hooks for that, so its methods are wrapped."""
+def memory_at(memory: Any, offset: int) -> Any:
+    """A memory object that starts `offset` bytes into `memory`, and keeps that alive."""
+    if not 0 < offset < memory.nbytes:
+        return memory
+    interface = memory.__sycl_usm_array_interface__
+    interface |= {"data": (address_of(memory) + offset, True), "shape": (memory.nbytes - offset,)}
+    return type(memory)(SimpleNamespace(__sycl_usm_array_interface__=interface, owner=memory))
 
-    def wrap(owner: type, name: str, note: Callable[..., None]) -> None:
-        method = getattr(owner, name)
 
-        @functools.wraps(method)
-        def noted(*arguments: Any, **keywords: Any) -> Any:
-            note(*arguments)
-            return method(*arguments, **keywords)
+def memories_in(values: Iterable[Any]) -> Iterator[Any]:
+    """The USM allocations of those values that are dpnp's arrays, memory, or lists of these."""
+    for x in values:
+        if isinstance(x, list | tuple):
+            yield from memories_in(x)
+        elif isinstance(x, dpnp.ndarray | dpnp.usm_ndarray):
+            yield dpnp.get_usm_ndarray(x).usm_data
+        elif isinstance(x, _Memory):
+            yield x
 
-        setattr(owner, name, noted)
 
-    wrap(type(dpctl.utils.SequentialOrderManager), "__getitem__", lambda _, queue: on_launch(queue))
-    for name in "asnumpy", "__bool__", "__complex__", "__float__", "__index__", "__int__", "item":
-        wrap(dpnp.ndarray, name, lambda x, *_: on_read(x.sycl_queue))
+def add_hook(owner: Any, name: str, hook: Callable[..., None], after: bool = False) -> None:
+    """Wraps a function of a class or a module. `hook` gets its arguments before it runs, or else
+    its result `after` it has."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        if not after:
+            hook(*arguments, *keywords.values())
+        result = function(*arguments, **keywords)
+        if after:
+            hook(result)
+        return result
+
+    try:
+        setattr(owner, name, watched)
+    except TypeError:
+        # A compiled class shows its attributes through a read-only proxy.
+        gc.get_referents(vars(owner))[0][name] = watched
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+def unwatched(method: Any) -> Any:
+    """A queue's bound method without the wrapper of `watch`, so that calling it runs no Python."""
+    return (
+        MethodType(method.__wrapped__, method.__self__)
+        if hasattr(method, "__wrapped__")
+        else method
+    )
+
+
+def watch(hook: Callable[..., None]) -> None:
+    """From now on, dpnp and dpctl call hook(kind, *values) when they work on device memory. The
+    arrays that they work on are among the values. They have no hooks, so their methods are wrapped.
+    """
+
+    def on_kernel(*_: Any) -> None:
+        # dpnp asks for a queue's order before each kernel, and adds to it afterwards. Neither call
+        # has the arrays, but the function that makes it does.
+        caller = sys._getframe(2)
+        if caller.f_globals is not globals():
+            hook("kernel", *caller.f_locals.values())
+
+    add_hook(type(dpctl.utils.SequentialOrderManager), "__getitem__", on_kernel)
+    manager = importlib.import_module("dpctl.utils._order_manager")._SequentialOrderManager
+    add_hook(manager, "add_event_pair", on_kernel)
+    reads = "asnumpy", "__bool__", "__complex__", "__float__", "__index__", "__int__", "item"
+    copies = "copy_to_host", "copy_from_host", "copy_from_device", "memset", "tobytes"
+    for kind, owner, names in [
+        ("read", dpnp.ndarray, reads),
+        ("export", dpnp.ndarray, ["__dlpack__"]),
+        ("submit", dpctl.SyclQueue, ["submit", "submit_async"]),
+        ("copy", dpctl.SyclQueue, ["memcpy", "memcpy_async"]),
+        ("copy", _Memory, copies),
+    ]:
+        for name in names:
+            add_hook(owner, name, functools.partial(hook, kind))
+    # dpnp's random numbers come from oneMKL, and bypass the queue's order.
+    drawing = imported("dpnp.random.dpnp_iface_random")
+    for name in {name for name in vars(drawing) if name.startswith("dpnp_rng_")} - {
+        "dpnp_rng_srand"
+    }:
+        add_hook(drawing, name, lambda result: hook("kernel", result.get_pyobj()), after=True)
+    for name in "normal", "uniform":
+        add_hook(drawing.RandomState, name, functools.partial(hook, "kernel"), after=True)
 
 
 def gemm(out: Any, a: Any, b: Any) -> None:

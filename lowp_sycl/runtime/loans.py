@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from lowp_sycl.runtime import interop
+from lowp_sycl.runtime import accesses, interop
 
 
 class _Loan:
@@ -22,6 +22,7 @@ _loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
 
 def lend(memory: Any, view: Any) -> None:
     """`view` is an object that the other library keeps alive, and that keeps `memory` alive."""
+    accesses.note([accesses.whole(memory)])
     loan = _loans.setdefault(interop.address_of(memory), _Loan())
     weakref.finalize(view, id, loan).atexit = False
 

@@ -24,6 +24,8 @@ SCALARS = {"b": None, "i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_fl
 #: What was built or computed for a SYCL context is kept for this many of them. Most processes have
 #: one for each platform.
 MAX_SYCL_CONTEXTS = 16
+#: What the compiler puts before the name of a free-function kernel.
+PREFIX = "__sycl_kernel_"
 
 
 class Options(NamedTuple):
@@ -79,6 +81,32 @@ class Module:
     def converters(self) -> dict[str, Any]:
         return {n: SCALARS[letter] for n, letter in zip(self.names, self.arguments, strict=True)}
 
+    @property
+    def spirv(self) -> bytes:
+        return self.path.read_bytes()
+
+    @property
+    def entry_point(self) -> str:
+        return PREFIX + self.name
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self.arguments) + self.arguments.count("b")
+
+
+@dataclass(frozen=True)
+class UserModule:
+    """The kernel of an lp.Kernel. It is built as a Module that divides, and asks for nothing."""
+
+    name: str
+    spirv: bytes
+    entry_point: str
+    parameter_count: int
+    half: bool
+    exact_division = True
+    group = sub_group = registers = None
+    only_on_max = False
+
 
 @functools.cache
 def manifest() -> dict[str, Module]:
@@ -101,10 +129,12 @@ def reach_bytes(caps: Capabilities) -> int | None:
     return 1 << 32 if _is_intel_gpu(caps) and caps.max_allocation_bytes <= 1 << 32 else None
 
 
-def loadable(module: Module, backend: str, is_wide: bool, is_max: bool) -> tuple[bytes, str]:
+def loadable(
+    module: Module | UserModule, backend: str, is_wide: bool, is_max: bool
+) -> tuple[bytes, str]:
     """The code to give a driver, and the options to build it with. `is_wide` asks for addresses
     past 4 GiB, and `is_max` tells that the device is Intel's Data Center GPU Max."""
-    spirv, known = module.path.read_bytes(), BUILD_OPTIONS[backend]
+    spirv, known = module.spirv, BUILD_OPTIONS[backend]
     options = [known.exact_division] * module.exact_division + [known.wide_addresses] * is_wide
     if module.registers == 256 and (is_max or not module.only_on_max):
         options.append(known.many_registers)
@@ -137,7 +167,7 @@ def context_refusal(queue: dpctl.SyclQueue) -> str | None:
 class Kernel:
     """A built module. `converters` has each argument's ctypes type, or None for a buffer."""
 
-    def __init__(self, module: Module, queue: dpctl.SyclQueue) -> None:
+    def __init__(self, module: Module | UserModule, queue: dpctl.SyclQueue) -> None:
         caps = probe(queue.sycl_device)
         if module.half and not caps.fp16:
             raise UnsupportedError(f"{module.name} uses hardware half, which {caps.name} lacks")
@@ -153,10 +183,10 @@ class Kernel:
                 f"the driver of {caps.name} ({caps.driver}) could not build {module.name}; "
                 "try a newer driver, or set DPCTL_VERBOSITY=error to see its error code"
             ) from None
-        self.sycl = program.get_sycl_kernel(f"__sycl_kernel_{module.name}")
-        self.converters = module.converters
+        self.sycl = program.get_sycl_kernel(module.entry_point)
+        self.converters = module.converters if isinstance(module, Module) else {}
         # A missing argument would silently keep its value from the launch before.
-        if self.sycl.num_args != len(module.arguments) + module.arguments.count("b"):
+        if self.sycl.num_args != module.parameter_count:
             raise DeviceError(f"{module.name} does not match its manifest; reinstall lowp_sycl")
         self.max_group: int = module.group or self.sycl.work_group_size
 
@@ -175,3 +205,9 @@ def build(name: str, queue: dpctl.SyclQueue) -> Kernel:
             if name not in kernels:
                 kernels[name] = Kernel(manifest()[name], queue)
     return kernels[name]
+
+
+def build_own(module: UserModule, queue: dpctl.SyclQueue) -> Kernel:
+    with process.first_use:
+        process.enter()
+        return Kernel(module, queue)

@@ -191,7 +191,8 @@ def _in_time(work: Callable[[], Row]) -> Row:
             future.set_exception(error)
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    with submission.unrecorded():
+        thread.start()
     thread.join(PATIENCE_SECONDS)
     if not future.done():
         raise DeviceError(f"it gave no answer in {PATIENCE_SECONDS} s")

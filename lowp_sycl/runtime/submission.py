@@ -24,7 +24,7 @@ from typing import Any
 
 import dpctl
 
-from lowp_sycl.errors import DeviceError
+from lowp_sycl.errors import DeviceError, LowpValueError
 from lowp_sycl.runtime import interop, process
 
 #: With more than this many launches in flight, or bytes in their arrays, the caller waits.
@@ -36,7 +36,7 @@ MAX_BYTES = 1 << 29
 Launch = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int, object]
 Events = list[dpctl.SyclEvent]
 
-#: The Recording that notes this thread's launches, if there is one.
+#: The block that notes this thread's launches, if it is true. See ops/recording.py.
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 _COMPLETE = dpctl.event_status_type.complete
@@ -56,6 +56,11 @@ def unrecorded() -> Iterator[None]:
         yield
     finally:
         recorder.reset(token)
+
+
+def refuse_if_recording(what: str, remedy: str) -> None:
+    if recorder.get():
+        raise LowpValueError(f"{what} cannot be recorded; {remedy}")
 
 
 def failure(queue: dpctl.SyclQueue, cause: Exception) -> DeviceError:
@@ -85,7 +90,7 @@ def run_to_end(start: Callable[..., dpctl.SyclEvent], *arguments: Any) -> None:
 
 def copy(queue: dpctl.SyclQueue, target: Any, source: Any, nbytes: int) -> None:
     try:
-        run_to_end(queue.memcpy_async, target, source, nbytes)
+        run_to_end(interop.unwatched(queue.memcpy_async), target, source, nbytes)
     except RuntimeError as error:
         # A GPU's driver may find that it has no room only when memory is first used.
         raise DeviceError(

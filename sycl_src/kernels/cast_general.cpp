@@ -20,9 +20,10 @@ LOWP_INLINE void convert(Extent extent, Rows<Out> out, Rows<const In> x, u64 fir
 #define CONVERT_IN_SHAPE(In, Out, shape)                                                           \
   LOWP_KERNEL_##shape(convert_##In##_##Out)(u64 extent, LOWP_ROWS_OUT(out), LOWP_ROWS_IN(x),       \
                                             u64 first, u32 source, u32 target, u32 options,        \
-                                            u64 seed) {                                            \
+                                            LOWP_IN(seed)) {                                       \
+    const u64 seed = read_seed(seed_base, seed_offset, (options & kSeedInMemory) != 0);            \
     convert<shape>(Extent(extent), LOWP_ROWS(Out, out), LOWP_ROWS(In, x), first,                   \
-                   Cast(source, target, options, seed));                                           \
+                   Cast(source, target, options & ~kSeedInMemory, seed));                          \
   }
 #define CONVERT(In, Out) LOWP_FOR_SHAPES(CONVERT_IN_SHAPE, In, Out)
 #define CONVERT_FROM(In) CONVERT(In, u8) CONVERT(In, u16) CONVERT(In, u32) CONVERT(In, u64)

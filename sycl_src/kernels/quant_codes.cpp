@@ -96,9 +96,10 @@ LOWP_INLINE void decode_tile(Tile tile, u32 team, u8* data, typename Element::Bi
 #define CODING(...) LOWP_FOR_VALUES(CODING_OF, __VA_ARGS__)
 
 #define STOCHASTIC(shape, codec_tag, Codec)                                                        \
-  LOWP_KERNEL_##shape(quant_stochastic_##codec_tag)(LOWP_TILE_ARGUMENTS, u32 team, LOWP_OUT(data), \
-                                                    LOWP_IN(x), LOWP_SCHEME_ARGUMENTS, u32 x_type, \
-                                                    u64 seed, u64 first) {                         \
+  LOWP_KERNEL_##shape(quant_stochastic_##codec_tag)(                                               \
+      LOWP_TILE_ARGUMENTS, u32 team, LOWP_OUT(data), LOWP_IN(x), LOWP_SCHEME_ARGUMENTS,            \
+      u32 x_type, LOWP_IN(seed), u32 seed_in_memory, u64 first) {                                  \
+    const u64 seed = read_seed(seed_base, seed_offset, seed_in_memory != 0);                       \
     encode_stochastically<shape>(LOWP_TILE, team, LOWP_AT(u8, data), LOWP_AT(char, x),             \
                                  AnyValue(x_type), LOWP_SCHEME(Codec), seed, first);               \
   }

@@ -133,7 +133,7 @@ def close(actual, expected):
 
 def test_the_table_has_every_function_that_takes_an_array():
     takes_none = {"capabilities", "devices", "empty", "get_include", "limits", "release_memory"}
-    takes_none |= {"record", "supports", "synchronize", "zeros", "save_safetensors"}
+    takes_none |= {"next_seed", "record", "supports", "synchronize", "zeros", "save_safetensors"}
     functions = {name for name in lp.__all__ if name.islower() and not name.startswith("load_")}
     assert functions - takes_none <= FUNCTIONS.keys()
 

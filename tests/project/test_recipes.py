@@ -32,8 +32,8 @@ def run(folder, *command, **variables):
 def test_calling_your_own_kernel(tmp_path):
     (tmp_path / "axpy.cpp").write_text(KERNEL)
     run(tmp_path, "sh", "-c", COMPILE)
-    assert run(tmp_path, "python", "-c", LAUNCH) == "[2.5 4.5 6.5]\n"
-    assert LAUNCH.endswith("# [2.5 4.5 6.5]\n")
+    assert run(tmp_path, "python", "-c", LAUNCH) == "[4.5 8.5 12.5]\n"
+    assert LAUNCH.endswith("# [4.5 8.5 12.5]\n")
 
 
 @pytest.mark.slow

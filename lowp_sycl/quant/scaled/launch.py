@@ -13,8 +13,9 @@ from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import BFLOAT16, UINT8, UINT32, DType
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import staging
+from lowp_sycl.ops.cast import seed_of
 from lowp_sycl.ops.operand import Operand, ceil_div
-from lowp_sycl.ops.plan import Arguments, Number, Plan
+from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import CPU_LANES, CPU_SHARE, GPU_LANES, extent, item_count
 from lowp_sycl.quant import narrow
 from lowp_sycl.quant.format import SIGNED, Layout, Options, Reader
@@ -198,13 +199,15 @@ def encode(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Operand
     tiles = [narrow.flattened(plan, tile) for tile in _tiles(plan, grid, x)]
     unpacked = not _is_byte_aligned(tiles, width)
     codes = plan.temporary((x.size,), UINT8) if unpacked else data
+    seed = seed_of(plan)
     for tile, values in _read_tiles(plan, grid, x):
         tile, scales = _spread(plan, tile, scheme)
         stem = f"quant_encode_{scheme.codec}_{plan.context.element(x.dtype)}"
         noise: Arguments = {}
         if scheme.options.stochastic:
             stem = f"quant_stochastic_{scheme.codec}"
-            noise = {"x_type": x.dtype.word, "seed": Number(0), "first": tile.first}
+            noise = {"x_type": x.dtype.word, "first": tile.first}
+            noise |= {"seed": seed, "seed_in_memory": isinstance(seed, Operand)}
         _launch_coding(
             plan,
             stem,

@@ -1,6 +1,7 @@
 // lp.cast on lanes of codes: the general conversion with its options, and its random bits.
 #pragma once
 
+#include <lowp/memory.hpp>
 #include <lowp/round.hpp>
 
 namespace lowp {
@@ -20,6 +21,11 @@ template <class U> LOWP_INLINE U noise_at(u64 seed, u64 first, U places) {
   const U low = places + static_cast<u32>(first);
   const U high = (low < places ? U(1) : U(0)) + static_cast<u32>(first >> 32);
   return mix((mix(low ^ first_key) + second_key) ^ (high * 0x9E3779B9U));
+}
+
+/// A kernel takes its seed as a buffer. If the seed is a plain number, the offset holds it instead.
+LOWP_INLINE u64 read_seed(const char* base, i64 offset, bool is_in_memory) {
+  return is_in_memory ? *pointer_to<u64>(base + offset) : static_cast<u64>(offset);
 }
 
 struct Cast {

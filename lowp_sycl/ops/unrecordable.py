@@ -1,0 +1,50 @@
+"""Work of dpnp's and dpctl's. It is an error in a recording's block, and noted in other threads."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lowp_sycl.ops.operand import refuse_if_recording
+from lowp_sycl.runtime import accesses, interop, submission
+from lowp_sycl.runtime.context import context_of, deferred
+
+#: For each kind of `interop.watch`: what it is, and the remedy.
+_REFUSALS = {
+    "kernel": (
+        "a kernel of dpnp's, which an Array's comparisons and reductions use too,",
+        "use lowp_sycl's functions, with out=",
+    ),
+    "submit": ("a launch through dpctl's queue", "launch the kernel with lp.Kernel"),
+    "copy": ("a copy that dpctl makes", "use lp.cast with out=, or copy outside the block"),
+    "read": ("reading an array", "read it after the block"),
+    "export": ("exporting an array", "do that after the block"),
+}
+
+
+def _before_work(kind: str, *values: Any) -> None:
+    if accesses.open_logs:
+        refuse_if_recording(*_REFUSALS[kind])
+        accesses.note(map(accesses.whole, interop.memories_in(values)))
+    if kind == "read" and deferred.checks:
+        context_of(values[0].sycl_queue).wait()
+
+
+def _before_handing_over(*_: Any) -> None:
+    if log := submission.recorder.get():
+        log.has_workers = True
+
+
+@functools.cache
+def watch() -> None:
+    """From now on, and in every thread."""
+    interop.watch(_before_work)
+    for owner, name in (
+        (threading.Thread, "start"),
+        (ThreadPoolExecutor, "submit"),
+        (queue.Queue, "put"),
+    ):
+        interop.add_hook(owner, name, _before_handing_over)
