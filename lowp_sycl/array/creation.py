@@ -54,7 +54,10 @@ def asarray(x: OfKind, dtype: DTypeLike = None, *, device: DeviceLike = None) ->
         return x
     there = transfer.to_device(storage, target, context)
     # torch's kernels and ours could not be kept in order on a view of a tensor.
-    result = array_of(there.dense() if there is storage and adapter_of(x).needs_wait else there)
+    is_tensors = there is storage and adapter_of(x).needs_wait
+    # No replay uploads a number again, but each can start from a fresh copy of it.
+    is_recorded_number = storage.queue is None and submission.recorder.get()
+    result = array_of(there.dense() if is_tensors or is_recorded_number else there)
     transfer.hand_back(x, context)
     return result
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from lowp_sycl.dtypes.formats import DType
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Operand, Shape, download, upload
+from lowp_sycl.ops.operand import Operand, Shape, download, refuse_if_recording, upload
 from lowp_sycl.ops.plan import run
 from lowp_sycl.runtime import interop
 from lowp_sycl.runtime.context import Context, context_of
@@ -121,6 +121,8 @@ def moved(storage: Storage, context: Context) -> OnDevice:
     """`storage` itself if it is on the context's queue, and else a copy there, made at once."""
     if isinstance(storage, OnDevice) and storage.queue == context.queue:
         return storage
+    if storage.shape:
+        refuse_if_recording("moving an array to a device", "do that before the block")
     return OnDevice(upload(context, storage.to_numpy()), context.queue)
 
 

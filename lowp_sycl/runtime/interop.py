@@ -9,7 +9,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import MethodType, SimpleNamespace
+from types import FrameType, MethodType, SimpleNamespace
 from typing import Any
 
 import dpctl
@@ -92,10 +92,13 @@ def memory_at(memory: Any, offset: int) -> Any:
 
 
 def memories_in(values: Iterable[Any]) -> Iterator[Any]:
-    """The USM allocations of those values that are dpnp's arrays, memory, or lists of these."""
+    """The USM allocations of those values that are dpnp's arrays or memory, also in lists, and
+    among the local variables of a frame."""
     for x in values:
         if isinstance(x, list | tuple):
             yield from memories_in(x)
+        elif isinstance(x, FrameType):
+            yield from memories_in(x.f_locals.values())
         elif isinstance(x, dpnp.ndarray | dpnp.usm_ndarray):
             yield dpnp.get_usm_ndarray(x).usm_data
         elif isinstance(x, _Memory):
@@ -143,7 +146,7 @@ def watch(hook: Callable[..., None]) -> None:
         # has the arrays, but the function that makes it does.
         caller = sys._getframe(2)
         if caller.f_globals is not globals():
-            hook("kernel", *caller.f_locals.values())
+            hook("kernel", caller)
 
     add_hook(type(dpctl.utils.SequentialOrderManager), "__getitem__", on_kernel)
     manager = importlib.import_module("dpctl.utils._order_manager")._SequentialOrderManager

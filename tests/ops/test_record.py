@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import pickle
 import queue
 import threading
 import weakref
@@ -101,6 +102,7 @@ EARLIER = entered(lp.record())
 QUEUE, MEMORY = D.sycl_queue, dpnp.ones(32, dtype="f4").get_array().usm_data
 LENT = lp.zeros(32, "float32")
 VIEW = lp.to_torch(LENT)
+PICKLE = pickle.dumps(X)
 NOISY = {"rounding": "stochastic", "seed": 7}
 REFUSED = {
     "NumPy": lambda: lp.add(X, HOST),
@@ -110,6 +112,7 @@ REFUSED = {
     "a tensor": lambda: lp.neg(torch.ones(2)),
     "weights on the host": lambda: lp.linear(X, ON_HOST),
     "an upload": lambda: lp.asarray(HOST),
+    "a pickle": lambda: pickle.loads(PICKLE),
     "a move": lambda: ON_HOST.to(None),
     "a value from the device": lambda: lp.full(2, X[0, 0], "float32"),
     "asnumpy": lambda: lp.asnumpy(X),
@@ -174,6 +177,14 @@ def test_a_view_that_is_made_after_the_block_feeds_and_reads_replays():
     source += 3
     step()
     assert result.tolist() == [-3] * 4
+
+
+def test_an_array_that_the_block_makes_from_a_number_starts_afresh():
+    with lp.record() as step:
+        total = lp.asarray(np.float32(2))
+        total += X[0, 0]
+    step()
+    assert float(total) == 3
 
 
 def in_thread(job):

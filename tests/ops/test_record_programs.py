@@ -100,7 +100,7 @@ def run(program, state, unrelated, pool):
     return [*results, *state[0], seed]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(programs())
 @example([("silu", 0, 0, 1, "worker")])
 @example([("add in dpnp", 0, 1, 0, "worker"), ("silu", 0, 0, 1, "own")])

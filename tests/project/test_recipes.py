@@ -36,6 +36,12 @@ def test_calling_your_own_kernel(tmp_path):
     assert LAUNCH.endswith("# [4.5 8.5 12.5]\n")
 
 
+def test_the_manuals_example_of_a_seed_on_the_device(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert code.endswith(f"# {capsys.readouterr().out}")
+
+
 @pytest.mark.slow
 def test_spreading_a_model_with_dask(tmp_path):
     tensors = {f"layer{k}": ref.weights((8, 64), seed=k) for k in range(4)}
