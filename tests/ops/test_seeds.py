@@ -31,8 +31,8 @@ X = normal((5, 64), "f4")
 
 
 @pytest.mark.parametrize("name", ROUNDERS)
-def test_a_number_gives_the_same_bits_in_an_array(name, device):
-    x, rounded = lp.asarray(X, device=device), ROUNDERS[name]
+def test_a_number_gives_the_same_bits_in_an_array(name, shape):
+    x, rounded = lp.asarray(X), ROUNDERS[name]
     large = 0xFEDCBA9876543210
     for number, dtype in (
         (large, "u8"),
@@ -41,7 +41,7 @@ def test_a_number_gives_the_same_bits_in_an_array(name, device):
         (2**32 - 1, "u4"),
         (2**64 - 1, "i1"),
     ):
-        seeds = lp.asarray(np.array([0, number], "u8").astype(dtype), device=device)
+        seeds = lp.asarray(np.array([0, number], "u8").astype(dtype))
         assert_same(lp.asnumpy(rounded(x, seeds[1:])), lp.asnumpy(rounded(x, number)))
 
 
