@@ -25,7 +25,7 @@ def checked(rounding: str, seed: Any) -> tuple[int, OfKind]:
         raise LowpValueError('rounding="stochastic" needs a seed, an integer in [0, 2**64)')
     if isinstance(seed, Traced):
         return 0, seed
-    if type(seed) is not int and (getattr(seed, "ndim", 0) or not adapter_of(seed).on_host):
+    if type(seed) is not int and (getattr(seed, "ndim", 0) > 0 or not adapter_of(seed).on_host):
         storage = storage_of(seed, "seed")
         rules.check_seed_array(storage.dtype, storage.shape)
         if storage.queue is not None:
