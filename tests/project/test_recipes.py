@@ -32,8 +32,14 @@ def run(folder, *command, **variables):
 def test_calling_your_own_kernel(tmp_path):
     (tmp_path / "axpy.cpp").write_text(KERNEL)
     run(tmp_path, "sh", "-c", COMPILE)
-    assert run(tmp_path, "python", "-c", LAUNCH) == "[2.5 4.5 6.5]\n"
-    assert LAUNCH.endswith("# [2.5 4.5 6.5]\n")
+    assert run(tmp_path, "python", "-c", LAUNCH) == "[4.5 8.5 12.5]\n"
+    assert LAUNCH.endswith("# [4.5 8.5 12.5]\n")
+
+
+def test_the_manuals_example_of_a_seed_on_the_device(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert code.endswith(f"# {capsys.readouterr().out}")
 
 
 @pytest.mark.slow
