@@ -59,18 +59,16 @@ class Recording:
         refuse_if_recording("another recording", "end this one first")
         if self._state != "new":
             raise LowpValueError("a recording is made once; call lp.record() for another")
-        with process.first_use:
-            unrecordable.watch()
         self._state, self._block = "open", _Block()
+        unrecordable.open_block(self._block)
         submission.recorder.set(self._block)
-        accesses.open_logs.append(self._block)
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         block, self._state = self._block, "broken"
-        accesses.open_logs.remove(block)
+        unrecordable.close_block(block)
         submission.recorder.set(None)
         if block.reports and block.reports.tables:
             block.reports.claim()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lowp_sycl.ops.operand import refuse_if_recording
-from lowp_sycl.runtime import accesses, interop, submission
+from lowp_sycl.runtime import accesses, interop, process, submission
 from lowp_sycl.runtime.context import context_of, deferred
 
 #: For each kind of `interop.watch`: what it is, and the remedy.
@@ -23,6 +23,9 @@ _REFUSALS = {
     "read": ("reading an array", "read it after the block"),
     "export": ("exporting an array", "do that after the block"),
 }
+#: The ways in which a block gives work to another thread. They are wrapped while any block is open.
+_HAND_OVERS = (threading.Thread, "start"), (ThreadPoolExecutor, "submit"), (queue.Queue, "put")
+_wrappers: dict[tuple[type, str], Any] = {}
 
 
 def _before_work(kind: str, *values: Any) -> None:
@@ -39,12 +42,24 @@ def _before_handing_over(*_: Any) -> None:
 
 
 @functools.cache
-def watch() -> None:
-    """From now on, and in every thread."""
+def _watch_libraries() -> None:
+    """For good, since a read through dpnp must also raise what a replay has found."""
     interop.watch(_before_work)
-    for owner, name in (
-        (threading.Thread, "start"),
-        (ThreadPoolExecutor, "submit"),
-        (queue.Queue, "put"),
-    ):
-        interop.add_hook(owner, name, _before_handing_over)
+
+
+def open_block(log: accesses.Log) -> None:
+    with process.first_use:
+        _watch_libraries()
+        if not accesses.open_logs:
+            for owner, name in _HAND_OVERS:
+                _wrappers[owner, name] = interop.add_hook(owner, name, _before_handing_over)
+        accesses.open_logs.append(log)
+
+
+def close_block(log: accesses.Log) -> None:
+    with process.first_use:
+        accesses.open_logs.remove(log)
+        for (owner, name), wrapper in () if accesses.open_logs else _wrappers.items():
+            # Another library may have wrapped it in turn.
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, wrapper.__wrapped__)

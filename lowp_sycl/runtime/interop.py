@@ -105,9 +105,9 @@ def memories_in(values: Iterable[Any]) -> Iterator[Any]:
             yield x
 
 
-def add_hook(owner: Any, name: str, hook: Callable[..., None], after: bool = False) -> None:
-    """Wraps a function of a class or a module. `hook` gets its arguments before it runs, or else
-    its result `after` it has."""
+def add_hook(owner: Any, name: str, hook: Callable[..., None], after: bool = False) -> Any:
+    """Wraps a function of a class or a module, and returns the wrapper. `hook` gets its arguments
+    before it runs, or else its result `after` it has."""
     function = getattr(owner, name)
 
     @functools.wraps(function)
@@ -125,6 +125,7 @@ def add_hook(owner: Any, name: str, hook: Callable[..., None], after: bool = Fal
         # A compiled class shows its attributes through a read-only proxy.
         gc.get_referents(vars(owner))[0][name] = watched
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    return watched
 
 
 def unwatched(method: Any) -> Any:

@@ -363,3 +363,11 @@ def test_thousands_of_dropped_recordings_leave_no_memory_behind():
     plain, checking, large = map(int, done.stdout.split())
     # In MiB. One of the large results has 16.
     assert plain < 4 and checking < 4 and large < 40, done.stdout
+
+
+def test_the_standard_library_is_left_as_it_was():
+    before = threading.Thread.start
+    with pytest.raises(ZeroDivisionError), lp.record():
+        assert threading.Thread.start is not before
+        raise ZeroDivisionError
+    assert threading.Thread.start is before
