@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -24,10 +25,20 @@ def inputs(arguments: argparse.Namespace) -> list[Path]:
     return [path for path in (arguments.calibrate, arguments.statistics) if path is not None]
 
 
-def guide(
-    arguments: argparse.Namespace, survey: Survey, weights: Weights, others: list[Path]
-) -> Calibration:
-    """`others` are the files that --save-statistics must not replace."""
+def all_inputs(arguments: argparse.Namespace) -> list[Path]:
+    """Those, and the files of rules."""
+    return inputs(arguments) + [rule for rule in arguments.rules if isinstance(rule, Path)]
+
+
+def check_saved(arguments: argparse.Namespace, sources: list[Path], outputs: list[Path]) -> None:
+    """That --save-statistics replaces none of the run's other files."""
+    if saved := arguments.save_statistics:
+        check_output(saved, sources, arguments.force)
+        if os.path.realpath(saved) in map(os.path.realpath, outputs):
+            raise LowpValueError(f"{saved} is the output; give --save-statistics another name")
+
+
+def guide(arguments: argparse.Namespace, survey: Survey, weights: Weights) -> Calibration:
     folder, queue = survey.model.path, queue_for(arguments.device)
     if survey.skeleton is None:
         raise LowpValueError(
@@ -38,10 +49,7 @@ def guide(
         statistics = Statistics.load(arguments.statistics)
         statistics.unseen({name: 1 for name, _ in weights.values()})
         return Calibration(statistics, weights, queue)
-    if saved := arguments.save_statistics:
-        check_output(saved, [*others, *survey.model.files, arguments.calibrate], arguments.force)
-        if saved.resolve() == Path(arguments.output).resolve():
-            raise LowpValueError(f"{saved} is the output; give --save-statistics another name")
+    saved = arguments.save_statistics
     calibrate = imported("lowp_sycl.nn.text_calibration").calibrate_on_text
     chunks, scratch = arguments.chunks or DEFAULT_CHUNKS, Path(saved or arguments.output).parent
     with long_job.stoppable(), long_job.progress_line("calibrating ") as show:

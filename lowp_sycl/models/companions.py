@@ -1,79 +1,108 @@
-"""The files beside a Hugging Face model's weights, which travel to its quantized copy."""
+"""The files beside a Hugging Face model's weights: those that travel to its quantized copy, and
+those that the copy replaces."""
 
 from __future__ import annotations
 
-import re
+import contextlib
+import hashlib
+import json
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models import folder_files
+from lowp_sycl.models.folder_files import ADAPTER_CONFIG, DOCUMENT, content_of, visible
+from lowp_sycl.models.local_paths import without_paths
 from lowp_sycl.models.mapped import Model
 from lowp_sycl.models.output import new_file
-from lowp_sycl.models.safetensors.file import open_safetensors, read_json
+from lowp_sycl.models.safetensors.checkpoint import CONFIG
+from lowp_sycl.models.safetensors.file import open_safetensors
 
-#: What a model needs to run. In an output that exists, these are replaced and all others are kept.
-_NEEDED = re.compile(
-    r".*(config|token|vocab|merges|template|modules|normalizer|tekken|params).*\.(json|txt)"
-    r"|.*\.(model|spm|tiktoken|jinja|py|safetensors)(\.v\d+)?|.*/.*"
-)
-#: The model's weights in another form.
-_WEIGHTS = re.compile(
-    r".*\.(bin|pt|pth|ckpt|gguf|h5|msgpack|ot|onnx|onnx_data|tflite)|.*\.index.*\.json"
-    r"|consolidated.*\.safetensors"
-)
+#: An extended attribute of each document that we copy. It tells a later run that the user has not
+#: edited the file.
+_DIGEST = "user.lowp_sycl.sha256"
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _is_users(path: Path) -> bool:
+    """Whether a file of an output is a document that the user may have written or edited."""
+    if not (DOCUMENT.fullmatch(path.name) and path.is_file()):
+        return False
+    with contextlib.suppress(OSError):
+        return os.getxattr(path, _DIGEST) != _digest(path)
+    return True
+
+
+def old_model(output: Path) -> list[Path]:
+    """The files that a new model in `output` replaces. A file of the user's that would be loaded
+    with the new model, or be overwritten by it, is an error."""
+    files = [path for path in folder_files.files_of_model(output) if not _is_users(path)]
+    has_weights = any(path.suffix != ".json" for path in folder_files.weights_in(output))
+    is_model = has_weights or "model_type" in content_of(output / CONFIG)
+    if strays := visible(output, ADAPTER_CONFIG) or ([] if is_model else files):
+        raise LowpValueError(
+            f"{strays[0]} is no part of a model that --force replaces, but would be taken for part "
+            "of the new one; move it away, or give the output another folder"
+        )
+    return files
 
 
 class Companions:
     def __init__(self, model: Model) -> None:
         self._folder, self._model = model.path, model
+        found = [p for p in folder_files.companions_in(self._folder) if p not in model.files]
+        #: Documents that are links to files outside the model.
+        self.left = [p for p in found if DOCUMENT.fullmatch(p.name) and not self._is_inside(p)]
+        self.paths = [path for path in found if path not in self.left]
         #: The names of the matrices in its further files of weights.
         self.matrices: list[str] = []
-        found = [path for path in self._folder.iterdir() if self._is_companion(path)]
-        for part in self._parts():
-            found += (self._folder / part).rglob("*")
-        files = {path for path in found if path.is_file() and not path.name.startswith(".")}
-        self.paths = sorted(filter(self._is_own, files))
-        #: Links to files that are neither the model's nor needed by it.
-        self.left = sorted(files - set(self.paths))
-
-    def _is_companion(self, path: Path) -> bool:
-        if path.name == "config.json" or path in self._model.files or _WEIGHTS.fullmatch(path.name):
-            return False
-        if path.suffix != ".safetensors" or path.name.startswith(".") or not path.is_file():
-            return True
-        # Further weights, such as a head that predicts several tokens, but no second copy.
-        try:
-            tensors = open_safetensors(path).tensors
-        except LowpValueError:
-            return True
-        if is_further := tensors.keys().isdisjoint(self._model.tensors):
+        for path in visible(self._folder, "*.safetensors"):
+            tensors = open_safetensors(path).tensors if path in self.paths else {}
             self.matrices += [name for name, tensor in tensors.items() if tensor.is_matrix]
-        return is_further
 
-    def _parts(self) -> list[str]:
-        """The subfolders that belong to the model. sentence-transformers lists its own."""
-        listing = self._folder / "modules.json"
-        modules = read_json(listing) if listing.exists() else []
-        named = (
-            {m.get("path") for m in modules if isinstance(m, dict)}
-            if isinstance(modules, list)
-            else set()
-        )
-        folders = (path.name for path in self._folder.iterdir() if path.is_dir())
-        return [name for name in folders if name in named or name == "additional_chat_templates"]
-
-    def _is_own(self, path: Path) -> bool:
-        folder, target = self._folder.resolve(), path.resolve()
+    def _is_inside(self, path: Path) -> bool:
+        folder = self._folder.resolve()
         # In the hub's cache, every file of REPOSITORY/snapshots/REVISION links to a blob.
         homes = [folder, *(p.parent / "blobs" for p in folder.parents if p.name == "snapshots")]
-        is_needed = path.parent == self._folder and _NEEDED.fullmatch(path.name)
-        return bool(is_needed) or any(map(target.is_relative_to, homes))
+        return any(map(path.resolve().is_relative_to, homes))
+
+    def targets(self, output: Path) -> dict[Path, Path]:
+        """For each file to copy, its place in `output`. The user's documents there stay."""
+        places = {path: output / path.relative_to(self._folder) for path in self.paths}
+        return {path: target for path, target in places.items() if not _is_users(target)}
+
+    def foreign_documents(self, output: Path) -> list[str]:
+        """The names of those that stay in `output`, and are not this model's."""
+        own = {_digest(path) for path in self.paths if DOCUMENT.fullmatch(path.name)}
+        return [p.name for p in visible(output) if _is_users(p) and _digest(p) not in own]
+
+    def others(self, output: Path) -> Iterator[str]:
+        """The names of the files and subfolders that are not the model's."""
+        known = {*self.paths, *self.left, *self._model.files, self._folder / CONFIG}
+        folders = {folder for path in known for folder in path.parents}
+        unvisited = visible(self._folder)
+        for path in unvisited:
+            if path in folders:
+                unvisited += visible(path)
+            elif path not in known and os.path.realpath(path) != os.path.realpath(output):
+                yield f"{path.relative_to(self._folder)}{'/' * path.is_dir()}"
 
     def copy(self, partial: Path, output: Path) -> None:
         """Into `partial`, whose files will move to `output`."""
-        for path in self.paths:
-            name = path.relative_to(self._folder)
-            if _NEEDED.fullmatch(str(name)) or not (output / name).exists():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                with open(path, "rb") as source, new_file(partial / name, [path]) as target:
+        for path in self.targets(output):
+            copy = partial / path.relative_to(self._folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            config = content_of(path) if path.match("*config*.json") else {}
+            with open(path, "rb") as source, new_file(copy, [path]) as target:
+                if (cleaned := without_paths(config)) == config:
                     shutil.copyfileobj(source, target)
+                else:
+                    target.write(f"{json.dumps(cleaned, indent=2)}\n".encode())
+            if DOCUMENT.fullmatch(path.name):
+                with contextlib.suppress(OSError):
+                    os.setxattr(copy, _DIGEST, _digest(copy))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from lowp_sycl.errors import LowpError, LowpValueError
+from lowp_sycl.models.access import widest_mode
 
 #: Matches the name of an output that is still being written.
 PARTIAL = ".lowp-sycl-*.partial"
@@ -48,10 +48,7 @@ def sync_folder(folder: Path) -> None:
 @contextlib.contextmanager
 def new_file(path: Path, sources: Iterable[Path]) -> Iterator[BinaryIO]:
     """It is on the disk when the block ends. No one may read it who may not read its `sources`."""
-    mode = 0o666
-    for source in sources:
-        readers = source.stat().st_mode & 0o044
-        mode &= 0o600 | readers | readers >> 1
+    mode = 0o666 & widest_mode(path, sources)
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         yield file
         file.flush()
@@ -62,15 +59,17 @@ def new_file(path: Path, sources: Iterable[Path]) -> Iterator[BinaryIO]:
 def whole_file(path: Path, inputs: list[Path], force: bool) -> Iterator[BinaryIO]:
     """A temporary file beside `path`, which takes that name if the block ends well.
 
-    A symbolic link stays, and its target is replaced. A replaced file hands on its mode.
+    A symbolic link stays, and its target is replaced. A replaced file hands on its mode, as
+    far as the inputs allow.
     """
     check_output(path, inputs, force)
     target = _target(path)
     partial = target.with_name(partial_name())
+    sources = [*inputs, target] if target.exists() else inputs
     try:
-        with new_file(partial, inputs) as file:
+        with new_file(partial, sources) as file:
             if target.exists():
-                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+                os.fchmod(file.fileno(), target.stat().st_mode & widest_mode(partial, sources))
             yield file
         # Another program may have made the file meanwhile.
         check_output(path, inputs, force)

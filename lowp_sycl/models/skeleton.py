@@ -62,6 +62,14 @@ def is_known(config: Mapping[str, Any]) -> bool:
     return kind in transformers.CONFIG_MAPPING and not is_remote
 
 
+def extra_files(config: Mapping[str, Any]) -> list[str]:
+    """The names of the files that transformers loads for this architecture alone."""
+    if not is_known(config):
+        return []
+    kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
+    return [*getattr(kind, "extra_files", ()), *getattr(kind, "extra_config_files", ())]
+
+
 def parsed_config(config: Mapping[str, Any]) -> Any:
     """transformers' object for it, as for a model in floats."""
     kind = require("transformers").CONFIG_MAPPING[config["model_type"]]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from lowp_sycl.models import skeleton
+from lowp_sycl.models.folder_files import MODULES
 from lowp_sycl.models.mapped import FileTensor, MatrixView, Model
-from lowp_sycl.models.recipe import Role
+from lowp_sycl.models.recipe import FileStep, Role
 from lowp_sycl.models.rules import modules, names
 from lowp_sycl.models.rules.huggingface import ModuleRecipe
 from lowp_sycl.models.safetensors.coded import elements
@@ -62,6 +63,14 @@ class Survey(ModuleRecipe[FileTensor]):
                 for matrix, own in self._arranged(tensor, destination):
                     self.destinations[matrix] = own
                     self._classify(matrix, own)
+
+    def is_run_without_hooks(self, steps: Iterable[FileStep]) -> bool:
+        """Whether the output is for sentence-transformers, which calls a model's `forward` itself,
+        and so skips the hook in which compressed-tensors decodes the weights. It takes any
+        encoder's folder too, which is served where one format for all layers allows that."""
+        is_encoder = self.skeleton is not None and not self.skeleton.can_generate()
+        is_uniform = len({step.target for step in steps} - {None}) == 1
+        return (self.model.path / MODULES).exists() or (is_encoder and is_uniform)
 
     def place_of(self, tensor: FileTensor) -> modules.Place:
         name = self.destinations[tensor].name

@@ -16,8 +16,11 @@ from lowp_sycl._extras import require
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models import skeleton
+from lowp_sycl.models.folder_files import ADAPTER_CONFIG, content_of
 from lowp_sycl.models.hub import located
 from lowp_sycl.models.load import Tensors, save_safetensors
+from lowp_sycl.models.local_paths import without_paths
+from lowp_sycl.models.output import new_file
 from lowp_sycl.models.output_folder import whole_folder
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
@@ -31,14 +34,32 @@ from lowp_sycl.runtime.devices import host_queue
 #: In the file's metadata: JSON with the type in which the model held each tensor, by name.
 _TYPES_KEY = "lowp_sycl.dtypes"
 _GENERATION = "generation_config.json"
+_ADD_ADAPTER = "call peft.PeftModel.from_pretrained(model, folder)"
 _OTHER_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+#: Two configs of one model may differ in these.
+_INCIDENTAL_KEYS = {"architectures", "dtype", "quantization_config", "transformers_version"}
+
+
+def _check_folder(path: Path, configs: dict[str, Any]) -> None:
+    """That saving loses nothing but an earlier model of `save_pretrained`."""
+    if other := next((p for p in path.glob("*") if _OTHER_MODEL.fullmatch(p.name)), None):
+        raise LowpValueError(f"{path} holds another model, in {other.name}; give another folder")
+    for name in CONFIG, _GENERATION:
+        if os.path.lexists(path / name) and not (path / OWN_MODEL).exists():
+            found, own = content_of(path / name), configs.get(name, {})
+            settings = found.keys() - _INCIDENTAL_KEYS
+            if not found or any(key not in own or own[key] != found[key] for key in settings):
+                raise LowpValueError(
+                    f"{path / name} is not this model's; move it away, or give another folder"
+                )
 
 
 def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     """Store a model of transformers, in any formats, for `from_pretrained`.
 
     The folder gets the config, the generation config and the weights, each tied one once. It keeps
-    its other files, such as a tokenizer's. One that holds a model in floats is refused.
+    its other files, such as a tokenizer's. One that holds a model in floats, or a config of
+    something else, is refused.
     """
     check_model(model)
     if not hasattr(model, "base_model_prefix") or hasattr(type(model), "peft_config"):
@@ -47,8 +68,15 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
             "state_dict() with lp.save_safetensors, for nn.load_weights"
         )
     path = Path(folder)
-    if other := next((p for p in path.glob("*") if _OTHER_MODEL.fullmatch(p.name)), None):
-        raise LowpValueError(f"{path} holds another model, in {other.name}; give another folder")
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    vars(config).pop("quantization_config", None)
+    objects = {
+        CONFIG: config,
+        **({_GENERATION: model.generation_config} if model.can_generate() else {}),
+    }
+    configs = {name: json.loads(own.to_json_string()) for name, own in objects.items()}
+    _check_folder(path, configs)
     tensors, types = {}, {}
     for places in tied_places(model):
         stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
@@ -56,14 +84,12 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
             held = place.held
             tensors[place.name] = held.quantized() if isinstance(held, QuantizedWeight) else held
             types[place.name] = str(held.dtype).removeprefix("torch.")
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    vars(config).pop("quantization_config", None)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with whole_folder(path, [], True, re.compile(re.escape(_GENERATION))) as partial:
-        config.to_json_file(partial / CONFIG)
-        if model.can_generate():
-            model.generation_config.to_json_file(partial / _GENERATION)
+    old = [path / name for name in (CONFIG, _GENERATION, OWN_MODEL)]
+    with whole_folder(path, [], True, old) as partial:
+        for name, content in configs.items():
+            with new_file(partial / name, []) as file:
+                file.write(f"{json.dumps(without_paths(content), indent=2)}\n".encode())
         save_safetensors(partial / OWN_MODEL, tensors, {_TYPES_KEY: json.dumps(types)})
 
 
@@ -87,6 +113,11 @@ def from_pretrained(
     `device` is torch's, such as "xpu". The model is in eval mode.
     """
     path = located(Path(folder))
+    has_adapter = (path / ADAPTER_CONFIG).exists()
+    if has_adapter and not (path / CONFIG).exists():
+        raise LowpValueError(
+            f"{folder} is an adapter; load its base model, and then {_ADD_ADAPTER}"
+        )
     if not (path / CONFIG).exists():
         raise LowpValueError(f"{path} has no {CONFIG}; give a Hugging Face model's folder")
     config, checkpoint = read_config(path / CONFIG), open_checkpoint(path)
@@ -110,7 +141,10 @@ def from_pretrained(
     notes["not in the model"] = [
         k for k in sources.unused if not any(re.search(p, k) for p in ignored)
     ]
+    notes[f"not applied ({_ADD_ADAPTER})"] = [ADAPTER_CONFIG] * has_adapter
     fill(model, sources, False, notes)
+    # pipeline finds the tokenizer by this name, and PEFT records it as an adapter's base.
+    model.name_or_path = model.config.name_or_path = os.fspath(folder)
     if model.can_generate() and (path / _GENERATION).exists():
         content = read_config(path / _GENERATION)
         model.generation_config = require("transformers").GenerationConfig.from_dict(content)

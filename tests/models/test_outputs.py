@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import tiny_llama
+import transformers
+from checkpoints import save_with_tokenizer, tiny_llama, write_f16, write_text
 from model_files import lowp, refusal, write_gguf
 from model_files import tiny_llama as gguf_tensors
 from safetensors.torch import save_file
 
 import lowp_sycl as lp
+from lowp_sycl import nn
 
 
 @pytest.fixture
@@ -31,12 +33,187 @@ def mode_of(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_force_keeps_a_document_that_the_user_has_edited(folder, tmp_path):
+def contents_of(folder):
+    return {name: (folder / name).read_bytes() for name in names_in(folder)}
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def add_to_config(folder, **keys):
+    put(folder, {"config.json": json.loads((folder / "config.json").read_text()) | keys})
+
+
+@pytest.fixture
+def usual_umask():
+    old = os.umask(0o022)
+    yield
+    os.umask(old)
+
+
+@pytest.fixture
+def calibratable(tmp_path):
+    """A model's folder and a text for it."""
+    save_with_tokenizer(tiny_llama(max_position_embeddings=32), tmp_path / "in")
+    write_text(tmp_path / "text.txt", 64)
+    for path in (tmp_path / "in").iterdir():
+        path.chmod(0o644)
+    return tmp_path / "in", tmp_path / "text.txt"
+
+
+def test_the_users_files_stay_behind_and_are_named(folder, tmp_path, capsys):
+    own = {"LICENSE": "", "spiece.model": "", "additional_chat_templates/tools.jinja": ""}
+    own |= {"modeling_x.py": "from .layers import f", "layers.py": "open('table.dat')"}
+    put(folder, own | {"table.dat": "", "qformer_tokenizer/vocab.txt": ""})
+    add_to_config(folder, auto_map={"AutoModel": "org/name--modeling_x.X"})
+    expected = names_in(folder)
+    users = ["chats.txt", "train.py", "trainer_state.json", "run_config.json", "api_token.txt"]
+    users += ["word2vec.model", "qformer_tokenizer/corpus.txt"]
+    put(folder, dict.fromkeys([*users, ".env", "runs/config.json"], "{}"))
+    save_file({"0": torch.ones(2, 2)}, folder / "stats.safetensors")
+    assert lowp("quantize", folder, tmp_path / "out", "int8") == 0
+    assert names_in(tmp_path / "out") == expected
+    notice = capsys.readouterr().err
+    assert [name for name in (*users, "runs/", "stats.safetensors") if name not in notice] == []
+
+
+def test_no_config_holds_a_path(folder, tmp_path):
+    kept = {"id2label": {"0": "/m/09x0r"}, "teacher": {"_name_or_path": "org/name"}}
+    paths = {"_name_or_path": "./secret/run", "data": ["/home/secret/a.txt"], "log_dir": "/secret"}
+    add_to_config(folder, **kept, **paths, student={"_name_or_path": "runs/secret/step-5"})
+    tokens = {"eos_token": "/a/b", "added_tokens_decoder": {"0": {"content": "/a/b"}}}
+    paths = {"name_or_path": "/secret", "vocab_file": "C:\\Users\\secret\\vocab.txt"}
+    put(folder, {"tokenizer_config.json": tokens | paths})
+    assert lowp("quantize", folder, out := tmp_path / "out", "int8") == 0
+    model = nn.from_pretrained(out)
+    model.config.student = {"_name_or_path": "/home/secret"}
+    nn.save_pretrained(model, saved := tmp_path / "saved")
+    for written in out, saved:
+        for content in contents_of(written).values():
+            assert b"secret" not in content and bytes(tmp_path) not in content
+        assert json.loads((written / "config.json").read_text()).items() >= kept.items()
+    assert json.loads((out / "tokenizer_config.json").read_text()) == tokens
+
+
+def test_a_config_that_names_its_weights(folder, tmp_path, capsys):
+    add_to_config(folder, transformers_weights="own.safetensors")
+    assert "names own.safetensors" in refusal(capsys, "quantize", folder, tmp_path / "out", "int8")
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    assert lowp("quantize", folder, tmp_path / "out", "int8") == 0
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").num_parameters()
+
+
+def test_force_leaves_nothing_of_another_model(folder, tmp_path):
+    tiny_llama().save_pretrained(other := tmp_path / "other", max_shard_size="100KB")
+    put(other, dict.fromkeys(["chat_template.jinja", "added_tokens.json", "code.py"], "{}"))
+    put(other, {"README.md": "old", "LICENSE": "old", "additional_chat_templates/a.jinja": ""})
+    add_to_config(other, auto_map={"AutoModel": "code.Model"})
+    assert lowp("quantize", other, out := tmp_path / "out", "int8") == 0
+    put(
+        out,
+        {"pytorch_model.bin": "", "quantize_config.json": "{}", "modules.json": [{"path": "1"}]},
+    )
+    users = dict.fromkeys(
+        ["notes.txt", "run.py", "model.gguf", "own.safetensors", "1/a.txt"], "mine"
+    )
+    put(out, users | {"1/config.json": "{}"})
+    assert lowp("quantize", folder, out, "int8", "--force") == 0
+    assert lowp("quantize", folder, fresh := tmp_path / "fresh", "int8") == 0
+    put(fresh, users)
+    assert contents_of(out) == contents_of(fresh)
+    assert set(os.listdir(out)) == set(os.listdir(fresh))
+
+
+@pytest.mark.parametrize("name", ["config.json", "vocab.txt", "adapter_config.json", "code.py"])
+def test_force_loses_no_file_of_the_users(folder, tmp_path, capsys, name):
+    out = tmp_path / "out"
+    if name in ("adapter_config.json", "code.py"):
+        assert lowp("quantize", folder, out, "int8") == 0
+    put(folder, {"code.py": ""})
+    add_to_config(folder, auto_map={"AutoModel": "code.Model"})
+    put(out, {name: {"mine": 1}})
+    before = contents_of(out)
+    assert f"{name} is no part of" in refusal(capsys, "quantize", folder, out, "int8", "--force")
+    assert contents_of(out) == before
+
+
+def test_force_writes_through_no_link_to_a_folder(folder, tmp_path, capsys):
+    assert lowp("quantize", folder, out := tmp_path / "out", "int8") == 0
+    put(tmp_path, {"templates/mine.jinja": "mine"})
+    (out / "additional_chat_templates").symlink_to(tmp_path / "templates")
+    assert "move it away" in refusal(capsys, "quantize", folder, out, "int8", "--force")
+    assert names_in(tmp_path / "templates") == {"mine.jinja"}
+
+
+def test_no_output_replaces_an_input(calibratable, tmp_path, capsys):
+    (folder, text), out, rules = calibratable, tmp_path / "out", tmp_path / "rules"
+    put(tmp_path, {"rules": "nothing=f16", "in/README.md": "", "in/pytorch_model.bin": ""})
+    gguf = write_f16(folder, tmp_path / "f16.gguf")
+    assert lowp("quantize", folder, out, "int8") == 0
+    before, options = contents_of(tmp_path), ["--force", "--tensor-type-file", rules]
+
+    def fails(*arguments, text=text):
+        return refusal(capsys, "quantize", *arguments, *options, "--calibrate", text)
+
+    of_gguf = "Q8_0", "--original", folder
+    for path in *folder.iterdir(), text, rules:
+        assert "is the input" in fails(gguf, path, *of_gguf)
+        assert "is the input" in fails(
+            gguf, tmp_path / "q.gguf", *of_gguf, "--save-statistics", path
+        )
+        assert "is the input" in fails(folder, out, "int8", "--save-statistics", path)
+    assert "is the output" in fails(folder, out, "int8", "--save-statistics", out / "config.json")
+    assert "is an input" in fails(folder, out, "int8", text=out / "tokenizer.json")
+    assert contents_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("private", ["", "a", "a/b", "a/b/in"])
+def test_a_private_folder_above_the_input_counts(tmp_path, usual_umask, private):
+    tiny_llama().save_pretrained(folder := tmp_path / "a/b/in")
+    write_gguf(folder / "in.gguf", gguf_tensors())
+    for path in folder.iterdir():
+        path.chmod(0o644)
+    (tmp_path / private).chmod(0o700)
+    (tmp_path / "link").symlink_to(folder)
+    put(tmp_path, {"old/notes.txt": "", "old.gguf": ""})
+    for name in "new", "old":
+        assert lowp("quantize", tmp_path / "link", tmp_path / name, "int8", "--force") == 0
+        gguf = tmp_path / f"{name}.gguf"
+        assert lowp("quantize", tmp_path / "link/in.gguf", gguf, "Q8_0", "--force") == 0
+        for path in gguf, tmp_path / name / "model.safetensors", tmp_path / name / "config.json":
+            assert mode_of(path) == (0o600 if private else 0o644)
+    assert mode_of(tmp_path / "new") == (0o700 if private else 0o755)
+
+
+def test_another_group_gains_nothing(tmp_path, usual_umask, monkeypatch):
+    (source := write_gguf(tmp_path / "in.gguf", gguf_tensors())).chmod(0o640)
+    assert lowp("quantize", source, tmp_path / "same.gguf", "Q8_0") == 0
+    monkeypatch.setattr(os, "getegid", lambda: source.stat().st_gid + 1)
+    assert lowp("quantize", source, tmp_path / "other.gguf", "Q8_0") == 0
+    assert (mode_of(tmp_path / "same.gguf"), mode_of(tmp_path / "other.gguf")) == (0o640, 0o600)
+
+
+def test_what_a_private_text_calibrates_is_private(usual_umask, calibratable, tmp_path):
+    folder, text = calibratable
+    text.chmod(0o600)
+    (out := tmp_path / "out").mkdir()
+    options = "--calibrate", text, "--save-statistics", tmp_path / "stats"
+    assert lowp("quantize", folder, out, "int4:32", *options) == 0
+    for path in out / "model.safetensors", tmp_path / "stats":
+        assert mode_of(path) == 0o600
+        assert bytes(tmp_path) not in path.read_bytes() and b"text.txt" not in path.read_bytes()
+
+
+def test_force_keeps_a_document_that_the_user_has_edited(folder, tmp_path, capsys):
     out = tmp_path / "out"
     assert lowp("quantize", folder, out, "int8") == 0
     for name in "README.md", "tokenizer.json":
         (out / name).write_text("mine")
     assert lowp("quantize", folder, out, "int4:32", "--force") == 0
+    assert "keeps its earlier README.md" in capsys.readouterr().err
     assert (out / "README.md").read_text() == "mine"
     assert (out / "tokenizer.json").read_text() == "theirs"
 

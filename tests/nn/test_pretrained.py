@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from architectures import assert_same, output_of, quantized_names, through_pytorch, tiny_model
-from checkpoints import tiny_llama, values_of
+from checkpoints import save_with_tokenizer, tiny_llama, values_of
 from model_files import lowp
 from toolkit import run_python
 from torch_tools import assert_equal, normal
@@ -98,6 +98,39 @@ def test_saving_never_loses_a_model(tmp_path):
     nn.save_pretrained(model, tmp_path / "ours")
     with pytest.raises(OSError, match="no file named"):
         transformers.AutoModel.from_pretrained(tmp_path / "ours")
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("content", ['{"port": 80}', '{"model_type": "bert"}', "no JSON"])
+def test_saving_never_loses_an_unrelated_config(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(lp.LowpValueError, match=f"{name} is not this model's"):
+        nn.save_pretrained(tiny_llama(), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: content}
+
+
+def test_saving_replaces_the_models_own_config_and_an_earlier_save(tmp_path):
+    model = nn.quantize_model(tiny_llama(), "int8")
+    model.config.save_pretrained(tmp_path)
+    nn.save_pretrained(model, tmp_path)
+    nn.save_pretrained(tiny_llama(vocab_size=64), tmp_path)
+    assert nn.from_pretrained(tmp_path).config.vocab_size == 64
+
+
+def test_a_loaded_model_knows_its_folder(tmp_path):
+    save_with_tokenizer(tiny_llama(torch.float32), tmp_path / "in")
+    assert lowp("quantize", tmp_path / "in", out := tmp_path / "out", "int8") == 0
+    model = nn.from_pretrained(out)
+    generate = transformers.pipeline("text-generation", model=model)
+    assert generate("w1 w2", max_new_tokens=2)[0]["generated_text"].startswith("w1 w2")
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    for folder in tmp_path / "adapter", out:
+        tuned.save_pretrained(folder)
+    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(out)
+    with pytest.raises(lp.LowpValueError, match="is an adapter"):
+        nn.from_pretrained(tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="not applied"):
+        nn.from_pretrained(out)
 
 
 def test_an_adapter_of_peft_trains():

@@ -12,6 +12,7 @@ from lowp_sycl.cli.flags import output_path
 from lowp_sycl.cli.long_job import notice
 from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.models.folder_files import files_of_model
 from lowp_sycl.models.gguf.file import GgufModel, open_gguf
 from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.hub import located
@@ -24,6 +25,7 @@ from lowp_sycl.models.rules.mixtures import Mixture
 from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.sinks.compressed_tensors import survey_of
 from lowp_sycl.models.sinks.gguf import OutputFile, check_sources, output_fields, split_like
+from lowp_sycl.models.survey import Survey
 from lowp_sycl.runtime.devices import queue_for
 
 
@@ -49,7 +51,7 @@ def _write(
             file.write(opened, quantizer, progress)
 
 
-def _calibrated(arguments: argparse.Namespace, recipe: GgufRecipe, inputs: list[Path]) -> Guide:
+def _original(arguments: argparse.Namespace) -> Survey:
     if arguments.original is None:
         raise LowpValueError(
             "to calibrate a GGUF, give --original with the Hugging Face model that it was "
@@ -57,15 +59,18 @@ def _calibrated(arguments: argparse.Namespace, recipe: GgufRecipe, inputs: list[
         )
     if not (folder := located(arguments.original)).is_dir():
         raise LowpValueError(f"--original {folder} is no Hugging Face model's folder")
-    survey = survey_of(folder)
+    return survey_of(folder)
+
+
+def _calibrated(arguments: argparse.Namespace, recipe: GgufRecipe, survey: Survey) -> Guide:
     layers = [t for t in recipe.matrices if recipe.roles[t] is not Role.EMBEDDING]
     weights = in_gguf(layers, survey, queue_for(arguments.device))
     if survey.skeleton and 2 * len(weights) < len(layers):
         raise LowpValueError(
             f"only {len(weights)} of the {len(layers)} matrices of {recipe.model.path} are in "
-            f"{folder}; give --original the model that it was converted from"
+            f"{survey.model.path}; give --original the model that it was converted from"
         )
-    return calibration.guide(arguments, survey, weights, inputs)
+    return calibration.guide(arguments, survey, weights)
 
 
 def _recipe(
@@ -81,18 +86,19 @@ def _recipe(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    arguments.input = located(arguments.input)
-    if arguments.input.is_dir():
-        return quantize_folder.run(arguments)
+    if (source := located(arguments.input)).is_dir():
+        return quantize_folder.run(arguments, source)
     rules = quantize_options.rules_of(arguments, quantize_options.gguf_type)
     output = output_path(arguments.output)
     # Until a budget has chosen one, any mixture serves to check the files.
     mixture = mixtures.parse(arguments.format or "Q8_0", "FORMAT", arguments.pure)
-    model = open_gguf(arguments.input)
+    model = open_gguf(source)
     imatrix = long_job.imatrix_of(arguments, model)
     recipe, notices = _recipe(arguments, model, imatrix, rules)
-    inputs = long_job.inputs_of(model, imatrix) + calibration.inputs(arguments)
-    inputs += [rule for rule in arguments.rules if isinstance(rule, Path)]
+    inputs = long_job.inputs_of(model, imatrix) + calibration.all_inputs(arguments)
+    original = _original(arguments) if calibration.inputs(arguments) else None
+    if original:
+        inputs += [*original.model.files, *files_of_model(original.model.path)]
 
     def files_for(mixture: Mixture, steps: list[FileStep]) -> list[OutputFile]:
         fields = output_fields(model, mixture, [*recipe.key_changes, *imatrix.fields().items()])
@@ -106,8 +112,9 @@ def run(arguments: argparse.Namespace) -> int:
         check_sources(steps, arguments.allow_requantize)
     for file in files:
         check_output(file.path, inputs, arguments.force or arguments.dry_run)
-    if calibration.inputs(arguments):
-        recipe.guide = _calibrated(arguments, recipe, inputs)
+    if original:
+        calibration.check_saved(arguments, inputs, [file.path for file in files])
+        recipe.guide = _calibrated(arguments, recipe, original)
         steps = recipe.mixed(mixture)
     if limit is not None:
         with long_job.working_through(recipe.weights, "measuring ") as progress:
