@@ -42,7 +42,6 @@ def _layer_format(text: str, argument: str) -> Spec | None:
 
 def _survey(folder: Path) -> Survey:
     """Its config is the one for the output."""
-    check_library(folder)
     survey = survey_of(folder)
     survey.config = config = without_paths(survey.config)
     # The output's weights have the usual names.
@@ -92,6 +91,7 @@ def run(arguments: argparse.Namespace, source: Path) -> int:
     output, force = Path(arguments.output), arguments.force
     spec = parse_spec(arguments.format, "FORMAT")
     rules = quantize_options.rules_of(arguments, _layer_format)
+    check_library(source, arguments.input)
     survey = _survey(source)
     survey.overrides = rules
     job = Conversion(survey, output, spec)

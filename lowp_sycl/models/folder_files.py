@@ -25,7 +25,8 @@ NEEDED = re.compile(
     | (tokenizer(\.[\d.]+)?|special_tokens_map|added_tokens|tekken|normalizer|emoji)\.json
     | ((entity_|target_)?vocab(-src|-tgt)?|word_shape|word_pronunciation|byte_maps|alphabet)\.json
     | (vocab|merges|dict)\.txt | bpe\.codes | prophetnet\.tokenizer | .*\.(spm|tiktoken)
-    | .*(token|piece|spm).*\.model(\.v\w+)? | speaker_embeddings_path\.json
+    | (tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?|spm(_char)?)\.model(\.v\w+)?
+    | speaker_embeddings_path\.json
     # sentence-transformers and SetFit
     | (modules|config_sentence_transformers|config_setfit)\.json | model_head\.pkl
     """,
@@ -41,7 +42,8 @@ WEIGHTS = re.compile(
     re.VERBOSE,
 )
 _SUBFOLDER = re.compile(
-    r"additional_chat_templates|\w+_tokenizer|language_model|speaker_embeddings"
+    r"additional_chat_templates|language_model|speaker_embeddings"
+    r"|(qformer|decoder|alignment|instruct|protein|char|bpe|wp)_tokenizer"
 )
 _IN_SUBFOLDER = re.compile(
     r"""
@@ -51,7 +53,7 @@ _IN_SUBFOLDER = re.compile(
     """,
     re.VERBOSE,
 )
-_IMPORT = re.compile(r"(?m)^\s*(?:from \. import \(?([\w, ]+)|(?:from|import) \.?(\w+))")
+_IMPORT = re.compile(r"(?m)^\s*from \.(?: import \(?([\w, ]+)|(\w+))")
 
 
 def content_of(path: Path, kind: type = dict) -> Any:

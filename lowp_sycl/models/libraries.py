@@ -49,7 +49,8 @@ def _obstacle(folder: Path) -> str:
     return ""
 
 
-def check_library(folder: Path) -> None:
-    """Refuses a model whose own library could not load the command's output."""
+def check_library(folder: Path, name: Path) -> None:
+    """Refuses a model whose own library could not load the command's output. `name` is what the
+    user calls it."""
     if obstacle := _obstacle(folder):
-        raise LowpValueError(f"{folder} {obstacle}")
+        raise LowpValueError(f"{name} {obstacle}")

@@ -143,7 +143,7 @@ def from_pretrained(
     ]
     notes[f"not applied ({_ADD_ADAPTER})"] = [ADAPTER_CONFIG] * has_adapter
     fill(model, sources, False, notes)
-    # pipeline finds the tokenizer by this name, and PEFT records it as an adapter's base.
+    # Pipelines look for further files under this name, and PEFT records it as an adapter's base.
     model.name_or_path = model.config.name_or_path = os.fspath(folder)
     if model.can_generate() and (path / _GENERATION).exists():
         content = read_config(path / _GENERATION)

@@ -21,7 +21,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """Serves the folders in `server.root` as the repositories of "org"."""
 
     def do_GET(self):
-        api, name, rest = re.match(r"(/api/models)?/org/(\w+)([^?]*)", self.path).groups()
+        if not (request := re.match(r"(/api/models)?/org/(\w+)([^?]*)", self.path)):
+            return self.answer(404)
+        api, name, rest = request.groups()
         folder = self.server.root / name
         paths = (path for path in folder.rglob("*") if path.is_file())
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -42,7 +42,8 @@ def test_sentence_transformers_encodes_with_the_output(encoder, tmp_path, name, 
     model.append(Dense(64, 16))
     model.save(str(tmp_path / "saved"), create_model_card=False)
     for source in encoder, tmp_path / "saved":
-        assert lowp("quantize", source, out := source.with_suffix(".out"), name) == 0
+        out = source.with_suffix(".out")
+        assert lowp("quantize", source, out, name) == 0
         expected, found = (
             SentenceTransformer(str(folder)).encode(["w1 w2 w3", "w40"]) for folder in (source, out)
         )
@@ -68,7 +69,7 @@ def test_diffusers_is_refused_and_the_route_works(tmp_path, fails):
 
     inputs = torch.randn(1, 4, 4, 4), torch.tensor([3]), torch.tensor([1])
     expected = model(*inputs).sample.detach()
-    nn.quantize_model(model, "int8")
+    nn.quantize_model(model, "int8", skip=["pos_embed"])
     lp.save_safetensors(tmp_path / "dit.safetensors", model.state_dict())
     nn.load_weights(again, lp.load_safetensors(tmp_path / "dit.safetensors"))
     found = again(*inputs).sample.detach()

@@ -87,7 +87,8 @@ def test_no_config_holds_a_path(folder, tmp_path):
     tokens = {"eos_token": "/a/b", "added_tokens_decoder": {"0": {"content": "/a/b"}}}
     paths = {"name_or_path": "/secret", "vocab_file": "C:\\Users\\secret\\vocab.txt"}
     put(folder, {"tokenizer_config.json": tokens | paths})
-    assert lowp("quantize", folder, out := tmp_path / "out", "int8") == 0
+    out = tmp_path / "out"
+    assert lowp("quantize", folder, out, "int8") == 0
     model = nn.from_pretrained(out)
     model.config.student = {"_name_or_path": "/home/secret"}
     nn.save_pretrained(model, saved := tmp_path / "saved")
@@ -111,7 +112,8 @@ def test_force_leaves_nothing_of_another_model(folder, tmp_path):
     put(other, dict.fromkeys(["chat_template.jinja", "added_tokens.json", "code.py"], "{}"))
     put(other, {"README.md": "old", "LICENSE": "old", "additional_chat_templates/a.jinja": ""})
     add_to_config(other, auto_map={"AutoModel": "code.Model"})
-    assert lowp("quantize", other, out := tmp_path / "out", "int8") == 0
+    out = tmp_path / "out"
+    assert lowp("quantize", other, out, "int8") == 0
     put(
         out,
         {"pytorch_model.bin": "", "quantize_config.json": "{}", "modules.json": [{"path": "1"}]},
@@ -121,7 +123,8 @@ def test_force_leaves_nothing_of_another_model(folder, tmp_path):
     )
     put(out, users | {"1/config.json": "{}"})
     assert lowp("quantize", folder, out, "int8", "--force") == 0
-    assert lowp("quantize", folder, fresh := tmp_path / "fresh", "int8") == 0
+    fresh = tmp_path / "fresh"
+    assert lowp("quantize", folder, fresh, "int8") == 0
     put(fresh, users)
     assert contents_of(out) == contents_of(fresh)
     assert set(os.listdir(out)) == set(os.listdir(fresh))
@@ -141,7 +144,8 @@ def test_force_loses_no_file_of_the_users(folder, tmp_path, capsys, name):
 
 
 def test_force_writes_through_no_link_to_a_folder(folder, tmp_path, capsys):
-    assert lowp("quantize", folder, out := tmp_path / "out", "int8") == 0
+    out = tmp_path / "out"
+    assert lowp("quantize", folder, out, "int8") == 0
     put(tmp_path, {"templates/mine.jinja": "mine"})
     (out / "additional_chat_templates").symlink_to(tmp_path / "templates")
     assert "move it away" in refusal(capsys, "quantize", folder, out, "int8", "--force")
@@ -236,7 +240,8 @@ def test_only_the_models_files_travel_and_no_mode_widens(folder, tmp_path, capsy
         (folder / name).symlink_to(private)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "_name_or_path": str(folder)}))
-    assert lowp("quantize", folder, out := tmp_path / "out", "int8") == 0
+    out = tmp_path / "out"
+    assert lowp("quantize", folder, out, "int8") == 0
     assert "notes.txt" not in names_in(out) and "notes.txt" in capsys.readouterr().err
     assert {mode_of(out / n) for n in ("vocab.json", "README.md", "model.safetensors")} == {0o600}
     assert mode_of(out / "tokenizer.json") == mode_of(folder / "tokenizer.json")

@@ -119,9 +119,10 @@ def test_saving_replaces_the_models_own_config_and_an_earlier_save(tmp_path):
 
 def test_a_loaded_model_knows_its_folder(tmp_path):
     save_with_tokenizer(tiny_llama(torch.float32), tmp_path / "in")
-    assert lowp("quantize", tmp_path / "in", out := tmp_path / "out", "int8") == 0
+    out = tmp_path / "out"
+    assert lowp("quantize", tmp_path / "in", out, "int8") == 0
     model = nn.from_pretrained(out)
-    generate = transformers.pipeline("text-generation", model=model)
+    generate = transformers.pipeline("text-generation", model=model, tokenizer=model.name_or_path)
     assert generate("w1 w2", max_new_tokens=2)[0]["generated_text"].startswith("w1 w2")
     tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     for folder in tmp_path / "adapter", out:
