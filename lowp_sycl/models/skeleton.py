@@ -88,6 +88,11 @@ def class_of(config: Any) -> Any:
     raise LookupError(f"it has no model for {config.model_type}")
 
 
+def is_text_encoder(model: Any) -> bool:
+    is_masked = type(model.config) in require("transformers").MODEL_FOR_MASKED_LM_MAPPING
+    return is_masked and not model.can_generate()
+
+
 @contextlib.contextmanager
 def _only_parameters_on_meta() -> Iterator[None]:
     torch = require("torch")

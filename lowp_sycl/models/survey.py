@@ -67,8 +67,8 @@ class Survey(ModuleRecipe[FileTensor]):
     def is_run_without_hooks(self, steps: Iterable[FileStep]) -> bool:
         """Whether the output is for sentence-transformers, which calls a model's `forward` itself,
         and so skips the hook in which compressed-tensors decodes the weights. It takes any
-        encoder's folder too, which is served where one format for all layers allows that."""
-        is_encoder = self.skeleton is not None and not self.skeleton.can_generate()
+        text encoder's folder too, so that counts if all its layers have one format."""
+        is_encoder = self.skeleton is not None and skeleton.is_text_encoder(self.skeleton)
         is_uniform = len({step.target for step in steps} - {None}) == 1
         return (self.model.path / MODULES).exists() or (is_encoder and is_uniform)
 
