@@ -62,6 +62,14 @@ def is_known(config: Mapping[str, Any]) -> bool:
     return kind in transformers.CONFIG_MAPPING and not is_remote
 
 
+def extra_files(config: Mapping[str, Any]) -> list[str]:
+    """The names of the files that transformers loads for this architecture alone."""
+    if not is_known(config):
+        return []
+    kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
+    return [*getattr(kind, "extra_files", ()), *getattr(kind, "extra_config_files", ())]
+
+
 def parsed_config(config: Mapping[str, Any]) -> Any:
     """transformers' object for it, as for a model in floats."""
     kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
@@ -78,6 +86,11 @@ def class_of(config: Any) -> Any:
             found = mapping[type(config)]
             return found[0] if isinstance(found, tuple | list) else found
     raise LookupError(f"it has no model for {config.model_type}")
+
+
+def is_text_encoder(model: Any) -> bool:
+    is_masked = type(model.config) in require("transformers").MODEL_FOR_MASKED_LM_MAPPING
+    return is_masked and not model.can_generate()
 
 
 @contextlib.contextmanager
