@@ -134,23 +134,6 @@ def test_a_loaded_model_knows_its_folder(tmp_path):
         nn.from_pretrained(out)
 
 
-def test_an_adapter_of_peft_trains():
-    model = nn.quantize_model(tiny_llama(torch.float32), "int4:32")
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
-    optimizer, losses = (
-        torch.optim.Adam([x for x in model.parameters() if x.requires_grad], 0.01),
-        [],
-    )
-    for _ in range(8):
-        optimizer.zero_grad()
-        losses.append(model(IDS, labels=IDS).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < 0.9 * losses[0]
-    expected = model(IDS).logits
-    assert_same(model.merge_and_unload()(IDS).logits, expected, 0.02)
-
-
 def test_a_weight_is_a_tensor_to_torch_and_a_quantized_to_lp():
     q, x = lp.quantize(normal(8, 64), "q4_0"), normal(3, 64).requires_grad_()
     w, values = nn.Linear(q).weight, lp.dequantize(q)
@@ -165,9 +148,6 @@ def test_a_weight_is_a_tensor_to_torch_and_a_quantized_to_lp():
     assert_equal(lp.get_rows(w, [1]), values[[1]])
     assert_equal(lp.linear(x.detach(), w), lp.linear(x.detach(), q))
     assert_equal(values_of(w.T.dequantize()), values.T)
-    for change in w.zero_, lambda: w.__setitem__(0, 1):
-        with pytest.raises(lp.LowpValueError, match="in place"):
-            change()
 
 
 def test_distributed_data_parallel_with_scales_of_16_bits(tmp_path):

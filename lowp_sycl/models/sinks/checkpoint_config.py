@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from lowp_sycl._extras import require
@@ -207,6 +206,4 @@ def other_changes(config: Mapping[str, Any], steps: Sequence[FileStep]) -> dict[
     if any(step.target and step.target.format.block_size for step in steps):
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
         changes = {key: "bfloat16" for key in keys if config.get(key) != "bfloat16"}
-    if isinstance(origin := config.get("_name_or_path"), str) and Path(origin).is_absolute():
-        changes["_name_or_path"] = Path(origin).name
     return changes

@@ -4,7 +4,6 @@ explains the layouts."""
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,8 +34,6 @@ from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.spec import Spec
 
 INDEX = "model.safetensors.index.json"
-#: The files of an earlier output that a new one makes stale.
-OWN_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ORIGINAL = "quantizing twice loses more than once, so start from the model that it was made from"
 #: What a refusal offers instead, if it loads.
 _ALTERNATIVES = (Spec("int4", 128), Spec("int8"), Spec("float8_e4m3fn"))
@@ -176,7 +173,9 @@ class Conversion:
                 rehearse(survey, steps, Shard(self._output, steps).entries, config)
             return config
 
-        if survey.skeleton and checkpoint_config.reads_weights_directly(survey, steps):
+        if survey.is_run_without_hooks(steps) or (
+            survey.skeleton and checkpoint_config.reads_weights_directly(survey, steps)
+        ):
             return tried(dequantize=True)
         try:
             return tried(dequantize=False)
