@@ -27,7 +27,7 @@ from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, rea
 from lowp_sycl.models.safetensors.file import OWN_MODEL
 from lowp_sycl.nn.codes import FLOATS
 from lowp_sycl.nn.loading import fill
-from lowp_sycl.nn.notes import Notes, check_model, report
+from lowp_sycl.nn.notes import Notes, check_model, listed, report
 from lowp_sycl.nn.sources import Sources
 from lowp_sycl.nn.state import storable_codes
 from lowp_sycl.runtime.devices import host_queue
@@ -55,6 +55,20 @@ def _check_folder(path: Path, configs: dict[str, Any]) -> None:
                 )
 
 
+def _check_structure(model: Any, config: dict[str, Any], path: Path) -> None:
+    """That the config builds this model again."""
+    built = skeleton.build(config, path / CONFIG, type(model), model.dtype)
+    own, wanted = (
+        {(name, x.numel()) for name, x in m.named_parameters(remove_duplicate=False)}
+        for m in (model, built)
+    )
+    if names := sorted({name for name, _ in own ^ wanted}):
+        raise LowpValueError(
+            f"the model could not be loaded again, since its config describes another in "
+            f"{listed(names)}; merge or remove its adapters, or update the config"
+        )
+
+
 def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     """Store a model of transformers, in any formats, for `from_pretrained`.
 
@@ -78,6 +92,7 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     }
     configs = {name: json.loads(own.to_json_string()) for name, own in objects.items()}
     _check_folder(path, configs)
+    _check_structure(model, configs[CONFIG], path)
     tensors, types = {}, {}
     for places in tied_places(model):
         stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]

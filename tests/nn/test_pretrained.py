@@ -134,6 +134,16 @@ def test_a_loaded_model_knows_its_folder(tmp_path):
         nn.from_pretrained(out)
 
 
+def test_a_model_that_its_config_does_not_build_is_not_saved(tmp_path):
+    adapted, widened = (nn.quantize_model(tiny_llama(), "int8") for _ in range(2))
+    adapted.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    widened.lm_head = torch.nn.Linear(widened.config.hidden_size, 3, bias=False)
+    for model, name in (adapted, "q_proj"), (widened, "lm_head"):
+        with pytest.raises(lp.LowpValueError, match=f"could not be loaded again.*{name}"):
+            nn.save_pretrained(model, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_weight_is_a_tensor_to_torch_and_a_quantized_to_lp():
     q, x = lp.quantize(normal(8, 64), "q4_0"), normal(3, 64).requires_grad_()
     w, values = nn.Linear(q).weight, lp.dequantize(q)
