@@ -56,8 +56,10 @@ def _check_folder(path: Path, configs: dict[str, Any]) -> None:
 
 
 def _check_structure(model: Any, config: dict[str, Any], path: Path) -> None:
-    """That the config builds this model again."""
-    built = skeleton.build(config, path / CONFIG, type(model), model.dtype)
+    """That the config builds this model again. One with code of its own is built by its user."""
+    if not skeleton.is_known(config):
+        return
+    built = skeleton.build(config, path / CONFIG, type(model))
     own, wanted = (
         {(name, x.numel()) for name, x in m.named_parameters(remove_duplicate=False)}
         for m in (model, built)
