@@ -45,7 +45,8 @@ test-emulator: $(VENV)/installed-test
 nvidia-pack: $(VENV)/installed-models
 	$(BIN)/python tools/nvidia_pack.py dist/lowp_sycl_nvidia.tar.xz $(NVIDIA_PACK)
 
-# Installs the wheel, the sdist and the git repository into fresh environments.
+# Installs the wheel, the sdist and the git repository into fresh environments. The wheel is also
+# tried with the oldest releases of its dependencies, and beside a stand-in for an XPU build of torch.
 test-packages: $(VENV)/installed
 	tools/check_packages.sh $(BIN)/python $(PACKAGES)
 

@@ -24,6 +24,11 @@ ENVIRONMENTS = {
     "pocl": (["pocl-cpu=7.1"], "PoCL, an OpenCL device without fp16"),
     "spirv": (["spirv-tools"], "the SPIR-V validator"),
     "llama": (["llama.cpp ==9222 cpu*"], "llama.cpp and ggml"),
+    # The build with OpenBLAS, since the other brings a second MKL beside dpnp's.
+    "oldest-torch": (
+        ["pytorch 2.10.* cpu_generic*", "python=3.11"],
+        "the oldest PyTorch that is supported",
+    ),
     "level-zero": (["level-zero"], "the Level Zero loader and its validation layer"),
     "rig": (
         ["llvm-spirv-19", "llvm-tools=19", "opencl-headers>=2024.10"],
