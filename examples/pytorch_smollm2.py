@@ -1,6 +1,6 @@
 """Quantize SmolLM2-135M-Instruct in transformers, and see what each format costs.
 
-    pip install 'lowp_sycl[torch]' transformers
+    pip install '.[transformers]' $(pip list --format=freeze | grep '^torch==')
     python examples/pytorch_smollm2.py [FORMAT ...] [--tokens 24]
 
 For each format it prints the model's memory, the mean KL divergence of its predictions from the

@@ -2,7 +2,7 @@
 
 from lowp_sycl._extras import require
 
-require("torch")
+require("torch", oldest=(2, 10))
 
 from lowp_sycl.models.statistics import Statistics  # noqa: E402
 from lowp_sycl.nn.calibration import calibrate  # noqa: E402

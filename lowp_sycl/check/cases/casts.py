@@ -39,15 +39,15 @@ def _converted(x: Tensor, target: DType, saturate: bool, toward_zero: bool) -> T
     if not target.is_float:
         info = np.iinfo(target.numpy)
         return np.clip(np.nan_to_num(values), info.min, info.max).astype(target.numpy)
+    if target is _E8M0:
+        # Powers of two, ties up; code 255 is NaN. Before 0.7, ml_dtypes misrounds below 2^-126.
+        with np.errstate(invalid="ignore"):
+            fractions, exponents = np.frexp(values)
+        codes = np.clip(exponents - (fractions < 0.75) + 127, 0, 255)
+        codes = np.where(np.isfinite(values) & (values > 0), codes, 255)
+        return codes.astype(np.uint8).view(target.numpy)
     with np.errstate(all="ignore"):
         by_ml_dtypes = values.astype(np.float32).astype(target.numpy)
-        if target is _E8M0:
-            # Powers of two, ties up. ml_dtypes also defines what happens below 2^-126.
-            fractions, exponents = np.frexp(values)
-            powers = np.ldexp(1.0, exponents - (fractions < 0.75)).astype(np.float32)
-            normal = np.isfinite(values) & (values >= 2.0**-126)
-            rest = np.where((values > 0) & (values <= 2.0**-127), 0, bits_of(by_ml_dtypes))
-            return np.where(normal, bits_of(powers.astype(target.numpy)), rest).view(target.numpy)
     rounded = round_once(values, target.numpy, toward_zero=toward_zero, saturate=saturate)
     # In a format without NaN, the zero that ml_dtypes writes for one depends on its sign.
     return np.where(np.isnan(values), bits_of(by_ml_dtypes), bits_of(rounded)).view(target.numpy)
