@@ -75,9 +75,17 @@ def finish_halves(
     )
 
 
+def _transposed(matrix: Operand) -> Operand:
+    return matrix.view(matrix.shape[::-1], matrix.strides[::-1])
+
+
 def _sums(plan: Plan, x: Operand, w: Operand) -> Operand:
     sums = plan.temporary((x.shape[0], w.shape[0]), FLOAT32, "result tile")
-    plan.call(_gemm, sums, x, w.view(w.shape[::-1], w.strides[::-1]))
+    if x.shape[1] == 1:
+        # dpnp takes a column and a row to be column-major, and then writes its result that way.
+        plan.call(_gemm, _transposed(sums), w, _transposed(x))
+    else:
+        plan.call(_gemm, sums, x, _transposed(w))
     return sums
 
 

@@ -211,3 +211,13 @@ def test_a_recording_follows_its_inputs(on_xmx):
 def test_supports_names_them_only_for_blocks_that_they_take():
     for name, expected in {"q4_k": True, "int4:32": True, "int8": True, "int4:24": False}.items():
         assert ("xmx" in lp.supports("linear", "float16", format=name).variants) is expected
+
+
+@pytest.mark.parametrize(("n", "k", "m"), [(40, 1, 40), (9, 1, 1), (40, 32, 1), (9, 1, 33)])
+@pytest.mark.parametrize("order", "CF")
+def test_axes_of_one_element(n, k, m, order, on_xmx):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-7, 8, (rows, k)).astype("f2", order=order) for rows in (n, m))
+    assert np.array_equal(on_xmx(lp.linear, x, w), x @ w.T)
+    out = np.zeros((n, m), "f2", order=order)
+    assert np.array_equal(on_xmx(lp.matmul, x, w.T, out=out), x @ w.T)
