@@ -11,6 +11,7 @@ from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.operand import Operand, Shape, each_batch, even_ranges
 from lowp_sycl.ops.plan import Arguments, Number, Plan
+from lowp_sycl.ops.rows import CPU_LANES
 from lowp_sycl.products import attention_launch, indices, table, trials
 from lowp_sycl.products.attention_caches import Cache
 from lowp_sycl.products.attention_cut import Sizes, matrix_columns
@@ -59,8 +60,14 @@ def _mask(plan: Plan, scores: Shape) -> Operand | None:
     check_values(plan, mask.dtype, "mask")
     if broadcast(mask.shape, scores) != scores:
         raise LowpValueError(f"mask has shape {mask.shape}, but the scores have {scores}")
-    mask = mask.broadcast_to((*mask.shape[:-1], scores[-1]))
-    return (mask if mask.has_dense_rows else staging.densified(plan, mask)).broadcast_to(scores)
+    mask = mask.broadcast_to(scores)
+    if mask.has_dense_rows:
+        return mask
+    # What is broadcast is copied once. A number for all keys is repeated to fill one vector load.
+    rows = (size if step else 1 for size, step in zip(scores[:-1], mask.strides, strict=False))
+    columns = scores[-1] if mask.strides[-1] else min(scores[-1], CPU_LANES)
+    dense = staging.densified(plan, mask.view((*rows, columns), mask.strides))
+    return dense.broadcast_to((*scores[:-1], columns))
 
 
 def _sinks(plan: Plan, heads: int) -> Operand | None:
@@ -156,12 +163,13 @@ def plan_attention(
             problem = _heads("q", q) | _heads("mask", mask and added, q)
             problem |= {"lengths": counts, "lengths_step": counts.strides[0], "length": LENGTH}
             problem |= {"length_bytes": counts.dtype.itemsize if lengths else 0, "report": report}
-            problem |= {"causal": causal, "scale": SCALE}
-            problem |= {"softcap": SOFTCAP, "inverse_softcap": INVERSE_SOFTCAP}
+            problem |= {"causal": causal, "inverse_softcap": INVERSE_SOFTCAP}
+            problem["mask_by_key"] = added.shape[-1] == capacity
+            results = _heads("out", out) | _heads("sinks", sinks and own_sinks, q)
             launches = attention_launch.Launches(
                 plan,
                 sizes._replace(sequences=len(sequences), kv_heads=len(own)),
-                _heads("out", out) | _heads("sinks", sinks and own_sinks, q),
+                results | {"scale": SCALE, "softcap": SOFTCAP},
                 problem,
                 tag,
                 k.arguments(keys) | v.arguments(values),

@@ -47,7 +47,7 @@ def cpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
 
 
 def gpu_geometry(plan: Plan, stem: str, value_size: int) -> Geometry:
-    items = min(plan.team_group(stem), 128)
+    items = min(plan.team_group(stem), CONSTANTS["GpuKeys"])
     columns = GPU_LANES * min(1 << (ceil_div(value_size, GPU_LANES) - 1).bit_length(), items)
     return Geometry(CONSTANTS["GpuQueryRows"], columns, items, items, 2 * launch.FULL_CARD // items)
 
@@ -83,8 +83,8 @@ class Sizes(NamedTuple):
 
     @property
     def partial_size(self) -> int:
-        """The float32 of a row's partial result: its sums of values, and a Totals."""
-        return self.value_size + 3
+        """The float32 of a row's partial result: the means of its values, and a Totals."""
+        return self.value_size + 4
 
     @property
     def heads(self) -> range:

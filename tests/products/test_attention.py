@@ -178,16 +178,16 @@ def test_caches_that_must_be_copied_are_copied_a_few_heads_at_a_time(head_count,
         )
 
 
-def planned_launches(monkeypatch, q, k, window):
+def planned_launches(monkeypatch, q, k, window, **more):
     """The plan of causal attention for these shapes, and the launches of its kernel. None runs."""
-    launches, shapes = [], {"q": q, "k": k, "v": k}
+    launches, shapes = [], {"q": q, "k": k, "v": k, **more}
     context = context_of(queue_for(None))
     memory = context.allocate(4)
     operands = {n: Operand(memory, 0, s, dense_strides(s), FLOAT16) for n, s in shapes.items()}
     plan = Plan(context, operands)
 
     def note(stem, items, group=1, **arguments):
-        if stem != "attention_combine":
+        if "key_size" in arguments:
             launches.append(types.SimpleNamespace(tasks=items // group, **arguments))
 
     monkeypatch.setattr(plan, "launch", note)
@@ -198,6 +198,7 @@ def planned_launches(monkeypatch, q, k, window):
 @pytest.mark.parametrize(
     ("q", "k", "window"),
     [
+        ((32, 32768, 128), (32, 32768, 128), 32768),
         ((32, 32768, 128), (8, 32768, 128), 32768),
         ((32, 32768, 128), (8, 32768, 128), 128),
         ((64, 1, 640), (1, 1 << 24, 640), 1 << 24),
@@ -216,6 +217,29 @@ def test_launches_are_bounded_and_follow_the_window(q, k, window, shape, monkeyp
     assert q[0] * q[1] <= round(rows) < 2 * q[0] * q[1]
     assert len(launches) <= 1 + 2 * q[0] * q[1] * (window + 128) * 2 * q[2] / launch.LAUNCH_PRODUCTS
     assert sum(plan._temporary_bytes.values()) <= 64 << 20
+
+
+@pytest.mark.parametrize("mask", [(), (32768, 1), (32, 32768, 1)])
+def test_a_mask_that_is_broadcast_over_the_keys_is_not_expanded(mask, shape, monkeypatch):
+    heads = 32, 32768, 128
+    plan, _ = planned_launches(monkeypatch, heads, heads, 128, mask=mask)
+    assert sum(plan._temporary_bytes.values()) <= 64 << 20
+
+
+@pytest.mark.parametrize("keys", [1, 7, 16, 700])
+def test_masks_of_any_strides(keys, device):
+    k, v, whole = K[:, :, :keys], V[:, :, :keys], normal((2, 6, 5, keys), "f4", 3)
+    whole[:, :, 2] = -np.inf
+    for mask in (
+        whole[0, :, :, :1],
+        whole[0, 0, 0, 0],
+        whole[..., ::-1],
+        np.asfortranarray(whole),
+        np.broadcast_to(whole[..., :1], whole.shape),
+        np.broadcast_to(np.asfortranarray(whole[0, 0]), whole.shape),
+    ):
+        found = lp.attention(Q, k, v, mask=mask, sinks=SINKS, device=device)
+        assert_close(found, exact.attention(Q, k, v, mask=mask, sinks=SINKS))
 
 
 @pytest.mark.parametrize("size", [64, 80])

@@ -3,12 +3,18 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from attention_extremes import SCORES, extreme_scores, huge_values, other_options
 from product_cases import normal
 from toolkit import assert_same
 
 import lowp_sycl as lp
 from lowp_sycl.check import row_references
+from lowp_sycl.dtypes.formats import FLOAT16
+from lowp_sycl.ops.operand import Operand, dense_strides
+from lowp_sycl.ops.plan import Plan
 from lowp_sycl.products import attention_cut, attention_launch, launch
+from lowp_sycl.products.attention import plan_attention
+from lowp_sycl.runtime.context import context_for
 
 pytestmark = pytest.mark.xmx
 
@@ -145,6 +151,36 @@ def test_the_whole_range_of_bfloat16(size, check):
         check((q * 1e36).astype(BF16), (k * size).astype(BF16), v.astype(BF16), scale=1e-37 / size)
 
 
+@pytest.mark.parametrize("keys", [70, 1100])
+@pytest.mark.parametrize("name", SCORES)
+def test_large_scores_and_masks_are_not_rounded(name, keys, check):
+    q, k, v, options = extreme_scores(name, BF16, 16, keys)
+    for more in other_options(keys):
+        check(q, k, v, **options, **more)
+
+
+@pytest.mark.parametrize("keys", [70, 1100])
+def test_a_mask_of_one_number_for_each_query(keys, check):
+    mask = np.resize([0, -500, -1e4, -1e9, -np.inf], (21, 1)).astype("f4")
+    check(*arrays(F16, keys=keys, batch=1), mask=mask)
+
+
+@pytest.mark.parametrize("keys", [70, 1100])
+@pytest.mark.parametrize("size", [1e36, -3e38])
+def test_huge_values_do_not_overflow(size, keys, check):
+    q, k, v = huge_values(size, BF16, 16, keys)
+    for options in other_options(keys):
+        check(q, k, v, **options)
+    check(q, lp.quantize(k, "int8:32"), lp.quantize(v, "int8:32"))
+
+
+@pytest.mark.parametrize("keys", [100, 3000])
+def test_padding_under_the_lowest_mask_is_not_made_again(keys, check, replan):
+    replan(attention_launch.Launches, "in_float32", lambda *_, **__: None)
+    mask = np.where(np.arange(keys) < keys // 2, ml_dtypes.finfo(BF16).min, 0).astype(BF16)
+    check(*arrays(BF16, queries=32, keys=keys, heads=(2, 1), batch=1), mask=mask)
+
+
 def test_subnormals_of_float16(check):
     q, k, v = arrays(np.float64)
     check(*(x.astype(F16) for x in (q * 1e3, k * 1e-5, v * 1e-5)), scale=10.0)
@@ -198,3 +234,17 @@ def test_float32_queries_and_few_rows_stay_off_the_matrix_units(launched):
     lp.attention(*arrays(np.float32))
     lp.attention(*arrays(F16, queries=1))
     assert not any("xmx" in name or "pack" in name for name in launched)
+
+
+def test_a_long_prompt_has_bounded_launches_and_memory(monkeypatch):
+    """From the plan, which is not run."""
+    shape, launches = (32, 32768, 128), []
+    context = context_for()
+    heads = Operand(context.allocate(4), 0, shape, dense_strides(shape), FLOAT16)
+    plan = Plan(context, dict.fromkeys("qkv", heads))
+    monkeypatch.setattr(plan, "launch", lambda stem, items, **x: launches.append((stem, items, x)))
+    plan_attention(plan, None, None, True, shape[1])
+    rows = [items / x["sections"] for stem, items, x in launches if "_xmx" in stem]
+    assert round(sum(rows)) == shape[0] * shape[1]
+    assert max(rows) * shape[1] * 2 * shape[2] <= 2 * launch.LAUNCH_PRODUCTS
+    assert sum(plan._temporary_bytes.values()) <= 128 << 20

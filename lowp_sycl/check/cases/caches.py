@@ -32,8 +32,8 @@ _MAX_NMSE = 1e-10
 class Attention(Portable):
     """ggml's variables: the sizes `hsk` and `hsv` of a key and a value, `nh` heads of keys that
     each serve nr23[0] heads of queries, nr23[1] sequences, `kv` keys and `nb` queries;
-    `logit_softcap`, and `sinks` for random ones. Ours are `causal`, `window`, and `length` for a
-    random one in each sequence."""
+    `logit_softcap`, and `sinks` for random ones. Ours are `causal`, `window`, `length` for a
+    random one in each sequence, `mask_offset`, and `v_scale` for a factor on the values."""
 
     function = "attention"
     is_reproducible = False
@@ -55,6 +55,7 @@ class Attention(Portable):
 
         def mask(random: Random) -> Tensor:
             added = samples.uniform((sequences, 1, at["nb"], at["kv"]), FLOAT32)(random)
+            added += at.get("mask_offset", 0)
             return np.where(random.random(added.shape) < 0.3, -np.inf, added).astype(
                 self.dtype.numpy
             )
@@ -62,6 +63,8 @@ class Attention(Portable):
         queries = sequences, at["nh"] * group, at["nb"], at["hsk"]
         sources = {"q": samples.uniform(queries, self.dtype, (-8, 8))}
         sources |= {"k": self.k.source(509), "v": self.v.source(509)}
+        if "v_scale" in at:
+            sources["v"] = lambda random: np.abs(self.v.source(509)(random)) * at["v_scale"]
         if at["mask"]:
             sources["mask"] = mask
         if at.get("length"):
@@ -189,6 +192,10 @@ def _attentions() -> Iterator[Case]:
         yield Attention(kind, kv=1100, nb=3, window=700, **every)
     for dtype in FLOAT16, BFLOAT16:
         yield Attention((dtype, {}), type_q=dtype, nb=8, mask=True, window=17, **every)
+    # The fallbacks: for scores that float32 would round, and for sums that would overflow.
+    for kv in 300, 1100:
+        yield Attention(_FLOATS[0], kv=kv, nb=3, mask=True, mask_offset=-1e4)
+        yield Attention(_FLOATS[0], kv=kv, nb=3, mask=True, v_scale=1e38)
     # From 32 rows of 16-bit queries on, a GPU may take its matrix units.
     for dtype, hsk in itertools.product((FLOAT16, BFLOAT16), (64, 128)):
         yield Attention((dtype, {}), type_q=dtype, hsk=hsk, nb=35, kv=600, causal=True)

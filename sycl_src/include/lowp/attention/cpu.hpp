@@ -25,7 +25,9 @@ public:
     /// The products with the tile's keys, and then their weights.
     float weights[kCpuQueryRows][kTile];
     F weight_sums[kCpuQueryRows];
-    float tops[kCpuQueryRows];
+    Score<float> tops[kCpuQueryRows];
+    /// Whether the weights have the factor kLowered.
+    bool is_lowered[kCpuQueryRows];
     float shrinks[kCpuQueryRows];
     Place places[kCpuQueryRows];
     Share visible[kCpuQueryRows];
@@ -37,6 +39,23 @@ public:
         value_step_(ceil_div(task_.columns.end, N) * N) {}
 
   template <class Cache> LOWP_INLINE void run(const Cache& keys, const Cache& values) const {
+    for_each_row([&](u32 r) LOWP_LAMBDA { m_.is_lowered[r] = false; });
+#pragma nounroll
+    do {
+      sum_all(keys, values);
+    } while (lowers_a_row());
+    for_each_row([&](u32 r) LOWP_LAMBDA {
+      const float weights = fold(m_.weight_sums[r], Plus());
+      for_each_span(0, task_.columns.end, false, [&](auto span) LOWP_LAMBDA {
+        const F sums = load<N>(m_.sums + r * value_step_ + span.column);
+        problem_.finish(task_, r, span, mean(sums, weights, m_.is_lowered[r]),
+                        {m_.tops[r], weights});
+      });
+    });
+  }
+
+private:
+  template <class Cache> LOWP_INLINE void sum_all(const Cache& keys, const Cache& values) const {
     for_each_row([&](u32 r) LOWP_LAMBDA { start(r); });
     // Transposing the keys would take longer than their products.
     const bool has_few_rows = task_.rows <= 4;
@@ -66,16 +85,24 @@ public:
         for_each_row([&](u32 r) LOWP_LAMBDA { add_seen_values(r, tile); });
       }
     }
-    for_each_row([&](u32 r) LOWP_LAMBDA {
-      const float weights = fold(m_.weight_sums[r], Plus());
-      for_each_span(0, task_.columns.end, false, [&](auto span) LOWP_LAMBDA {
-        const F sums = load<N>(m_.sums + r * value_step_ + span.column);
-        problem_.finish(task_, r, span, sums, {m_.tops[r], weights});
-      });
-    });
   }
 
-private:
+  /// Lowers the rows whose sums are not finite, and tells whether any was not lowered before.
+  LOWP_INLINE bool lowers_a_row() const {
+    bool is_new = false;
+    for_each_row([&](u32 r) LOWP_LAMBDA {
+      F spoiled(0);
+#pragma nounroll
+      for (u32 column = 0; column < value_step_; column += N) {
+        spoiled = lowp::fma(load<N>(m_.sums + r * value_step_ + column), 0.0F, spoiled);
+      }
+      if (any(spoiled != 0.0F)) [[unlikely]] {
+        is_new |= !std::exchange(m_.is_lowered[r], true);
+      }
+    });
+    return is_new;
+  }
+
   template <class G> LOWP_INLINE void for_each_row(G g) const {
 #pragma nounroll
     for (u32 r = 0; r < task_.rows; ++r) {
@@ -86,7 +113,7 @@ private:
   LOWP_INLINE void start(u32 r) const {
     m_.places[r] = problem_.place(task_, r);
     m_.visible[r] = problem_.visible(task_, m_.places[r]);
-    m_.tops[r] = -kInfinity;
+    m_.tops[r] = {};
     m_.weight_sums[r] = 0;
     for_each_span(0, problem_.key_size, false, [&](auto span) LOWP_LAMBDA {
       store(m_.queries + r * key_step_ + span.column, problem_.q.row(m_.places[r]).load(span));
@@ -150,29 +177,59 @@ private:
     });
   }
 
-  LOWP_INLINE void weigh(u32 r, Share keys) const {
+  /// Of a row with the h-th N keys of a tile.
+  LOWP_INLINE Score<F> scores(u32 r, Share keys, u32 h) const {
+    const u32 key = keys.first + h * N;
     const u32 end = lowp::min(keys.end, m_.visible[r].end);
-    F scores[kTile / N];
+    if (key >= end) {
+      return {};
+    }
+    F added;
+    with_span<cpu>(key, lowp::min(end - key, N),
+                   [&](auto span) LOWP_LAMBDA { added = problem_.mask_of(m_.places[r], span); });
+    return problem_.scores(load<N>(m_.weights[r] + h * N), added, key, m_.visible[r]);
+  }
+
+  /// A step of the online softmax, which turns a row's products into weights.
+  LOWP_INLINE void weigh(u32 r, Share keys) const {
+    const Scaling& scaling = problem_.scaling;
+    F rounded[kTile / N];
     F tops(-kInfinity);
     unrolled<kTile / N>([&](u32 h) LOWP_LAMBDA {
-      scores[h] = -kInfinity;
-      if (const u32 key = keys.first + h * N; key < end) {
-        with_span<cpu>(key, lowp::min(end - key, N), [&](auto span) LOWP_LAMBDA {
-          scores[h] = problem_.mask_of(m_.places[r], span);
-        });
-        scores[h] = problem_.scores(load<N>(m_.weights[r] + h * N), scores[h], key, m_.visible[r]);
-      }
-      tops = lowp::max(tops, scores[h]);
+      rounded[h] = scaling.rounded(scores(r, keys, h));
+      tops = lowp::max(tops, rounded[h]);
     });
-    const float top = lowp::max(m_.tops[r], fold(tops, Max()));
-    m_.shrinks[r] = weight(std::exchange(m_.tops[r], top), top);
+    const float before = scaling.rounded(m_.tops[r]);
+    const float top = lowp::max(before, fold(tops, Max()));
+    const float zoom = m_.is_lowered[r] ? kLowered : 1.0F;
     F sum(-0.0F);
-    unrolled<kTile / N>([&](u32 h) LOWP_LAMBDA {
-      const F weights = weight(scores[h], top);
-      store(m_.weights[r] + h * N, weights);
+    const auto keep = [&](u32 h, F weights) LOWP_LAMBDA {
+      store(m_.weights[r] + h * N, weights * zoom);
       sum += weights;
-    });
+    };
+    if (is_far(top)) [[unlikely]] {
+      const Score<float> exact = exact_top(r, keys);
+      m_.shrinks[r] = scaling.exact_weight(std::exchange(m_.tops[r], exact), exact);
+#pragma nounroll
+      for (u32 h = 0; h < kTile / N; ++h) {
+        keep(h, scaling.exact_weight(scores(r, keys, h), Score<F>{exact.product, exact.added}));
+      }
+    } else {
+      m_.tops[r] = {0.0F, top};
+      m_.shrinks[r] = weight(before, top);
+      unrolled<kTile / N>([&](u32 h) LOWP_LAMBDA { keep(h, weight(rounded[h], top)); });
+    }
     m_.weight_sums[r] = lowp::fma(m_.weight_sums[r], m_.shrinks[r], sum);
+  }
+
+  /// A row's largest score, up to the end of this tile.
+  LOWP_INLINE Score<float> exact_top(u32 r, Share keys) const {
+    Score<F> tops{m_.tops[r].product, m_.tops[r].added};
+#pragma nounroll
+    for (u32 h = 0; h < kTile / N; ++h) {
+      tops = problem_.scaling.larger(tops, scores(r, keys, h));
+    }
+    return problem_.scaling.largest(tops);
   }
 
   LOWP_INLINE void add_to_sums(u64 r, u64 span, F more) const {

@@ -8,13 +8,15 @@
 // A task takes one block, and goes through the keys that its rows see a tile at a time, with an
 // online softmax. For each row it keeps the largest score so far, the sum of e^(score - largest),
 // and the values summed under the same weights. When the largest grows, both sums shrink to match.
+// softmax.hpp has that arithmetic.
 //
 // Where the keys are many or the blocks too few to fill the device, a block's keys are cut into
-// sections (split-KV). Each task then leaves those things, and a last launch combines them.
+// sections (split-KV). Each task then leaves the weighted means of its values with its Totals, and
+// a last launch combines them.
 #pragma once
 
+#include <lowp/attention/softmax.hpp>
 #include <lowp/linear/product.hpp>
-#include <lowp/math.hpp>
 
 /// An array of shape (batches, heads, queries, columns), whose columns are adjacent.
 #define LOWP_HEADS_STEPS(name)                                                                     \
@@ -26,26 +28,28 @@
   LOWP_OUT(out), LOWP_HEADS_STEPS(out), LOWP_IN(sinks), LOWP_HEADS_STEPS(sinks),                   \
       LOWP_OUT(partials), lowp::u32 kv_heads, lowp::u32 query_group, lowp::u32 queries,            \
       lowp::u32 value_size, lowp::u32 block_rows, lowp::u32 first_block, lowp::u32 blocks,         \
-      lowp::u32 sections, LOWP_OUT(marks), lowp::u32 only_marked
+      lowp::u32 sections, LOWP_OUT(marks), lowp::u32 only_marked, float scale, float softcap
 #define LOWP_RESULTS                                                                               \
-  lowp::attention::Results{LOWP_HEADS(out), LOWP_HEADS(sinks), LOWP_AT(float, partials),           \
-                           kv_heads,        query_group,       queries,                            \
-                           value_size,      block_rows,        first_block,                        \
-                           blocks,          sections,          LOWP_AT(lowp::u8, marks),           \
-                           only_marked != 0}
+  lowp::attention::Results {                                                                       \
+    LOWP_HEADS(out), LOWP_HEADS(sinks), LOWP_AT(float, partials), kv_heads, query_group, queries,  \
+        value_size, block_rows, first_block, blocks, sections, LOWP_AT(lowp::u8, marks),           \
+        only_marked != 0, lowp::attention::Scaling {                                               \
+      softcap != 0.0F ? softcap : scale                                                            \
+    }                                                                                              \
+  }
 
 #define LOWP_PROBLEM_ARGUMENTS                                                                     \
   LOWP_RESULTS_ARGUMENTS, LOWP_IN(q), LOWP_HEADS_STEPS(q), LOWP_IN(mask), LOWP_HEADS_STEPS(mask),  \
       LOWP_IN(lengths), lowp::i64 lengths_step, lowp::u32 length_bytes, lowp::u32 length,          \
       LOWP_OUT(report), lowp::u32 capacity, lowp::u32 key_size, lowp::u32 task_columns,            \
-      lowp::u32 first_section, lowp::u32 causal, lowp::u32 window, float scale, float softcap,     \
+      lowp::u32 first_section, lowp::u32 causal, lowp::u32 window, lowp::u32 mask_by_key,          \
       float inverse_softcap
 #define LOWP_PROBLEM                                                                               \
   lowp::attention::Problem {                                                                       \
     LOWP_RESULTS, LOWP_HEADS(q), LOWP_HEADS(mask),                                                 \
         {LOWP_AT(char, lengths), lengths_step, length_bytes, length, LOWP_AT(lowp::u32, report)},  \
-        capacity, key_size, task_columns, first_section, causal != 0, window, scale, softcap,      \
-        inverse_softcap                                                                            \
+        capacity, key_size, task_columns, first_section, causal != 0, window, mask_by_key != 0,    \
+        scale, softcap, inverse_softcap                                                            \
   }
 
 namespace lowp::attention {
@@ -71,14 +75,9 @@ template <class Char> struct Heads {
   }
 };
 
-/// e^(score - top), for a `top` that is no smaller. It is 0 for a score of -infinity.
-template <class F> LOWP_INLINE F weight(F score, float top) {
-  return math::short_exp(lowp::max(score - (top > -kInfinity ? top : 0.0F), -88.0F));
-}
-
 /// What a row has besides its sums of values.
 struct Totals {
-  float top; ///< the largest score
+  Score<float> top; ///< the largest
   float weights;
   /// On the matrix units: for each tile of keys, the weighted sum of each value's largest
   /// magnitude, squared, and summed over the tiles. Rounding errors grow with its root.
@@ -87,7 +86,11 @@ struct Totals {
 
 /// Whether a sum of values is so much smaller than its addends that weights of 16 significant bits
 /// could leave it with an error of a quarter of bfloat16's ulp. So it is if the squares underflow.
-LOWP_INLINE bool cancels(float sum, float energy) { return energy >= sum * sum * 0x1p12F; }
+LOWP_INLINE bool cancels(float sum, float energy) { return !(energy < sum * sum * 0x1p12F); }
+
+/// The matrix units have only the fast path, and mark a row whose largest score is past this. Up to
+/// here a score that counts is rounded by at most 2^-15, which a result of 16 bits does not show.
+inline constexpr float kXmxScoreLimit = 512.0F;
 
 /// Neighbouring rows that share a head of keys.
 struct Block {
@@ -102,7 +105,7 @@ struct Block {
 struct Results {
   Heads<char> out;
   Heads<const char> sinks; ///< one column; its type is 0 if there are none
-  /// For each row of each block and each section: the sums of values, and then its Totals.
+  /// For each row of each block and each section: the means of the values, and then its Totals.
   float* partials;
   u32 kv_heads;
   u32 group; ///< the heads of queries for each of those
@@ -116,6 +119,7 @@ struct Results {
   /// it cannot get right, and launches with `only_marked` then make just those again.
   u8* marks;
   bool only_marked;
+  Scaling scaling;
 
   LOWP_INLINE u8& mark(const Block& block, u32 r) const {
     return marks[(block.batch * kv_heads + block.kv_head) * group * queries + block.first_row + r];
@@ -141,26 +145,25 @@ struct Results {
   }
 
   LOWP_INLINE float* partial(const Block& block, u32 r, u32 section) const {
-    return partials + (u64{block.number * block_rows + r} * sections + section) * (value_size + 3);
+    return partials + (u64{block.number * block_rows + r} * sections + section) * (value_size + 4);
   }
 
   LOWP_INLINE Totals& totals(const Block& block, u32 r, u32 section) const {
     return *reinterpret_cast<Totals*>(partial(block, r, section) + value_size);
   }
 
-  /// Stores a span of a row, from its sums over all keys. The sink joins only here, so it counts
-  /// once. A query that has seen nothing gives zeros.
-  template <class S, class F>
-  LOWP_INLINE void store(Place at, S span, F sums, float top, float weights) const {
-    float shrink = 1.0F;
-    float total = weights;
-    if (sinks.type.word != 0) {
-      const float sink = sinks.row(at).load(linear::element(0, 0));
-      const float largest = lowp::max(top, sink);
-      shrink = weight(top, largest);
-      total = lowp::fma(weights, shrink, weight(sink, largest));
+  /// Stores a span of a row, from its means over all keys. The sink joins only here, so it counts
+  /// once.
+  template <class S, class F> LOWP_INLINE void store(Place at, S span, F means, Totals all) const {
+    if (sinks.type.word != 0 && all.weights > 0.0F) {
+      const Score<float> sink{0.0F, sinks.row(at).load(linear::element(0, 0))};
+      // The larger of the sink and the top has a weight of 1.
+      const float above = scaling.difference(sink, all.top);
+      const float smaller = weight(0.0F - lowp::abs(above), 0.0F);
+      const float of_keys = above > 0.0F ? all.weights * smaller : all.weights;
+      means *= math::quotient(of_keys, of_keys + (above > 0.0F ? 1.0F : smaller));
     }
-    out.row(at).store(span, sums * (weights > 0.0F ? math::quotient(shrink, total) : weights));
+    out.row(at).store(span, means);
   }
 
   /// The last launch of split-KV, for a span of one of the launch's blocks * block_rows rows.
@@ -170,37 +173,40 @@ struct Results {
     if (is_left_out(own, r)) {
       return;
     }
-    float top = -kInfinity;
+    Totals all{{}, 0};
 #pragma nounroll
     for (u32 section = 0; section < sections; ++section) {
-      top = lowp::max(top, totals(own, r, section).top);
+      all.top = scaling.larger(all.top, totals(own, r, section).top);
     }
-    Totals all{top, 0};
-    const auto summed = [&]<class Columns>(Columns columns) LOWP_LAMBDA {
+    const auto summed = [&]<class Columns>(Columns columns, float zoom = 1.0F) LOWP_LAMBDA {
       Lanes<float, Columns::lanes> sums(0);
-      all = {top, 0};
+      all = {all.top, 0};
 #pragma nounroll
       for (u32 section = 0; section < sections; ++section) {
         const Totals left = totals(own, r, section);
-        const float factor = weight(left.top, top);
-        const auto row = rows_of(reinterpret_cast<const u32*>(partial(own, r, section)), 0);
-        sums = lowp::fma(as<float>(row.load(columns)), factor, sums);
+        const float factor = scaling.exact_weight(left.top, all.top);
+        const auto means = rows_of(reinterpret_cast<const u32*>(partial(own, r, section)), 0);
+        sums = lowp::fma(as<float>(means.load(columns)), left.weights * factor * zoom, sums);
         all.weights = lowp::fma(left.weights, factor, all.weights);
         all.energy = lowp::fma(left.energy * factor, factor, all.energy);
       }
       return sums;
     };
-    const auto sums = summed(span);
-    store(place(own, r), span, sums, top, all.weights);
-    // The sections may cancel each other. As a rule, one of the first columns shows that they do
-    // not.
+    auto sums = summed(span);
+    const bool is_lowered = any(!(lowp::abs(sums) < kInfinity));
+    if (is_lowered) [[unlikely]] {
+      sums = summed(span, kLowered);
+    }
+    store(place(own, r), span, mean(sums, all.weights, is_lowered), all);
+    // The sections of the matrix units may cancel each other. As a rule, one of the first columns
+    // shows that they do not.
     if (span.column == 0 && all.energy > 0) {
       u32 column = 0;
 #pragma nounroll
       while (column < value_size && cancels(summed(linear::element(0, column)), all.energy)) {
         ++column;
       }
-      if (column == value_size) {
+      if (column == value_size || is_far(all.top.added, kXmxScoreLimit)) {
         mark(own, r) = 1;
       }
     }
@@ -245,6 +251,8 @@ struct Problem : Results {
   u32 first_section; ///< of this launch
   bool causal;
   u32 window; ///< the capacity if there is none
+  /// Or else a query has one number for all keys, repeated to fill one vector load.
+  bool mask_by_key;
   float scale;
   float softcap; ///< 0 if there is none
   float inverse_softcap;
@@ -279,18 +287,18 @@ struct Problem : Results {
 
   /// The mask of a span of keys, or zeros if there is none.
   template <class S> LOWP_INLINE Lanes<float, S::lanes> mask_of(Place at, S keys) const {
+    keys.column = mask_by_key ? keys.column : 0;
     return mask.type.word == 0 ? Lanes<float, S::lanes>(0.0F) : mask.row(at).load(keys);
   }
 
-  /// The scores of the keys from `first` on, from their products with a query and their mask. One
-  /// that is not `visible`, or that the mask hides, gets -infinity, though it may hold NaN.
-  template <class F> LOWP_INLINE F scores(F products, F added, u32 first, Share visible) const {
-    F found = lowp::fma(products, scale, added);
+  /// The scores of the keys from `first` on, from their products with a query and their mask.
+  template <class F>
+  LOWP_INLINE Score<F> scores(F products, F added, u32 first, Share visible) const {
     if (softcap != 0.0F) {
-      found = lowp::fma(math::tanh(products * scale * inverse_softcap), softcap, added);
+      products = math::tanh(products * scale * inverse_softcap);
     }
     const auto key = lane_numbers<Like<u32, F>>() + first;
-    return key >= visible.first && key < visible.end && added != -kInfinity ? found : F(-kInfinity);
+    return {products, key >= visible.first && key < visible.end ? added : F(-kInfinity)};
   }
 
   /// The keys of the task that a query sees, but for the mask.
@@ -299,15 +307,15 @@ struct Problem : Results {
     return {lowp::max(all.first, task.keys.first), lowp::min(all.end, task.keys.end)};
   }
 
-  /// Takes a span of the sums of values of the task's r-th row.
+  /// Takes a span of the means of the values of the task's r-th row.
   template <class S, class F>
-  LOWP_INLINE void finish(const Task& task, u32 r, S span, F sums, Totals own) const {
+  LOWP_INLINE void finish(const Task& task, u32 r, S span, F means, Totals own) const {
     if (sections == 1) {
-      store(place(task, r), span, sums, own.top, own.weights);
+      store(place(task, r), span, means, own);
       return;
     }
     float* const left = partial(task, r, task.section);
-    rows_of(reinterpret_cast<u32*>(left), 0).store(span, as<u32>(sums));
+    rows_of(reinterpret_cast<u32*>(left), 0).store(span, as<u32>(means));
     if (span.column == 0) {
       totals(task, r, task.section) = own;
     }

@@ -6,8 +6,9 @@
 // tiles of keys that its own queries see.
 //
 // A weight is the sum of two terms of 16 bits. The sums of each tile start from zero, so a device
-// that truncates them cannot drift. A row is marked if it is not finite, if its values cancel, or
-// if its weights were too small for float16. Later launches of the float32 kernel make it again.
+// that truncates them cannot drift. A row is marked if it is not finite, if its values cancel, if
+// its scores are large, or if its weights were too small for float16. Later launches of the float32
+// kernel make it again.
 #pragma once
 
 #include <lowp/attention/xmx_packing.hpp>
@@ -78,6 +79,8 @@ public:
       multiply_keys(tile, scores);
       if (first >= all_see.first && first + kXmxKeys <= all_see.end) {
         unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] *= problem_.scale; });
+        // As in Scaling::rounded, for scores that all overflow.
+        top_ = lowp::fmax(top_, -kLargestFloat);
       } else {
         adjust(first, scores);
       }
@@ -120,12 +123,12 @@ private:
 
   /// Whether the mask hides this tile from all the sub-group's queries.
   LOWP_INLINE bool is_masked(u32 first) const {
-    const auto mask = problem_.mask.row(problem_.place(task_, own_row()));
+    const Place at = problem_.place(task_, own_row());
     bool sees = false;
 #pragma nounroll
     for (u32 key = first; key < lowp::min(first + kXmxKeys, task_.keys.end); key += 8) {
       const auto span = span_of(key, task_.keys.end);
-      const auto added = mask.load(span);
+      const auto added = problem_.mask_of(at, span);
       unrolled<8>([&](int k) LOWP_LAMBDA { sees |= k < span.count && added[k] != -kInfinity; });
     }
     return !xmx::in_any_lane<Width>(sees);
@@ -168,7 +171,8 @@ private:
       const xmx::Sums added = problem_.mask_of(at, span_of(key, task_.keys.end));
       const auto products = load<xmx::kRows>(staged(t));
       store(staged(t), generate<xmx::Sums>([&](u32 k) LOWP_LAMBDA {
-              return problem_.scores(float{products[k]}, float{added[k]}, key + k, visible);
+              return problem_.scaling.rounded(
+                  problem_.scores(float{products[k]}, float{added[k]}, key + k, visible));
             }));
     }
     unrolled<kKeyTiles>([&](u32 t) LOWP_LAMBDA { scores[t] = load<xmx::kRows>(staged(t)); });
@@ -255,6 +259,13 @@ private:
       return;
     }
     const u32 row = own_row();
+    // A section's large scores may not count in the end, as under padding, so `combine` judges
+    // them. It cannot see those that overflowed, which have no weights.
+    if (is_far(top_, kXmxScoreLimit) && (problem_.sections == 1 || weight_sum_ == 0)) [[unlikely]] {
+      problem_.mark(task_, row) = 1;
+    }
+    const Totals totals{{0.0F, top_}, weight_sum_ * pow2(-kRaise), energy_ * pow2(-2 * kRaise)};
+    const float to_mean = mean(pow2(-kRaise), totals.weights);
     float largest = 0;
     // Zero, unless a sum is not finite.
     float spoiled = weight_sum_ - weight_sum_;
@@ -264,14 +275,14 @@ private:
                 const float sum = sums[part * kXmxKeys + t * xmx::kRows + k];
                 largest = lowp::fmax(largest, lowp::abs(sum));
                 spoiled = lowp::fma(sum, 0.0F, spoiled);
-                return sum * pow2(-kRaise);
+                return sum * to_mean;
               }));
       });
       u32 column = task_.columns.first + part * kXmxKeys;
 #pragma nounroll
       for (u32 t = 0; t < kKeyTiles && column < task_.columns.end; ++t, column += xmx::kRows) {
         problem_.finish(task_, row, span_of(column, task_.columns.end), load<xmx::kRows>(staged(t)),
-                        {top_, weight_sum_ * pow2(-kRaise), energy_ * pow2(-2 * kRaise)});
+                        totals);
       }
     });
     // float16 leaves each weight with an error of up to 2^-24, however small the weight is.
