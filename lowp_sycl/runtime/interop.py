@@ -174,16 +174,18 @@ def watch(hook: Callable[..., None]) -> None:
 
 
 def gemm(out: Any, a: Any, b: Any) -> None:
-    """out = a @ b by oneMKL, for dpnp's matrices. `out` and `a` are dense, and `b` is dense or the
-    transpose of a dense one.
+    """out = a @ b by oneMKL, for dpnp's contiguous matrices. `out` must be column-major if both
+    inputs are, and else row-major.
 
     dpnp.matmul cannot keep the sums of float16 inputs in float32 without converting the inputs.
     """
     manager = order_manager(out.sycl_queue)
-    holder, event, _ = imported("dpnp.backend.extensions.blas._blas_impl")._gemm(
+    holder, event, by_rows = imported("dpnp.backend.extensions.blas._blas_impl")._gemm(
         out.sycl_queue, *(x.get_array() for x in (a, b, out)), depends=manager.submitted_events
     )
     manager.add_event_pair(holder, event)
+    if not (out.flags.c_contiguous if by_rows else out.flags.f_contiguous):
+        raise RuntimeError("dpnp wrote a product transposed; pass invariant=True to avoid oneMKL")
 
 
 @functools.cache
