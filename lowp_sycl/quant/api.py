@@ -17,7 +17,7 @@ from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Shape, download, refuse_if_recording, upload
+from lowp_sycl.ops.operand import Shape, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
@@ -33,8 +33,6 @@ from lowp_sycl.runtime.devices import DeviceLike
 
 #: The kernels that search for scales and feed errors back count values in 32 bits.
 MAX_CALIBRATED_VALUES = 1 << 31
-#: No format's plain scale overflows up to here. ggml_nvfp4's is the first that does.
-_SAFE_MAGNITUDE = 2688
 
 
 def _can_be_signed(fmt: Format, symmetric: bool, scale: Any) -> bool:
@@ -126,13 +124,11 @@ def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian
     call.replace("importance", upload(call.context, rows))
 
 
-def _may_fail(call: Call, is_calibrated: bool) -> bool:
-    """Whether quantizing may raise once it has written. It waits for the device."""
-    x = call.operand("x")
-    if submission.recorder.get() or not x.size:
-        return False
-    peak = run(call.context, _plan_largest_magnitude, x=x)[1]["out"]
-    return not download(call.context, peak)[0] <= _SAFE_MAGNITUDE or is_calibrated
+def _plan_delivery(plan: Plan, layout: Layout) -> None:
+    """Copies the arrays of a finished result, `new`, to `out`."""
+    new = plan.fields("new")
+    for field, array in plan_arrays(plan, layout, "zero_point" in new).items():
+        staging.copy(plan, array, new[field])
 
 
 @uncompiled
@@ -221,15 +217,16 @@ def quantize(
         out._require_writable("out", supplied)
     if is_calibrated:
         _calibrate(call, layout, importance, hessian)
-    found = None
-    if out is not None and check and _may_fail(call, is_calibrated):
-        # A trial on new arrays, so that an error leaves `out` as it was.
-        findings, operands = run(
-            call.context, _plan_quantize, layout, options, True, numbers=[number], **call.operands
-        )
-        found = findings.first(call.context, operands)
-    if found is None:
-        arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[number])
+    job = _plan_quantize, layout, options, bool(check)
+    if out is not None and check and not submission.recorder.get():
+        # An error must leave `out` as it was. Copying the codes costs less than reading x twice.
+        findings, operands = run(call.context, *job, numbers=[number], **call.inputs())
+        if (found := findings.first(call.context, operands)) is None:
+            for name in [name for name in operands if name.startswith("out.")]:
+                call.replace(name.replace("out", "new", 1), operands[name])
+            call.run(_plan_delivery, layout)
+    else:
+        arrays = call.run(*job, numbers=[number])
         found = call.plan.value.first(call.context, call.operands) if check else None
     if found is not None:
         if scale is not None:
