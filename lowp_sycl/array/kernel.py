@@ -37,6 +37,7 @@ def _bits(x: Any, name: str, wanted: Scalar) -> int:
     ):
         kind = {True: "a float", False: "an integer", None: "a number"}[wanted.is_float]
         example = f"np.{'float' if wanted.is_float else 'int'}{8 * wanted.nbytes}"
+        example = "np.bool_" if isinstance(x, bool) else example
         raise LowpTypeError(
             f"{name} is of type {type(x).__name__}, but the kernel takes {kind} of "
             f"{8 * wanted.nbytes} bits there; pass a NumPy scalar"
@@ -58,15 +59,15 @@ def _check_array(x: Storage, name: str, parameter: Parameter) -> None:
     if parameter.is_written and not x.writable:
         raise LowpValueError(f"{name} is read-only, but the kernel may write to it; pass a copy")
     # A module keeps the type of a pointer's accesses, and not the declared one. So it may show
-    # integers for narrow floats, wider ones for several elements at once, and bytes for anything.
+    # integers for floats.
     used = parameter.scalar
-    if not used or used.nbytes == 1 or x.dtype is UINT8:
+    if not used or x.dtype is UINT8:
         return
-    if not _is_kind(x.dtype.name, used) if used.is_float else x.dtype.itemsize > used.nbytes:
+    if x.dtype.itemsize != used.nbytes or (used.is_float and not _is_kind(x.dtype.name, used)):
         raise LowpTypeError(
             f"{name} has dtype {x.dtype}, but the kernel accesses it as "
             f"{'floats' if used.is_float else 'words'} of {8 * used.nbytes} bits; convert it "
-            "with lp.cast"
+            "with lp.cast, or pass a uint8 view if the kernel is to reinterpret its bytes"
         )
 
 
@@ -96,10 +97,13 @@ class Kernel:
                 "memory nor a number; pass a struct's members one by one, and declare local "
                 "memory in the kernel"
             )
-        self.name = name
+        self.name, self._spirv = name, spirv
         self._parameters = list(filter(None, parameters))
         self._module = modules.UserModule(name, spirv, entry_point, len(parameters), uses_half)
         self._built: weakref.WeakKeyDictionary[Shared, modules.Kernel] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._spirv, self.name)
 
     @uncompiled
     def __call__(self, *arguments: Any, items: int, group: int, device: DeviceLike = None) -> None:
@@ -113,7 +117,8 @@ class Kernel:
                 f"{self.name} takes {len(self._parameters)} arguments, not {len(arguments)}. If "
                 "its source has more, compile it with -fno-sycl-dead-args-optimization"
             )
-        items, group = rules.integer(items, "items"), rules.integer(group, "group")
+        items = rules.integer(items, "items", optional=False)
+        group = rules.integer(group, "group", optional=False)
         if group < 1 or not 0 <= items <= _MAX_ITEMS // group * group:
             raise LowpValueError(
                 f"group must be positive and items from 0 to 2**31 - group, not {group} and {items}"

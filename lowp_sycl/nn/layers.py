@@ -14,7 +14,7 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.nn import operators, state
 from lowp_sycl.nn.codes import FLOATS, Codes, computed_in
-from lowp_sycl.nn.weight import QuantizedWeight, codes_of, frozen, of_codes
+from lowp_sycl.nn.weight import QuantizedWeight, codes_of, direct_codes, frozen, of_codes
 from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
 
@@ -35,13 +35,6 @@ def _parameter(weight: Any, dtype: torch.dtype) -> Any:
     if isinstance(weight, Quantized):
         weight = QuantizedWeight.of(weight, dtype)
     return weight if isinstance(weight, torch.nn.Parameter) else frozen(weight)
-
-
-def _direct_codes(weight: Tensor) -> Codes | None:
-    """Those that a layer may hand straight to a kernel. Any other weight goes torch's way."""
-    codes = codes_of(weight)
-    is_dual = operators.is_forward_mode() and _torch.has_tangent(weight)
-    return None if codes is None or codes.is_transposed or is_dual else codes
 
 
 class Layer(torch.nn.Module):
@@ -103,7 +96,7 @@ class Linear(Layer, torch.nn.Linear):
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.linear takes {type(input).__name__}")
         dtype, bias, weight, device = input.dtype, self.bias, self.weight, input.device.type
-        if (codes := _direct_codes(weight)) is None:
+        if (codes := direct_codes(weight)) is None:
             return super().forward(input)
         if device != "meta" and torch.is_autocast_enabled(device) and dtype in FLOATS[:3]:
             dtype = torch.get_autocast_dtype(device)
@@ -150,7 +143,7 @@ class Embedding(Layer, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.get_rows takes {type(input).__name__}")
-        if (codes := _direct_codes(self.weight)) is None:
+        if (codes := direct_codes(self.weight)) is None:
             return super().forward(input)
         rows = operators.get_rows(input, codes.description, codes.bits, computed_in(self.dtype))
         return rows.to(self.dtype)

@@ -107,3 +107,5 @@ class Memory:
     dtype: torch.dtype
     #: A contiguous tensor that holds the elements now, after a write that the codes could not take.
     successor: Tensor | None = None
+    #: Whether a traced graph has the codes, which would miss a successor.
+    is_traced: bool = False

@@ -92,11 +92,16 @@ class Sources:
         """The entries that a state dict has for a quantized weight become one."""
         for key in [key for key in self.unused if key.endswith(_DESCRIPTION)]:
             owner = key.removesuffix(_DESCRIPTION)
-            description, bits = stored(tensors, f"{owner}packed.")
-            for field in *bits, DESCRIPTION_KEY:
-                del self.unused[f"{owner}packed.{field}"]
-            source = functools.partial(unpacked, description, list(bits.values()))
-            self.unused[f"{owner}weight"] = source
+            fields = [name for name in self.unused if name.startswith(f"{owner}packed.")]
+            usual = [name for name in (f"{owner}weight", owner[:-1]) if name in self.unused]
+            has_floats = any(0 not in tensors[name].shape for name in usual)
+            for name in fields if has_floats else fields + usual:
+                del self.unused[name]
+            # A saver that keeps one copy of tied tensors leaves the other only its description.
+            if not has_floats and fields != [key]:
+                description, bits = stored(tensors, f"{owner}packed.")
+                source = functools.partial(unpacked, description, list(bits.values()))
+                self.unused[f"{owner}weight"] = source
         # gpt-oss's stacks, and those of a state dict, are named as a module's weight would be.
         for name in [name for name in self.unused if name not in self._places]:
             if name.removesuffix(".weight") in self._places:

@@ -25,6 +25,7 @@ from lowp_sycl import _torch
 from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError, warn
 from lowp_sycl.nn.codes import FLOATS, PRODUCTS, Codes
 from lowp_sycl.nn.memory import Memory, Part, Window, viewed
+from lowp_sycl.nn.operators import is_forward_mode
 from lowp_sycl.nn.packed import packed, parsed
 from lowp_sycl.quant.quantized import Quantized
 
@@ -73,7 +74,10 @@ class QuantizedWeight(Tensor):
 
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
+        is_own_copy = self._parameter is None and codes_of(self) and self._part.codes.has_values
         self._is_parameter, self._parameter = value, None
+        if self.requires_grad and is_own_copy:
+            self.requires_grad_(False).requires_grad_()
 
     def _view(self, window: Window) -> Any:
         """Unlike torch's views, it has no reference in C++, which would stop `Module.to`."""
@@ -144,7 +148,7 @@ class QuantizedWeight(Tensor):
         return self._view(self._window)
 
     def __getitem__(self, key: Any) -> Any:
-        return Tensor.__getitem__(self.detach(), key)
+        return Tensor.__getitem__(self if self.requires_grad else self.detach(), key)
 
     def share_memory_(self) -> QuantizedWeight:
         for x in self._memory.codes.bits:
@@ -169,10 +173,10 @@ class QuantizedWeight(Tensor):
     def _succeed(self, successor: Callable[[Memory], Tensor]) -> None:
         """It and its parameter move to the successor of their memory, which is made if need be."""
         memory = self._memory
-        if type(memory.codes.bits[0]) is not Tensor or _torch.transform():
-            raise LowpValueError(
-                f"a quantized weight cannot change while it is traced; {_IN_FLOATS}"
-            )
+        if memory.is_traced or _torch.transform():
+            raise LowpValueError(f"a traced graph would miss this change of a weight; {_IN_FLOATS}")
+        if any(isinstance(w, QuantizedWeight) and w.requires_grad for w in (self, self._parameter)):
+            raise LowpValueError(f"a view of a quantized weight cannot be trained; {_IN_FLOATS}")
         with torch.inference_mode(False), torch.no_grad():
             if memory.successor is None:
                 memory.successor = successor(memory)
@@ -215,7 +219,8 @@ class QuantizedWeight(Tensor):
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Any:
         """It stays quantized if `other` is, in that one's format, or has the same values."""
-        if (other is not self and self._hold(codes_of(other))) or self._has(other):
+        is_data = not (getattr(other, "requires_grad", False) and torch.is_grad_enabled())
+        if is_data and ((other is not self and self._hold(codes_of(other))) or self._has(other)):
             return self
         return _writer("copy_")(self, other, non_blocking)
 
@@ -233,17 +238,16 @@ class QuantizedWeight(Tensor):
 
     @property
     def requires_grad(self) -> bool:
-        return False
+        return bool(super().requires_grad)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
-        if not requires_grad:
-            return self
-        if not self._is_param:
-            raise LowpValueError("quantized values cannot be trained; use their .dequantize()")
+        """A parameter turns into floats now, before an optimizer or a hook gets hold of it."""
+        if not (requires_grad and self._is_param) or self.requires_grad:
+            return super().requires_grad_(requires_grad)
         self._to_floats("it is to be trained")
         return self.requires_grad_()
 
@@ -259,8 +263,11 @@ class QuantizedWeight(Tensor):
         state = codes.description, codes.bits, self.dtype, codes.is_transposed
         return _restored, (*state, self._is_param)
 
+    def __copy__(self) -> Any:
+        return _like(self, self.detach())
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return frozen(self.clone()) if self._is_param else self.clone()
+        return _like(self, self.detach().clone())
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if self._memory.successor is not None:
@@ -277,7 +284,8 @@ class QuantizedWeight(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> Any:
         description, is_transposed, dtype, *place = rest
         codes = Codes(description, [inner[k] for k in _attributes(description)], is_transposed)
-        return _wrapper(Memory(codes, dtype), Part(codes, 0), Window(tuple(shape), strides, *place))
+        memory = Memory(codes, dtype, is_traced=True)
+        return _wrapper(memory, Part(codes, 0), Window(tuple(shape), strides, *place))
 
     def _stable_hash_for_caching(self) -> str:
         """For the cache of torch.compile."""
@@ -329,9 +337,9 @@ def _attributes(description: str) -> list[str]:
 
 
 def _wrapper(memory: Memory, part: Part, window: Window) -> Any:
-    shape, strides, offset, dtype = window
+    (shape, strides, offset, dtype), device = window, part.codes.bits[0].device
     w = Tensor._make_wrapper_subclass(
-        QuantizedWeight, shape, strides, offset, dtype=dtype, device=part.codes.bits[0].device
+        QuantizedWeight, shape, strides, offset, dtype=dtype, device=device
     )
     w._memory, w._window, w._part = memory, window, part
     w._codes = part.codes_of(window, memory.dtype)
@@ -349,6 +357,15 @@ def of_codes(codes: Codes, dtype: torch.dtype) -> QuantizedWeight:
 def codes_of(x: Any) -> Codes | None:
     """The codes that hold just the values of `x`, if it has such."""
     return x._codes if isinstance(x, QuantizedWeight) and x._memory.successor is None else None
+
+
+def direct_codes(x: Any) -> Codes | None:
+    """Those that a layer may hand straight to a kernel. Any other weight goes torch's way."""
+    if (codes := codes_of(x)) is None or codes.is_transposed or x.requires_grad:
+        return None
+    if torch.jit.is_tracing():
+        x._memory.is_traced = True
+    return None if is_forward_mode() and _torch.has_tangent(x) else codes
 
 
 def frozen(weight: Tensor) -> Any:
@@ -374,9 +391,16 @@ def _announce(w: QuantizedWeight, cause: str) -> None:
     )
 
 
+def _like(w: Tensor, values: Tensor) -> Tensor:
+    """A parameter if `w` is one, which requires a gradient if `w` does."""
+    if isinstance(w, torch.nn.Parameter):
+        return torch.nn.Parameter(values, w.requires_grad)
+    return values.requires_grad_(w.requires_grad)
+
+
 def _replace(w: QuantizedWeight, new: Tensor) -> None:
     """Make the object `w` be `new`. torch.utils.swap_tensors would refuse while it has views."""
-    new = frozen(new) if isinstance(w, torch.nn.Parameter) else new
+    new = _like(w, new)
     # A backward pass that needs the old values then fails, as it would for a float tensor.
     torch.autograd.graph.increment_version(w)
     torch._C._swap_tensor_impl(w, new)

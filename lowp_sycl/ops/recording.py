@@ -74,6 +74,9 @@ class Recording:
             block.reports.claim()
             Reports.limit_deferred()
         if error is not None:
+            # dpnp wraps our refusal of a copy in an error of its own, which blames the input.
+            if "usm_ndarray" in str(error) and isinstance(error.__context__, LowpValueError):
+                raise error.__context__ from None
             return
         if block.has_conflict():
             raise LowpValueError(

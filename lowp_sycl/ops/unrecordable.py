@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from lowp_sycl.ops.operand import refuse_if_recording
@@ -24,7 +23,13 @@ _REFUSALS = {
     "export": ("exporting an array", "do that after the block"),
 }
 #: The ways in which a block gives work to another thread. They are wrapped while any block is open.
-_HAND_OVERS = (threading.Thread, "start"), (ThreadPoolExecutor, "submit"), (queue.Queue, "put")
+#: Python's pools, other queues, events, semaphores and barriers are all built on these.
+_HAND_OVERS = (
+    (threading.Thread, "start"),
+    (threading.Condition, "notify"),
+    (queue.SimpleQueue, "put"),
+    (queue.SimpleQueue, "put_nowait"),
+)
 _wrappers: dict[tuple[type, str], Any] = {}
 
 
@@ -62,4 +67,4 @@ def close_block(log: accesses.Log) -> None:
         for (owner, name), wrapper in () if accesses.open_logs else _wrappers.items():
             # Another library may have wrapped it in turn.
             if getattr(owner, name) is wrapper:
-                setattr(owner, name, wrapper.__wrapped__)
+                interop.set_attribute(owner, name, wrapper.__wrapped__)

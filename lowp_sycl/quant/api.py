@@ -217,16 +217,18 @@ def quantize(
         out._require_writable("out", supplied)
     if is_calibrated:
         _calibrate(call, layout, importance, hessian)
-    job = _plan_quantize, layout, options, bool(check)
+    job = layout, options, bool(check)
     if out is not None and check and not submission.recorder.get():
         # An error must leave `out` as it was. Copying the codes costs less than reading x twice.
-        findings, operands = run(call.context, *job, numbers=[number], **call.inputs())
+        findings, operands = run(
+            call.context, _plan_quantize, *job, numbers=[number], **call.inputs()
+        )
         if (found := findings.first(call.context, operands)) is None:
             for name in [name for name in operands if name.startswith("out.")]:
                 call.replace(name.replace("out", "new", 1), operands[name])
             call.run(_plan_delivery, layout)
     else:
-        arrays = call.run(*job, numbers=[number])
+        arrays = call.run(_plan_quantize, *job, numbers=[number])
         found = call.plan.value.first(call.context, call.operands) if check else None
     if found is not None:
         if scale is not None:

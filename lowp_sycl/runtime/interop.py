@@ -119,13 +119,17 @@ def add_hook(owner: Any, name: str, hook: Callable[..., None], after: bool = Fal
             hook(result)
         return result
 
+    set_attribute(owner, name, watched)
+    return watched
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
     try:
-        setattr(owner, name, watched)
+        setattr(owner, name, value)
     except TypeError:
         # A compiled class shows its attributes through a read-only proxy.
-        gc.get_referents(vars(owner))[0][name] = watched
+        gc.get_referents(vars(owner))[0][name] = value
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
-    return watched
 
 
 def unwatched(method: Any) -> Any:

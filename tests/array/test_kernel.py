@@ -1,6 +1,7 @@
 """lp.Kernel."""
 
 import ctypes
+import pickle
 import subprocess
 
 import dpctl.program
@@ -48,6 +49,16 @@ def test_dense_slices_of_any_kind(axpy, make_y, make_x):
     expected[3:53] += 2 * HOST[41:91]
     expected[60:] *= 3
     assert lp.asnumpy(y).tolist() == expected.tolist()
+
+
+def test_a_pointer_takes_only_its_own_width_or_bytes(module):
+    kernel = pickle.loads(pickle.dumps(lp.Kernel(module, "gather")))
+    y, codes, index = np.zeros(1, "f4"), HOST.astype(ml_dtypes.float8_e4m3fn), np.array([3])
+    for wrong in (HOST, index), (codes, index.astype("i4")):
+        with pytest.raises(lp.LowpTypeError, match="uint8 view"):
+            kernel(y, *wrong, items=1, group=1)
+    kernel(y, codes, index.view("u1"), items=1, group=1)
+    assert y[0] == 3
 
 
 def test_each_device_builds_its_own(axpy, device):
@@ -135,6 +146,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(module, axpy):
         ((y, [1.0], TWO, size), "argument 1.*takes an array"),
         ((y, HOST.astype("f8"), TWO, size), "argument 1 has dtype float64"),
         ((y, x.astype("int32"), TWO, size), "argument 1 has dtype int32"),
+        ((y, x.astype("bfloat16"), TWO, size), "argument 1 has dtype bfloat16"),
         ((y[::2], x, TWO, size), "argument 0 is strided"),
         ((y, x[::-1], TWO, size), "argument 1 is strided"),
         ((y, torch.ones(10, 10).T, TWO, size), "argument 1 is strided"),

@@ -17,6 +17,10 @@ KERNEL axpy(float* y, const float* x, float a, unsigned size) {
 
 KERNEL widen(float* y, const lowp::bfloat16* x) { y[item()] = x[item()]; }
 
+KERNEL gather(float* y, const lowp::float8_e4m3fn* x, const long* index) {
+  y[item()] = x[index[item()]];
+}
+
 KERNEL scalars(float* y, bool flag, signed char byte, short small, long large, lowp::bfloat16 b) {
   y[0] = flag;
   y[1] = byte;

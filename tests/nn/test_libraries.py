@@ -7,6 +7,7 @@ import diffusers
 import peft
 import pytest
 import safetensors.torch
+import sentence_transformers.models
 import torch
 import transformers
 from torch.testing import assert_close
@@ -62,6 +63,7 @@ def train(model):
         (llama, "q4_0", {"target_modules": ["v_proj", "embed_tokens", "lm_head"]}, True),
         (llama, "nvfp4", {"use_dora": True}, False),
         (gpt2, "q4_0", {"target_modules": ["c_attn", "c_proj"]}, False),
+        (gpt2, "int8", {"target_modules": ["c_attn"], "use_dora": True}, False),
     ],
 )
 def test_lora_from_preparing_to_quantizing_again(make, format, options, is_safe, tmp_path):
@@ -112,6 +114,54 @@ def test_a_module_to_save_trains_and_is_saved(tmp_path):
     assert_equal(head.original_module.weight.dequantize(), before)
     model.save_pretrained(tmp_path)
     assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("is_from_floats", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["embed_tokens", "lm_head"]}, {"modules_to_save": ["lm_head"]}]
+)
+def test_transformers_loads_an_adapter_that_holds_base_layers(options, is_from_floats, tmp_path):
+    floats = llama()
+    base = nn.quantize_model(copy.deepcopy(floats), "q8_0")
+    config = peft.LoraConfig(init_lora_weights=False, **options)
+    peft.get_peft_model(floats if is_from_floats else copy.deepcopy(base), config).save_pretrained(
+        tmp_path
+    )
+    expected = logits(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path))
+    base.load_adapter(str(tmp_path))
+    assert_close(logits(base), expected, **CLOSE)
+
+
+def test_a_saver_that_keeps_one_copy_of_tied_tensors(tmp_path):
+    source, path = nn.quantize_model(gpt2(), "q8_0"), tmp_path / "model.safetensors"
+    safetensors.torch.save_model(source, path)
+    model = nn.quantize_model(gpt2(), "q8_0")
+    safetensors.torch.load_model(model, path)
+    for loaded in model, nn.load_weights(gpt2(), lp.load_safetensors(path)):
+        assert_equal(logits(loaded), logits(source))
+    accelerator, other = accelerate.Accelerator(cpu=True), nn.quantize_model(gpt2(), "q8_0")
+    accelerator.prepare(model)
+    accelerator.save_state(tmp_path / "state")
+    model.load_state_dict(other.state_dict())
+    accelerator.load_state(tmp_path / "state")
+    assert_equal(logits(model), logits(source))
+
+
+def test_safetensors_refuses_the_parameters_themselves(tmp_path):
+    weight = nn.quantize_model(llama(), "q8_0").lm_head.weight
+    with pytest.raises((RuntimeError, lp.LowpError)):
+        safetensors.torch.save_file({"weight": weight}, tmp_path / "model.safetensors")
+
+
+def test_floats_in_a_state_dict_win_and_an_earlier_state_comes_back():
+    model, floats = nn.quantize_model(llama(), "q4_0"), llama()
+    expected, earlier = logits(model), copy.deepcopy(model.state_dict())
+    model.load_state_dict(earlier | floats.state_dict())
+    for loaded in model, nn.load_weights(llama(), earlier | floats.state_dict()):
+        assert_equal(logits(loaded), logits(floats))
+    model.load_state_dict(earlier)
+    assert_close(logits(model), expected, **CLOSE)
 
 
 def test_a_frozen_module_to_save_is_saved_in_floats(tmp_path):
@@ -188,3 +238,9 @@ def test_a_state_dict_of_floats_loads_unrounded(make):
     with pytest.warns(UserWarning, match="now holds floats"):
         model.load_state_dict(source.state_dict())
     assert_equal(logits(model), logits(source))
+
+
+def test_a_router_of_sentence_transformers_is_not_taken_for_one_of_experts():
+    modules = sentence_transformers.models
+    routes = {name: [modules.Dense(32, 32)] for name in ("query", "document")}
+    assert len(quantized_names(nn.quantize_model(modules.Router(routes), "int8"))) == 2

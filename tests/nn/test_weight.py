@@ -71,6 +71,7 @@ VIEWS = {
     "contiguous": lambda x, y, n: x.contiguous(),
     "to its own type": lambda x, y, n: x.to(x.dtype),
     "parameter": lambda x, y, n: torch.nn.Parameter(x, requires_grad=False),
+    "shallow copy": lambda x, y, n: copy.copy(x),
     "set_": lambda x, y, n: torch.empty(0, dtype=x.dtype).set_(x),
     "numpy": lambda x, y, n: x.numpy().fill(1),
     "dlpack": lambda x, y, n: torch.from_dlpack(x).numpy().fill(2),
@@ -253,13 +254,43 @@ def test_a_plain_tensor_cannot_take_it_as_its_data():
 def test_a_weight_that_requires_a_gradient_trains(how):
     layer, x = nn.Linear(weight()), normal(3, 256)
     optimizer, before = torch.optim.SGD(layer.parameters(), 0.1), layer.weight.dequantize()
-    with pytest.raises(lp.LowpValueError, match="cannot be trained"):
-        how(layer.weight.data)
     with pytest.warns(UserWarning, match="to be trained"):
         how(layer.weight)
     layer(x).sum().backward()
     optimizer.step()
     assert_close(layer.weight.data, before - 0.1 * x.sum(0))
+
+
+def test_a_trainable_parameter_of_a_copy_trains_and_one_of_a_view_gets_its_gradient():
+    w, x = weight(), normal(3, 256)
+    with pytest.warns(UserWarning, match="to be trained"):
+        untied = torch.nn.Parameter(w.clone())
+    view = torch.nn.Parameter(w.data)
+    assert type(untied) is torch.nn.Parameter and w.format == "q8_0"
+    for own in untied, view:
+        (nn.Linear(own) if own is view else lambda x: F.linear(x, untied))(x).sum().backward()
+        assert_close(own.grad, x.sum(0).expand(6, 256))
+    with pytest.raises(lp.LowpValueError, match="cannot be trained"):
+        torch.optim.SGD([view], 0.1).step()
+
+
+def test_a_gradient_passes_through_a_copy_of_its_own_values():
+    w = weight().clone()
+    source = w.dequantize().requires_grad_()
+    with pytest.warns(UserWarning, match=IN_FLOATS):
+        w.copy_(source).sum().backward()
+    assert (source.grad == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_misses_no_change():
+    layer = nn.Linear(weight())
+    torch.jit.trace(layer, normal(3, 256))
+    torch.compiler.reset()
+    view = torch.compile(lambda w: w[:3], backend="aot_eager")(weight())
+    for w in layer.weight, view:
+        with pytest.raises(lp.LowpValueError, match="a traced graph would miss"):
+            w.add_(1)
 
 
 def test_a_backward_pass_notices_a_change():
@@ -284,7 +315,7 @@ def test_a_compiled_write_happens_or_raises(write):
     w = weight()
     twin = w.dequantize()
     torch.compiler.reset()
-    with pytest.raises(Exception, match="cannot change while it is traced"):
+    with pytest.raises(Exception, match="a traced graph would miss"):
         torch.compile(lambda w: write(w).sum(), backend="aot_eager")(w)
     assert_equal(w.dequantize(), twin)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing.pool
 import pickle
 import queue
 import threading
@@ -196,9 +197,11 @@ def in_thread(job):
 def independently():
     """Runs a job in a thread that no recording can tell from one that nothing has asked."""
     jobs, results = queue.SimpleQueue(), queue.SimpleQueue()
+    # Bound now, so it is not the method that a block wraps.
+    put = jobs.put
     thread = threading.Thread(target=lambda: [results.put(job()) for job in iter(jobs.get, None)])
     thread.start()
-    yield lambda job: jobs.put(job) or results.get(timeout=120)
+    yield lambda job: put(job) or results.get(timeout=120)
     jobs.put(None)
     thread.join()
 
@@ -371,3 +374,18 @@ def test_the_standard_library_is_left_as_it_was():
         assert threading.Thread.start is not before
         raise ZeroDivisionError
     assert threading.Thread.start is before
+
+
+def test_a_pool_that_is_already_running_is_seen():
+    step, x, y = lp.full(4, 1.0, "float32"), lp.zeros(4, "float32"), lp.zeros(4, "float32")
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        for _ in range(2):
+            with pytest.raises(lp.LowpValueError, match="another thread"), lp.record():
+                lp.add(x, step, out=x)
+                pool.map(lambda own: lp.add(own, step, out=own), [y])
+
+
+def test_an_upload_by_dpnp_is_refused_in_our_words():
+    x = dpnp.zeros(4)
+    with pytest.raises(lp.LowpValueError, match="cannot be recorded"), lp.record():
+        x[:] = np.ones(4)

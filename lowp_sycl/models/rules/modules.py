@@ -75,7 +75,9 @@ def _is_router(parent: Any, name: str, module: Any) -> bool:
     kinds = [type(child).__name__ for child in (parent, *parent.children())]
     has_experts = re.search("(?i)expert|moe", " ".join([*parent._modules, *kinds]))
     is_named = re.fullmatch(r"(\w*_)?(gate|router|gating)(_layer)?", name)
-    return bool(has_experts and is_named) or type(module).__name__.endswith("Router")
+    # The Router of sentence-transformers holds whole models.
+    is_class = type(module).__name__.endswith("Router") and not hasattr(module, "sub_modules")
+    return bool(has_experts and is_named) or is_class
 
 
 class _Survey:

@@ -227,3 +227,12 @@ def test_the_importance_of_experts_may_be_flat():
     x, importance = cases.gaussian((2, 3, 256)), np.abs(cases.gaussian((2, 256)))
     q = lp.quantize(x, "q4_k", importance=importance.ravel())
     assert (q.data == libggml.quantize(x, "q4_k", importance=importance)).all()
+
+
+@pytest.mark.parametrize("factor", [2.0**100, 2.0**-100])
+@pytest.mark.parametrize("name", ["q2_k", "iq4_xs"])
+def test_importance_of_any_size_gives_the_bytes_of_its_ratios(name, factor):
+    random = np.random.default_rng(0)
+    x, importance = random.normal(size=(4, 256)).astype("f4"), random.uniform(0.1, 1, 256)
+    expected = lp.quantize(x, name, importance=importance).data
+    assert np.array_equal(lp.quantize(x, name, importance=importance * factor).data, expected)
