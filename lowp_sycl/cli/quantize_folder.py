@@ -12,7 +12,7 @@ from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.access import restrict
 from lowp_sycl.models.companions import Companions, old_model
-from lowp_sycl.models.folder_files import files_of_model
+from lowp_sycl.models.folder_files import code_in, files_of_model
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.hub import uncached
@@ -43,7 +43,7 @@ def _layer_format(text: str, argument: str) -> Spec | None:
 def _survey(folder: Path) -> Survey:
     """Its config is the one for the output."""
     survey = survey_of(folder)
-    survey.config = config = without_paths(survey.config)
+    survey.config = config = without_paths(survey.config, code_in(folder).values())
     # The output's weights have the usual names.
     named = config.pop("transformers_weights", None)
     if named and folder / str(named) not in survey.model.files:
@@ -54,12 +54,17 @@ def _survey(folder: Path) -> Survey:
     return survey
 
 
+def _written(job: Conversion, output: Path) -> list[Path]:
+    index = [output / INDEX] * (len(job.shards) > 1)
+    shards = (shard.path for shard in job.shards)
+    return [output / CONFIG, *index, *shards, *job.companions.targets(output).values()]
+
+
 def _replaced(arguments: argparse.Namespace, job: Conversion, inputs: list[Path]) -> list[Path]:
     """The old model's files in the output. This checks every place that the run writes to."""
     output, saved = Path(arguments.output), arguments.save_statistics
     check_output_folder(output, job.inputs, arguments.force or arguments.dry_run)
-    new = [output / CONFIG, output / INDEX, *(shard.path for shard in job.shards)]
-    new += job.companions.targets(output).values()
+    new = [*_written(job, output), output / INDEX]
     old = old_model(output) if arguments.force else []
     if arguments.force:
         check_replacement(output, old, new, inputs)
@@ -95,9 +100,13 @@ def run(arguments: argparse.Namespace, source: Path) -> int:
     survey = _survey(source)
     survey.overrides = rules
     job = Conversion(survey, output, spec)
+    job.companions.withhold(calibration.all_inputs(arguments))
     inputs = [*job.inputs, *files_of_model(source), *calibration.all_inputs(arguments)]
     old = _replaced(arguments, job, inputs)
     notices = [*job.notices(), *_file_notices(arguments.input, source, output, job.companions)]
+    if gone := sorted(set(old) - set(_written(job, output))):
+        names = ", ".join(str(path.relative_to(output)) for path in gone)
+        notices.append(f"--force deletes, and does not replace, the old model's {names}")
     guide: Guide = Imatrix()
     if arguments.dry_run:
         print_steps(job.steps)

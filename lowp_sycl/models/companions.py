@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
@@ -71,6 +71,11 @@ class Companions:
         homes = [folder, *(p.parent / "blobs" for p in folder.parents if p.name == "snapshots")]
         return any(map(path.resolve().is_relative_to, homes))
 
+    def withhold(self, data: Iterable[Path]) -> None:
+        """The user's `data` do not travel, even under the name of a model's file."""
+        for file in filter(Path.exists, data):
+            self.paths = [path for path in self.paths if not path.samefile(file)]
+
     def targets(self, output: Path) -> dict[Path, Path]:
         """For each file to copy, its place in `output`. The user's documents there stay."""
         places = {path: output / path.relative_to(self._folder) for path in self.paths}
@@ -94,12 +99,13 @@ class Companions:
 
     def copy(self, partial: Path, output: Path) -> None:
         """Into `partial`, whose files will move to `output`."""
+        code = folder_files.code_in(self._folder).values()
         for path in self.targets(output):
             copy = partial / path.relative_to(self._folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             config = content_of(path) if path.match("*config*.json") else {}
             with open(path, "rb") as source, new_file(copy, [path]) as target:
-                if (cleaned := without_paths(config)) == config:
+                if (cleaned := without_paths(config, code)) == config:
                     shutil.copyfileobj(source, target)
                 else:
                     target.write(f"{json.dumps(cleaned, indent=2)}\n".encode())

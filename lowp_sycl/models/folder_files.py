@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,13 @@ from lowp_sycl.models.safetensors.file import read_json
 ADAPTER_CONFIG, MODULES = "adapter_config.json", "modules.json"
 #: The model card and the terms of use.
 DOCUMENT = re.compile(
-    r"(?i)readme\.md|((model[-_])?licen[cs]e([-_.]\w+)?|notice|copying|use_policy)(\.md|\.txt)?"
+    r"""
+      readme\.md
+    | ( (model[-_])?licen[cs]e | notice | copying | use_policy
+      | licen[cs]e[-_.](model|code|weights|mit|apache|llama\d?|gemma|qwen|deepseek)
+      )(\.md|\.txt)?
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
 #: What transformers, vLLM and sentence-transformers load beside the config and the weights.
 NEEDED = re.compile(
@@ -53,7 +60,10 @@ _IN_SUBFOLDER = re.compile(
     """,
     re.VERBOSE,
 )
-_IMPORT = re.compile(r"(?m)^\s*from \.(?: import \(?([\w, ]+)|(\w+))")
+#: transformers needs the file of each such line, even of one that never runs.
+_IMPORT = re.compile(r"(?m)^\s*from\s+\.(\w+)\s+import")
+#: Where a tokenizer's class declares its files.
+_VOCABULARY = re.compile(r"(?i)\bvocab_files_names\b[^=\n]*=\s*(\{[^}]*|dict\([^)]*)")
 
 
 def content_of(path: Path, kind: type = dict) -> Any:
@@ -69,38 +79,37 @@ def visible(folder: Path, pattern: str = "*") -> list[Path]:
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
-def _code(files: list[Path], references: str) -> set[Path]:
-    """The Python files whose classes `references` names as "FILE.CLASS", and all that those import
-    or name. The code is only searched, and never run."""
-    stems = re.findall(r"(?:'|--)(\w+)\.\w+'", references)
-    found = {path for path in files if path.suffix == ".py" and path.stem in stems}
-    unread = list(found)
-    while unread:
-        text = unread.pop().read_text(errors="replace")
-        names = set(re.findall(r"""["']([\w.-]+\.\w+)["']""", text))
-        for imported in _IMPORT.findall(text):
-            names |= {f"{name}.py" for name in re.findall(r"\w+", " ".join(imported))}
-        new = {path for path in files if path.name in names} - found
-        found |= new
-        unread += [path for path in new if path.suffix == ".py"]
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    """Those of sentence-transformers."""
+    return [module for module in content_of(folder / MODULES, list) if isinstance(module, dict)]
+
+
+def code_in(folder: Path) -> dict[Path, str]:
+    """The text of the Python files whose classes the configs name as "FILE.CLASS", and of those
+    that they import. The code is only searched, and never run."""
+    others = (path for path in visible(folder, "*config.json") if NEEDED.fullmatch(path.name))
+    configs = map(content_of, (folder / CONFIG, *others))
+    references = [own.get(key) for own in configs for key in ("auto_map", "custom_pipelines")]
+    references += [module.get("type") for module in _modules(folder)]
+    stems, found = re.findall(r"(?:'|--)(\w+)\.\w+'", repr(references)), {}
+    for stem in stems:
+        if (path := folder / f"{stem}.py") not in found and os.path.isfile(path):
+            found[path] = path.read_text(errors="replace")
+            stems += _IMPORT.findall(found[path])
     return found
 
 
 def companions_in(folder: Path) -> list[Path]:
     """The model's own files, other than its config and its weights."""
-    entries, config = visible(folder), content_of(folder / CONFIG)
-    files = [path for path in entries if path.is_file()]
-    modules = [module for module in content_of(folder / MODULES, list) if isinstance(module, dict)]
-    declared = skeleton.extra_files(config)
-    found = {
+    entries, modules, code = visible(folder), _modules(folder), code_in(folder)
+    declared = skeleton.extra_files(content_of(folder / CONFIG))
+    for names in _VOCABULARY.findall("\n".join(code.values())):
+        declared += re.findall(r"""["']([\w.-]+)["']""", names)
+    found = set(code) | {
         path
-        for path in files
+        for path in filter(Path.is_file, entries)
         if NEEDED.fullmatch(path.name) or DOCUMENT.fullmatch(path.name) or path.name in declared
     }
-    configs = [config, *(content_of(path) for path in found if path.name.endswith("config.json"))]
-    references = [own.get(key) for own in configs for key in ("auto_map", "custom_pipelines")]
-    classes = [str(module.get("type")) for module in modules]
-    found |= _code(files, repr([references, classes]))
     found = {path for path in found if not WEIGHTS.fullmatch(path.name)}
     for part in filter(Path.is_dir, entries):
         if _SUBFOLDER.fullmatch(part.name) or any(m.get("path") == part.name for m in modules):

@@ -61,7 +61,8 @@ def located(model: Path) -> Path:
     if not _NAME.fullmatch(str(model)) or model.parent.exists():
         raise LowpValueError(f"{model}: there is no such file or folder")
     folder = _downloaded(str(model))
-    if not any(folder.glob("*.safetensors*")) and not (folder / PIPELINE_INDEX).exists():
+    has_parts = any((folder / name).exists() for name in (PIPELINE_INDEX, "router_config.json"))
+    if not any(folder.glob("*.safetensors*")) and not has_parts:
         raise LowpValueError(
             f"{model}: the repository has no .safetensors weights; {TO_SAFETENSORS}. For a GGUF, "
             f"fetch it with `hf download {model} FILE`, and give its path"
@@ -71,9 +72,9 @@ def located(model: Path) -> Path:
 
 def uncached(model: Path, folder: Path) -> list[str]:
     """The files of the hub's `model` that would travel to an output, but are not in its `folder`.
-    The cache does not always know them."""
+    Where the cache has no list of the model's files, only the model card is known."""
+    names = ["README.md"]
     with contextlib.suppress(Exception):
         names = [file.path for file in require("huggingface_hub").get_cached_repo_tree(str(model))]
-        own = (name for name in names if NEEDED.fullmatch(name) or DOCUMENT.fullmatch(name))
-        return [name for name in own if "/" not in name and not (folder / name).exists()]
-    return []
+    own = (name for name in names if NEEDED.fullmatch(name) or DOCUMENT.fullmatch(name))
+    return [name for name in own if "/" not in name and not (folder / name).exists()]

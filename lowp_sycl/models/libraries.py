@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import skeleton
-from lowp_sycl.models.folder_files import ADAPTER_CONFIG, visible
+from lowp_sycl.models.folder_files import ADAPTER_CONFIG, MODULES, visible
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, read_config
 
 PIPELINE_INDEX = "model_index.json"
@@ -37,6 +37,11 @@ def _obstacle(folder: Path) -> str:
     # Tensors with an empty config belong to no library, and lp.load_checkpoint reads them.
     config = read_config(folder / CONFIG) if (folder / CONFIG).exists() else {}
     route = _IN_PYTORCH.format("the model")
+    if (folder / MODULES).exists() and not (folder / CONFIG).exists():
+        return (
+            "is a model of sentence-transformers whose first module is no Transformer in the "
+            f"folder itself, but a Router for example; {_IN_PYTORCH.format('each Transformer')}"
+        )
     for key, library in ("_diffusers_version", "diffusers"), ("pretrained_cfg", "timm"):
         if key in config and not skeleton.is_known(config):
             return f"is a model of {library}, which {unread}; {route}"

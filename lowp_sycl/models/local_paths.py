@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _PATH = re.compile(r"(~|\.\.?|[A-Za-z]:)?[/\\][^\n]+")
+#: A file: URL, or a path among other words, as in a command line.
+_PATH_IN_TEXT = re.compile(
+    r"""\bfile:/|(?<![^\s="'(\[,;])(~/\w|[A-Za-z]:[/\\]\w\w|(\.\.?)?/[\w.@-]+/[\w.])"""
+)
 #: Where the model was loaded from: a path, or its name on the hub.
 _ORIGIN_KEY = re.compile(r"_?name_or_path")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -19,21 +23,25 @@ _KEPT_KEY = re.compile(
 )
 
 
-def _is_path(key: str, value: Any, has_code: bool) -> bool:
+def _is_path(key: str, value: Any, code: str) -> bool:
     if isinstance(value, list):
-        return any(_is_path(key, item, has_code) for item in value)
+        return any(_is_path(key, item, code) for item in value)
     if not isinstance(value, str) or not value:
         return False
     if _ORIGIN_KEY.fullmatch(key):
         return not _HUB_NAME.fullmatch(value) or os.path.exists(value.partition("/")[0])
-    if not _PATH.fullmatch(value) or (has_code and os.path.exists(value)):
+    if os.path.exists(value) and re.search(rf"\b{re.escape(key)}\b", code):
         return False
-    return bool(_PATH_KEY.fullmatch(key)) or len(re.findall(r"[/\\]\w", value)) > 1
+    if _PATH_IN_TEXT.search(value):
+        return True
+    is_deep = len(re.findall(r"[/\\]\w", value)) > 1
+    return bool(_PATH.fullmatch(value) and (is_deep or _PATH_KEY.fullmatch(key)))
 
 
-def without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` without the keys that hold paths. A model with code of its own may load a part from
-    any path, so it keeps those that exist."""
+def without_paths(config: Mapping[str, Any], code: Iterable[str]) -> dict[str, Any]:
+    """`config` without the keys that hold paths. The model's own `code` may load a part from one,
+    so a path stays if it exists and the code mentions its key."""
+    text = "\n".join(code)
 
     def cleaned(content: Any) -> Any:
         if isinstance(content, list):
@@ -43,7 +51,7 @@ def without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
         return {
             key: value if _KEPT_KEY.fullmatch(key) else cleaned(value)
             for key, value in content.items()
-            if _KEPT_KEY.fullmatch(key) or not _is_path(key, value, "auto_map" in config)
+            if _KEPT_KEY.fullmatch(key) or not _is_path(key, value, text)
         }
 
     return dict(cleaned(config))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import inspect
 import json
 import os
 import re
@@ -16,7 +17,8 @@ from lowp_sycl._extras import require
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models import skeleton
-from lowp_sycl.models.folder_files import ADAPTER_CONFIG, content_of
+from lowp_sycl.models.access import restrict
+from lowp_sycl.models.folder_files import ADAPTER_CONFIG, content_of, weights_in
 from lowp_sycl.models.hub import located
 from lowp_sycl.models.load import Tensors, save_safetensors
 from lowp_sycl.models.local_paths import without_paths
@@ -39,10 +41,14 @@ _ADD_ADAPTER = "call peft.PeftModel.from_pretrained(model, folder)"
 _OTHER_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 #: Two configs of one model may differ in these.
 _INCIDENTAL_KEYS = {"architectures", "dtype", "quantization_config", "transformers_version"}
+#: A model that is trained, pruned or given more tokens keeps these: its type and its width.
+_ARCHITECTURE_KEYS = "model_type", "hidden_size", "d_model", "n_embd"
+#: torch.compile keeps a module in this attribute of a wrapper.
+_COMPILED = "_orig_mod"
 
 
 def _check_folder(path: Path, configs: dict[str, Any]) -> None:
-    """That saving loses nothing but an earlier model of `save_pretrained`."""
+    """That saving loses nothing but an earlier save of this architecture."""
     if other := next((p for p in path.glob("*") if _OTHER_MODEL.fullmatch(p.name)), None):
         raise LowpValueError(f"{path} holds another model, in {other.name}; give another folder")
     for name in CONFIG, _GENERATION:
@@ -53,6 +59,32 @@ def _check_folder(path: Path, configs: dict[str, Any]) -> None:
                 raise LowpValueError(
                     f"{path / name} is not this model's; move it away, or give another folder"
                 )
+    earlier = content_of(path / CONFIG)
+    for key in _ARCHITECTURE_KEYS:
+        if key in earlier and earlier[key] != configs[CONFIG].get(key):
+            raise LowpValueError(
+                f"{path} holds another model, whose {key} is {earlier[key]!r}; give another folder"
+            )
+
+
+def _plain(name: str) -> str:
+    return name.replace(f"{_COMPILED}.", "")
+
+
+def _origin(model: Any) -> list[Path]:
+    """The local folder that the model was loaded from, if any, and the weights in it."""
+    if not os.path.isdir(model.name_or_path or ""):
+        return []
+    folder = Path(model.name_or_path).resolve()
+    return [folder, *filter(Path.exists, weights_in(folder))]
+
+
+def _remote_code(model: Any) -> list[str]:
+    """The text of the model's own modules, which transformers has copied to one folder."""
+    if not type(model).__module__.startswith("transformers_modules."):
+        return []
+    files = Path(inspect.getfile(type(model))).parent.glob("*.py")
+    return [path.read_text(errors="replace") for path in files]
 
 
 def _check_structure(model: Any, config: dict[str, Any], path: Path) -> None:
@@ -61,7 +93,7 @@ def _check_structure(model: Any, config: dict[str, Any], path: Path) -> None:
         return
     built = skeleton.build(config, path / CONFIG, type(model))
     own, wanted = (
-        {(name, x.numel()) for name, x in m.named_parameters(remove_duplicate=False)}
+        {(_plain(name), x.numel()) for name, x in m.named_parameters(remove_duplicate=False)}
         for m in (model, built)
     )
     if names := sorted({name for name, _ in own ^ wanted}):
@@ -75,10 +107,12 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     """Store a model of transformers, in any formats, for `from_pretrained`.
 
     The folder gets the config, the generation config and the weights, each tied one once. It keeps
-    its other files, such as a tokenizer's. One that holds a model in floats, or a config of
-    something else, is refused.
+    its other files, such as a tokenizer's. One that holds a model in floats, another architecture
+    or a config of something else is refused. If the model came from a local folder, no one may read
+    the new files who may not read that.
     """
     check_model(model)
+    model = getattr(model, _COMPILED, model)
     if not hasattr(model, "base_model_prefix") or hasattr(type(model), "peft_config"):
         raise LowpTypeError(
             f"model must be one of transformers, not a {type(model).__name__}; store its "
@@ -99,16 +133,18 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     for places in tied_places(model):
         stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
         for place in stored[:1]:
-            held = place.held
-            tensors[place.name] = held.quantized() if storable_codes(place) else held
-            types[place.name] = str(held.dtype).removeprefix("torch.")
+            held, name = place.held, _plain(place.name)
+            tensors[name] = held.quantized() if storable_codes(place) else held
+            types[name] = str(held.dtype).removeprefix("torch.")
     path.parent.mkdir(parents=True, exist_ok=True)
     old = [path / name for name in (CONFIG, _GENERATION, OWN_MODEL)]
-    with whole_folder(path, [], True, old) as partial:
+    origin, code = _origin(model), _remote_code(model)
+    with whole_folder(path, [], True, old, origin) as partial:
         for name, content in configs.items():
-            with new_file(partial / name, []) as file:
-                file.write(f"{json.dumps(without_paths(content), indent=2)}\n".encode())
+            with new_file(partial / name, origin) as file:
+                file.write(f"{json.dumps(without_paths(content, code), indent=2)}\n".encode())
         save_safetensors(partial / OWN_MODEL, tensors, {_TYPES_KEY: json.dumps(types)})
+        restrict(partial / OWN_MODEL, origin)
 
 
 def _dtype_of(name: Any) -> Any:

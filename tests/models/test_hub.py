@@ -100,6 +100,10 @@ def test_what_transformers_cached_loads_offline(repositories, tmp_path, monkeypa
     publish(repositories / "model")
     transformers.AutoModelForCausalLM.from_pretrained("org/model")
     transformers.AutoTokenizer.from_pretrained("org/model")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert lowp("quantize", "org/model", "unlisted", "int8") == 0
+    assert "the hub's cache lacks README.md" in capsys.readouterr().err
     # This leaves the list of all files in the cache, as a download of several shards does.
     snapshot_download("org/model", allow_patterns="config.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -55,6 +55,27 @@ def test_sentence_transformers_takes_only_one_format(encoder, fails):
     assert "use int8 without --tensor-type" in fails(encoder, "--tensor-type=pooler=int4:32")
 
 
+def test_a_router_is_refused_and_the_route_works(encoder, tmp_path, fails):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.base.modules import Router
+
+    routes = (list(SentenceTransformer(str(encoder))) for _ in range(2))
+    folder = str(tmp_path / "router")
+    SentenceTransformer(modules=[Router.for_query_document(*routes)]).save(
+        folder, create_model_card=False
+    )
+    line = fails(folder)
+    assert "a Router" in line and "nn.quantize_model" in line
+
+    model, again = SentenceTransformer(folder), SentenceTransformer(folder)
+    expected = model.encode_query(["w1 w2 w3"])
+    for route in model[0].sub_modules.values():
+        nn.quantize_model(route[0], "int8")
+    lp.save_safetensors(tmp_path / "router.safetensors", model.state_dict())
+    nn.load_weights(again, lp.load_safetensors(tmp_path / "router.safetensors"))
+    assert 30 < lp.error(expected, again.encode_query(["w1 w2 w3"])).snr_db < 100
+
+
 def test_diffusers_is_refused_and_the_route_works(tmp_path, fails):
     import diffusers
 

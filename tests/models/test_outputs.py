@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -66,23 +67,75 @@ def calibratable(tmp_path):
 
 def test_the_users_files_stay_behind_and_are_named(folder, tmp_path, capsys):
     own = {"LICENSE": "", "spiece.model": "", "additional_chat_templates/tools.jinja": ""}
-    own |= {"modeling_x.py": "from .layers import f", "layers.py": "open('table.dat')"}
+    code = """
+        from .layers import f
+        VOCAB_FILES_NAMES = {"vocab_file": "table.dat"}
+        open("chats.txt"), run("train.py")
+        from . import secrets
+    """
+    own |= {"modeling_x.py": code, "layers.py": "from .modeling_x import g", "LICENSE-MODEL.md": ""}
     put(folder, own | {"table.dat": "", "qformer_tokenizer/vocab.txt": ""})
     add_to_config(folder, auto_map={"AutoModel": "org/name--modeling_x.X"})
     expected = names_in(folder)
     users = ["chats.txt", "train.py", "trainer_state.json", "run_config.json", "api_token.txt"]
-    users += ["word2vec.model", "qformer_tokenizer/corpus.txt"]
+    users += ["word2vec.model", "qformer_tokenizer/corpus.txt", "secrets.py"]
+    users += ["license_keys.txt", "LICENSE_PLATES.txt"]
     put(folder, dict.fromkeys([*users, ".env", "runs/config.json"], "{}"))
     save_file({"0": torch.ones(2, 2)}, folder / "stats.safetensors")
     assert lowp("quantize", folder, tmp_path / "out", "int8") == 0
     assert names_in(tmp_path / "out") == expected
     notice = capsys.readouterr().err
     assert [name for name in (*users, "runs/", "stats.safetensors") if name not in notice] == []
+    tiny_llama().save_pretrained(tmp_path / "other")
+    assert lowp("quantize", tmp_path / "other", folder, "int8", "--force") == 0
+    assert names_in(folder) >= set(users)
+
+
+def test_data_never_travel_and_are_never_deleted(calibratable, tmp_path, capsys):
+    (folder, text), out = calibratable, tmp_path / "out"
+    expected = names_in(folder)
+    put(folder, {"LICENSE.txt": text.read_text(), "dict.txt": "up_proj=keep"})
+    (link := tmp_path / "link").symlink_to(folder / "LICENSE.txt")
+    options = "--calibrate", link, "--tensor-type-file", folder / "dict.txt"
+    assert lowp("quantize", folder, out, "int8", *options) == 0
+    assert names_in(out) == expected and "not LICENSE.txt, dict.txt" in capsys.readouterr().err
+    text = text.rename(out / "vocab.txt")
+    line = refusal(capsys, "quantize", folder, out, "int8", "--force", "--calibrate", text)
+    assert "vocab.txt is an input" in line and text.exists()
+
+
+def test_a_path_stays_only_where_the_code_mentions_its_key(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
+    monkeypatch.syspath_prepend(tmp_path / "py")
+    code = "import transformers\nfrom .parts import f\nclass X(transformers.LlamaForCausalLM): pass"
+    put(folder, {"modeling_x.py": code, "parts.py": "f = lambda config: config.tower_dir"})
+    paths = dict.fromkeys(["tower_dir", "data_dir", "dir"], str(tmp_path))
+    add_to_config(folder, auto_map={"AutoModelForCausalLM": "modeling_x.X"}, **paths)
+    assert lowp("quantize", folder, tmp_path / "out", "int8") == 0
+    for source in tmp_path / "out", folder:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
+        assert type(model).__name__ == "X"
+    nn.save_pretrained(model, tmp_path / "saved")
+    for name in "out", "saved":
+        config = json.loads((tmp_path / name / "config.json").read_text())
+        assert config.keys() & paths.keys() == {"tower_dir"}
+
+
+def test_a_calibrated_gguf_names_no_earlier_importance_matrix(calibratable, tmp_path):
+    (folder, text), key = calibratable, "quantize.imatrix.file"
+    f16, old, new = write_f16(folder, tmp_path / "f16.gguf"), tmp_path / "old", tmp_path / "new"
+    assert lowp("quantize", f16, old, "F16", "--override-kv", f"{key}=str:old.dat") == 0
+    for options in (), ("--calibrate", text, "--original", folder):
+        assert lowp("quantize", old, new, "Q8_0", "--force", *options) == 0
+        assert (key in lp.load_gguf(new).metadata) == (not options)
 
 
 def test_no_config_holds_a_path(folder, tmp_path):
     kept = {"id2label": {"0": "/m/09x0r"}, "teacher": {"_name_or_path": "org/name"}}
     paths = {"_name_or_path": "./secret/run", "data": ["/home/secret/a.txt"], "log_dir": "/secret"}
+    kept |= {"paper": "https://example.org/a/b", "prefix": "say he/she/it", "split": r" \s\w"}
+    paths |= {"uri": "file:///secret", "command": "train.py --data /home/secret/a.jsonl"}
+    paths |= {"flags": ["--data=~/secret"], "windows": r"train.py C:\Users\secret"}
     add_to_config(folder, **kept, **paths, student={"_name_or_path": "runs/secret/step-5"})
     tokens = {"eos_token": "/a/b", "added_tokens_decoder": {"0": {"content": "/a/b"}}}
     paths = {"name_or_path": "/secret", "vocab_file": "C:\\Users\\secret\\vocab.txt"}
@@ -107,7 +160,7 @@ def test_a_config_that_names_its_weights(folder, tmp_path, capsys):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").num_parameters()
 
 
-def test_force_leaves_nothing_of_another_model(folder, tmp_path):
+def test_force_leaves_nothing_of_another_model(folder, tmp_path, capsys):
     tiny_llama().save_pretrained(other := tmp_path / "other", max_shard_size="100KB")
     put(other, dict.fromkeys(["chat_template.jinja", "added_tokens.json", "code.py"], "{}"))
     put(other, {"README.md": "old", "LICENSE": "old", "additional_chat_templates/a.jinja": ""})
@@ -122,7 +175,11 @@ def test_force_leaves_nothing_of_another_model(folder, tmp_path):
         ["notes.txt", "run.py", "model.gguf", "own.safetensors", "1/a.txt"], "mine"
     )
     put(out, users | {"1/config.json": "{}"})
-    assert lowp("quantize", folder, out, "int8", "--force") == 0
+    before, notices = names_in(out), []
+    for options in ["--dry-run"], []:
+        assert lowp("quantize", folder, out, "int8", "--force", *options) == 0
+        notices += re.findall("--force deletes.*old model's (.*)", capsys.readouterr().err)
+    assert [set(names.split(", ")) for names in notices] == [before - names_in(out)] * 2
     fresh = tmp_path / "fresh"
     assert lowp("quantize", folder, fresh, "int8") == 0
     put(fresh, users)
@@ -189,7 +246,9 @@ def test_a_private_folder_above_the_input_counts(tmp_path, usual_umask, private)
         assert lowp("quantize", tmp_path / "link/in.gguf", gguf, "Q8_0", "--force") == 0
         for path in gguf, tmp_path / name / "model.safetensors", tmp_path / name / "config.json":
             assert mode_of(path) == (0o600 if private else 0o644)
-    assert mode_of(tmp_path / "new") == (0o700 if private else 0o755)
+    nn.save_pretrained(nn.from_pretrained(tmp_path / "link"), saved := tmp_path / "saved")
+    assert set(map(mode_of, saved.iterdir())) == {0o600 if private else 0o644}
+    assert mode_of(tmp_path / "new") == mode_of(saved) == (0o700 if private else 0o755)
 
 
 def test_another_group_gains_nothing(tmp_path, usual_umask, monkeypatch):

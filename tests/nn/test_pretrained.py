@@ -117,6 +117,24 @@ def test_saving_replaces_the_models_own_config_and_an_earlier_save(tmp_path):
     assert nn.from_pretrained(tmp_path).config.vocab_size == 64
 
 
+def test_saving_never_replaces_another_architecture(tmp_path):
+    nn.save_pretrained(nn.quantize_model(tiny_llama(), "int8"), out := tmp_path / "out")
+    nn.save_pretrained(nn.from_pretrained(out), out)
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    for other in tiny_model("gpt2", tmp_path / "gpt2"), tiny_llama(hidden_size=16):
+        with pytest.raises(lp.LowpValueError, match="holds another model"):
+            nn.save_pretrained(other, out)
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+def test_a_compiled_model_is_saved(tmp_path):
+    model = nn.quantize_model(tiny_llama(torch.float32), "int8")
+    expected = output_of(model)
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    nn.save_pretrained(torch.compile(model, backend="eager"), tmp_path)
+    assert_equal(output_of(nn.from_pretrained(tmp_path)), expected)
+
+
 def test_a_loaded_model_knows_its_folder(tmp_path):
     save_with_tokenizer(tiny_llama(torch.float32), tmp_path / "in")
     out = tmp_path / "out"

@@ -99,9 +99,14 @@ def run(arguments: argparse.Namespace) -> int:
     original = _original(arguments) if calibration.inputs(arguments) else None
     if original:
         inputs += [*original.model.files, *files_of_model(original.model.path)]
+    # These describe an earlier calibration. Without a new one they stay, as in llama-quantize.
+    stale = [
+        (k, None) for k in model.header.fields if original and k.startswith("quantize.imatrix")
+    ]
+    changes = [*stale, *recipe.key_changes, *imatrix.fields().items()]
 
     def files_for(mixture: Mixture, steps: list[FileStep]) -> list[OutputFile]:
-        fields = output_fields(model, mixture, [*recipe.key_changes, *imatrix.fields().items()])
+        fields = output_fields(model, mixture, changes)
         if arguments.keep_split:
             return split_like(model, output, fields, steps)
         return [OutputFile(output, fields, steps)]

@@ -54,8 +54,9 @@ def check_sources(steps: Sequence[FileStep], allow_requantize: bool) -> None:
 
 
 def output_fields(
-    model: GgufModel, mixture: Mixture, changes: Iterable[tuple[str, Field]]
+    model: GgufModel, mixture: Mixture, changes: Iterable[tuple[str, Field | None]]
 ) -> dict[str, Field]:
+    """A change to None removes its key."""
     fields = {key: field for key, field in model.header.fields.items() if key not in SPLIT_KEYS}
     file_type = fields.get("general.file_type")
     if mixture.file_type is not None:
