@@ -43,11 +43,12 @@ _SCHEME_PART = re.compile(
     ( (\A|\.) weight_(scale\w*|packed|global_scale|zero_point|g_idx|codebook)
     | (\A|\.) (qweight|qzeros|pre_quant_scale|q?scale_weight|compressed|bitmask|SCB|absmax)
     | _scale_inv | (_proj|weight)[._](blocks|scales)
-    | \.(act|act_fn|activation_fn|gelu_impl)\.scales                    # AWQ divides by these
     )\Z
     """,
     re.VERBOSE,
 )
+#: AutoAWQ divides an activation's output by these, having multiplied the next weight by them.
+_SCALED_ACTIVATION = re.compile(r"\.(act|act_fn|activation_fn|gelu_impl)\.scales\Z")
 #: For quantizing activations and the attention cache, which leaves the weights as they are.
 _ACTIVATION_PART = re.compile(
     r"""
@@ -165,14 +166,17 @@ def find_scheme(folder: Path, model: Model) -> tuple[Path, Any]:
     for holder in config, config.get("text_config"):
         for key in "quantization_config", "compression_config", "quantization":
             if isinstance(holder, dict) and (scheme := holder.get(key)):
-                # GPTQ's file may have keys that transformers left out of its copy.
                 is_gptq = isinstance(scheme, dict) and scheme.get("quant_method") == "gptq"
-                return path, own.get("quantize_config.json", {}) | scheme if is_gptq else scheme
+                if not (is_gptq and (beside := own.get("quantize_config.json"))):
+                    return path, scheme
+                # GPTQ's file may have keys that transformers left out of its copy.
+                gptq.layout_in(f"{path}, with quantize_config.json,", "gptq", beside, scheme)
+                return path, beside | scheme
     return (folder / names[0], own[names[0]]) if names else (path, None)
 
 
 def is_scheme_part(tensor: FileTensor) -> bool:
-    return bool(_SCHEME_PART.search(tensor.name))
+    return bool(_SCHEME_PART.search(tensor.name) or _SCALED_ACTIVATION.search(tensor.name))
 
 
 def _is_codes(tensor: FileTensor) -> bool:
@@ -221,13 +225,16 @@ def _decoded(model: Model, path: Path, config: Any) -> Model:
     if unknown:
         raise LowpValueError(
             f"{path}: the setting {unknown[0]!r} may change the weights, and the scheme as "
-            f"lowp_sycl knows it has no place for it; {_INSTEAD}"
+            f"lowp_sycl knows it has no place for it; if you know it to be harmless, delete it "
+            f"from the config, or else {_INSTEAD}"
         )
     weights = {part: w for w in reader(parts) for part in w.parts}
     rest = [
         t for t in model.tensors.values() if t not in weights and not isinstance(t, CodedTensor)
     ]
     for tensor in rest:
+        if _SCALED_ACTIVATION.search(tensor.name):
+            raise Unreadable(f"AutoAWQ's scaled activations ('{tensor.name}')")
         if is_scheme_part(tensor) or _is_codes(tensor):
             raise tensor.error(
                 f"is part of a quantized weight, but the scheme in {path} has no place for it, or "

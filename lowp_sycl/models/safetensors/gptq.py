@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl.dtypes.formats import DTYPES
+from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.mapped import Bytes, FileTensor
 from lowp_sycl.models.safetensors import packing
 from lowp_sycl.models.safetensors.coded import CodedTensor, Host, elements
@@ -32,11 +33,24 @@ _ONES = {2: [0x55555555], 4: [0x11111111], 8: [0x01010101]}
 _EARLY_GPTQMODEL = {3: [0x24924924, 0x92492492, 0x49249249]}
 
 
+def layout_in(where: str, method: str, *configs: Mapping[str, Any]) -> str:
+    """Writers give every key the same value. If two differ, neither can be trusted: GPTQModel obeys
+    `format`, and transformers `checkpoint_format`."""
+    keys = ("format", "checkpoint_format") + ("version",) * (method == "awq")
+    named = {str(own[key]).lower(): key for own in configs for key in keys if own.get(key)}
+    if method == "awq":
+        # This is GPTQModel's default, which it takes for "gemm" here.
+        named.pop("gptq", None)
+    if len(named) > 1:
+        both = " and ".join(f"{key} {name!r}" for name, key in named.items())
+        raise LowpValueError(f"{where} names several layouts, {both}; delete the wrong one")
+    return next(iter(named), "gemm" if method == "awq" else "gptq")
+
+
 def reader(method: str, config: Mapping[str, Any]) -> GptqReader:
     """For the quant_method "gptq" or "awq"."""
     known = ("gemm",) if method == "awq" else ("gptq", "gptq_v2")
-    keys = ("version", "format") if method == "awq" else ("checkpoint_format", "format")
-    storage = str(next(filter(None, map(config.get, keys)), known[0])).lower()
+    storage = layout_in("it", method, config)
     if config.get("is_marlin_format") or config.get("backend") == "llm-awq":
         storage = "marlin" if config.get("is_marlin_format") else "llm-awq"
     if storage not in known:
@@ -58,6 +72,9 @@ class GptqReader:
         self._is_awq, self._is_version_1 = storage == "gemm", storage == "gptq"
         # transformers writes `sym: true` into every config of AWQ, where it means nothing.
         self._is_symmetric = bool(config.get("sym", True)) and not self._is_awq
+        # With static groups, each column stays in its own group in whatever order it is rounded.
+        is_static = config.get("static_groups") or (config.get("meta") or {}).get("static_groups")
+        self._is_reordered = bool(config.get("desc_act")) and not (is_static or self._is_awq)
         self._offsets = _ONES | (_EARLY_GPTQMODEL if _is_early_gptqmodel(config) else {})
         bits = config.get("bits", config.get("w_bit", config.get("wbits", 4)))
         group = config.get("group_size", config.get("q_group_size", 128))
@@ -132,6 +149,8 @@ class GptqReader:
         layout = (
             FORMATS[f"uint{width}"].layout((rows, columns), 1, group).keeping(DTYPES[scale.type])
         )
+        if self._is_reordered and groups > 1:
+            parts.take(f"{module}.g_idx", ["int32", "int64"], (columns,))
         order = parts.order(f"{module}.g_idx", layout)
         layout = layout._replace(is_reordered=order is not None)
 

@@ -33,7 +33,8 @@ _AUTO_ROUND = f"""
     minmax_lr nsamples n_samples seqlen gradient_accumulate_steps low_gpu_mem_usage scale_dtype
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input
     block_name_to_quantize to_quant_block_names quant_block_list static_kv_dtype
-    static_kv_granularity static_attention_dtype static_attention_granularity
+    static_kv_granularity static_attention_dtype static_attention_granularity model_free
+    supported_types
 """
 _EXTRA_CONFIG: Table = {_EACH: _table(_AUTO_ROUND_LAYER)}
 #: How GPTQ searched for the codes. GPTQModel can set these for each layer.
@@ -78,7 +79,7 @@ _GROUP = _table(
 )
 COMPRESSED_TENSORS = _table(
     f"""{_COMMON} format version provider quantization_status global_compression_ratio
-    run_compressed use_optimized_inference attention_input_activations""",
+    run_compressed use_optimized_inference attention_input_activations fp8_dtype_flavor""",
     config_groups={_EACH: _GROUP},
     kv_cache_scheme=_ARGUMENTS,
     sparsity_config=_table(

@@ -107,6 +107,15 @@ def _is_merged(survey: Survey, tensor: FileTensor) -> bool:
     return type(survey.place_of(tensor).module).__name__ != SPLIT_EXPERTS
 
 
+def _has_float_experts(survey: Survey, steps: Iterable[FileStep]) -> bool:
+    """Whether transformers has to stack some experts' matrices that stay in floats."""
+    kept = (step.tensor for step in steps if not step.target)
+    return any(
+        _is_merged(survey, t) and t.name.endswith(".weight") and survey.destinations[t].converter
+        for t in kept
+    )
+
+
 def _endings(name: str) -> list[str]:
     """Its last part, its last two, and so on up to the whole name."""
     parts = name.split(".")
@@ -143,6 +152,8 @@ def _check_layers(survey: Survey, steps: Sequence[FileStep]) -> None:
         is_fp8_by_blocks = spec.name == "float8_e4m3fn" and spec.block_size is not None
         if is_fp8_by_blocks or spec.name in ("nvfp4", "uint4", "uint8"):
             raise Unloadable(f"it decodes experts in {spec} wrongly")
+        if spec.name != "float8_e4m3fn" and _has_float_experts(survey, steps):
+            raise Unloadable(f"it cannot load some experts in floats beside others in {spec}")
     for step in steps:
         if step.target and survey.skeleton and survey.place_of(step.tensor).is_conv1d:
             raise Unloadable("its layers are Conv1D, and only Linear layers can be packed")
@@ -190,6 +201,12 @@ def quantization_config(
             # transformers would otherwise round the activations too.
             groups[0]["input_activations"], dequantize = activations, True
     storages = {group["format"] for group in groups}
+    has_packed_experts = any(s.target and _is_merged(survey, s.tensor) for s in steps)
+    is_all_fp8 = all(spec.name == "float8_e4m3fn" for spec in members)
+    if _has_float_experts(survey, steps) and not (has_packed_experts or is_all_fp8):
+        # transformers sends experts through some group's decoder even if `ignore` lists them, and
+        # only that of fp8 lets floats pass. This group applies to nothing else.
+        groups.append(_group(Spec("float8_e4m3fn"), [r"re:.*\.experts$"]))
     return {
         "quant_method": compressed.METHOD,
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",

@@ -186,12 +186,17 @@ class Conversion:
             return tried(dequantize=True)
 
     def _remedy(self, spec: Spec) -> str:
-        had_overrides, self._survey.overrides = bool(self._survey.overrides), []
-        for other in (spec,) * had_overrides + _ALTERNATIVES:
+        given = self._survey.overrides
+        routes = [(other, given[:0]) for other in (spec,) * bool(given) + _ALTERNATIVES]
+        if given and all(override.spec is None for override in given):
+            # What the user wants kept should stay so, if any format allows it.
+            routes = [(other, given) for other in _ALTERNATIVES] + routes
+        for other, overrides in routes:
+            self._survey.overrides = overrides
             steps = self._survey.uniform(other)
             try:
                 if any(step.target for step in steps) and self._loadable_config(steps):
-                    return f"use {other}" + " without --tensor-type" * had_overrides
+                    return f"use {other}" + " without --tensor-type" * (overrides != given)
             except Unloadable:
                 continue
         return (

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowp_sycl._extras import require
+from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import skeleton
 from lowp_sycl.models.recipe import FileStep
 from lowp_sycl.models.safetensors.header import Entries
 from lowp_sycl.models.sinks.checkpoint_config import Unloadable
 from lowp_sycl.models.survey import Survey
+
+#: Ordinary checkpoints lack these, which only some tasks, or only training, use.
+_OPTIONAL = re.compile(r"(\A|\.)(pooler\..*|masked_spec_embed|mask_token)\Z")
 
 
 def _stand_ins(steps: Sequence[FileStep], entries: Entries) -> dict[str, Any]:
@@ -27,11 +33,43 @@ def _stand_ins(steps: Sequence[FileStep], entries: Entries) -> dict[str, Any]:
     return state
 
 
+def _incomplete(survey: Survey, what: str) -> LowpValueError:
+    return LowpValueError(
+        f"{survey.model.path} lacks {what}, which {type(survey.skeleton).__name__} needs; fetch or "
+        "save the model again, or correct its config.json"
+    )
+
+
+def _check_stacks(survey: Survey) -> None:
+    """In a quantized checkpoint, transformers does not count the experts that it stacks."""
+    sizes: collections.Counter[str] = collections.Counter()
+    for tensor, destination in survey.destinations.items():
+        if destination.converter and skeleton.stacks_experts(destination.converter):
+            sizes[destination.name] += tensor.size
+    for name, size in sizes.items():
+        if size < survey.places[name][0][0].held.numel():
+            raise _incomplete(survey, f"part of '{name}'")
+
+
+def _is_needed(survey: Survey, name: str) -> bool:
+    """Whether an input must have this tensor. Buffers and frozen tables are computed."""
+    model, prefix = survey.skeleton, f"{survey.skeleton.base_model_prefix}."
+    if _OPTIONAL.search(name) or not survey.places[name][0][0].held.requires_grad:
+        return False
+    if model.base_model is model or name.startswith(prefix):
+        return True
+    # A base model has no head, though its config may still name the class that it was cut from.
+    is_named = type(model).__name__ in (model.config.architectures or ())
+    return is_named and any(own.startswith(prefix) for own in survey.model.tensors)
+
+
 def rehearse(
     survey: Survey, steps: Sequence[FileStep], entries: Entries, config: Mapping[str, Any]
 ) -> None:
-    """Raises Unloadable if loading fails, or leaves a key over that the original would not."""
+    """Raises Unloadable if loading fails, or leaves a key over that the original would not, and
+    LowpValueError if the original lacks weights itself."""
     require("compressed_tensors")
+    _check_stacks(survey)
     parsed = skeleton.parsed_config(config)
     parsed.quantization_config = dict(config["quantization_config"])
     # compressed-tensors has a log and progress bars of its own.
@@ -48,6 +86,11 @@ def rehearse(
                 output_loading_info=True,
             )
     except Exception as error:
+        # These messages only point to a report, which is not shown.
+        if "`CONVERSION`" in str(error):
+            raise Unloadable("it fails to join or split some tensors as it loads") from error
+        if "`ignore_mismatched_sizes`" in str(error):
+            raise Unloadable("some tensors have other shapes than config.json implies") from error
         raise Unloadable(f"loading it fails with {skeleton.first_line(error)}") from error
     finally:
         log.enable("compressed_tensors")
@@ -56,6 +99,9 @@ def rehearse(
     }
     absent = survey.places.keys() - filled
     unplaced = {t.name.rpartition(".")[2] for t in survey.roles if t not in survey.destinations}
+    if lacking := sorted(k for k in absent & set(report["missing_keys"]) if _is_needed(survey, k)):
+        more = f" and {len(lacking) - 1:,} more" * (len(lacking) > 1)
+        raise _incomplete(survey, f"'{lacking[0]}'{more}")
     if missing := sorted(set(report["missing_keys"]) - absent):
         raise Unloadable(f"it would find no values for '{missing[0]}'")
     if unexpected := [k for k in report["unexpected_keys"] if k.rpartition(".")[2] not in unplaced]:

@@ -132,7 +132,12 @@ def test_parts_that_change_nothing_are_taken(tmp_path):
     ("config", "weights", "tensors", "message"),
     [
         ({"quant_method": "gptq", "format": "marlin"}, {}, {}, "GPTQ in the layout marlin"),
-        ({"quant_method": "awq", "version": "gemv"}, {}, {}, "AWQ in the layout gemv"),
+        (
+            {"quant_method": "awq", "version": "gemv", "format": None},
+            {},
+            {},
+            "AWQ in the layout gemv",
+        ),
         ({"quant_method": "gptq", "format": "gptq"}, {}, {}, "no place for it"),
         ({"quant_method": "bitsandbytes"}, {}, {}, "bitsandbytes"),
         ({"quant_method": None}, {}, {}, "no quant_method"),

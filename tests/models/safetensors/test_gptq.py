@@ -74,6 +74,23 @@ def test_awq(tmp_path):
     assert_read(tmp_path, config, {"a": packed_layer("a", "awq")})
 
 
+def test_desc_act_needs_the_order(tmp_path):
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    layers = {"a": packed_layer("a", "gptq")}
+    with pytest.raises(lp.LowpValueError, match=r"'a\.g_idx' is missing"):
+        assert_read(tmp_path, config, layers)
+    assert_read(tmp_path, config | {"static_groups": True}, layers)
+    assert_read(tmp_path, config | {"group_size": -1}, {"a": packed_layer("a", "gptq", group=-1)})
+    assert_read(tmp_path, config | {"quant_method": "awq"}, {"a": packed_layer("a", "awq")})
+
+
+def test_two_files_that_name_different_layouts(tmp_path):
+    gptq_folder(tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    with pytest.raises(lp.LowpValueError, match=r"quantize_config\.json, names several layouts"):
+        lp.load_checkpoint(tmp_path)
+
+
 def test_gptqs_own_file_counts_beside_config_json(tmp_path):
     (tmp_path / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -133,9 +150,13 @@ folder = Path(sys.argv[1])
 own = {"model.layers.0.mlp.down_proj": {"bits": 8, "group_size": 64}, "o_proj": {"bits": 2}}
 own["up_proj"] = {"bits": 16}
 cases = {"mixed": {"layer_config": own}, "asym": {"bits": 3, "sym": False}}
+cases["model_free"] = {}
 for name, options in cases.items():
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "in")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "in")
+    # Given a path, it rounds the files without building the model.
+    model = str(folder / "in") if name == "model_free" else model
+    options["enable_torch_compile"] = False
     job = AutoRound(
         model, tokenizer, group_size=32, iters=0, disable_opt_rtn=True, device_map="cpu", **options
     )
@@ -153,7 +174,7 @@ for name, options in cases.items():
 def test_what_auto_round_writes(tmp_path):
     save_with_tokenizer(tiny_llama(torch.float32), tmp_path / "in")
     subprocess.run([sys.executable, "-c", _AUTO_ROUND, tmp_path], check=True, cwd=tmp_path)
-    for name, count in ("mixed", 6), ("asym", 7):
+    for name, count in ("mixed", 6), ("asym", 7), ("model_free", 7):
         (path,) = (tmp_path / name).rglob("theirs.pt")
         (weights, logits), ours = torch.load(path), lp.load_checkpoint(path.parent)
         assert len(weights) == count

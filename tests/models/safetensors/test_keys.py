@@ -44,7 +44,7 @@ def load(folder, method, config, more_tensors=None):
 def test_an_unknown_key(tmp_path, method):
     assert len(load(tmp_path, method, {"rotation": None, "smoothed": False, "hooks": []})) == 1
     for value in "hadamard", True, 0, {"size": 32}:
-        with pytest.raises(lp.LowpValueError, match="the setting 'rotation'"):
+        with pytest.raises(lp.LowpValueError, match=r"the setting 'rotation'.*delete it"):
             load(tmp_path, method, {"rotation": value})
 
 
@@ -58,6 +58,9 @@ def _group(**changes):
         ("gptq", {"dynamic": {"+:a": {"adapter": "eora"}}}, r"dynamic\.\+:a\.adapter"),
         ("gptq", {"dynamic": {"+:a": {"bits": 5}}}, "5 bits"),
         ("gptq", {"pack_dtype": "int16"}, "pack_dtype int16"),
+        ("gptq", {"format": "gptq_v2", "checkpoint_format": "gptq"}, "several layouts"),
+        ("awq", {"version": "gemm", "format": "gemv"}, "several layouts"),
+        ("awq", {"checkpoint_format": "gemv"}, "layout gemv"),
         ("awq", {"backend": "llm-awq"}, "layout llm-awq"),
         ("auto-round", {"extra_config": {"a": {"super_bits": 6}}}, "extra_config.a.super_bits"),
         ("auto-round", {"extra_config": {"a": {"data_type": "mx_int"}}}, "data_type mx_int"),
@@ -104,9 +107,16 @@ def _compressed_tensors():
         {"quant_method": "gptq", "model_file_base_name": "model", "model_name_or_path": "m"}
         | {"use_exllama": True, "exllama_config": {"version": 1}, "use_cuda_fp16": True},
         {"quant_method": "awq", "w_bit": 4, "q_group_size": 128, "zero_point": True},
+        # GPTQModel.
+        {"quant_method": "gptq", "format": "gptq", "checkpoint_format": "gptq"},
+        {"quant_method": "awq", "version": "GEMM", "format": "gemm", "checkpoint_format": "gptq"},
         # auto-round's export to GPTQ.
         {"quant_method": "gptq", "autoround_version": "0.4.3", "iters": 1000, "lr": 0.001}
         | {"provider": "auto-round", "data_type": "int", "enable_minmax_tuning": True},
+        # Its export without a model in memory, and that on Gaudi 2.
+        {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "iters": 0}
+        | {"model_free": True, "autoround_version": "0.16.1"},
+        _compressed_tensors() | {"provider": "auto-round", "fp8_dtype_flavor": "float8_e4m3fnuz"},
     ],
     ids=lambda config: str(config["quant_method"]),
 )
@@ -125,6 +135,7 @@ def test_an_unknown_tensor_beside_a_weight(tmp_path, method):
             load(tmp_path, method, {}, {name: one})
 
 
-def test_awqs_scales_of_an_activation(tmp_path):
-    with pytest.raises(lp.LowpValueError, match=r"mlp\.act\.scales"):
-        load(tmp_path, "awq", {}, {"mlp.act.scales": torch.ones(2)})
+@pytest.mark.parametrize("name", ["mlp.act.scales", "mlp.gelu_impl.scales"])
+def test_awqs_scales_of_an_activation(tmp_path, name):
+    with pytest.raises(lp.LowpValueError, match=f"AutoAWQ's scaled activations .*{name}"):
+        load(tmp_path, "awq", {}, {name: torch.ones(2)})

@@ -11,7 +11,7 @@ from checkpoints import tiny_llama, values_of, write_folder
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from model_files import lowp, refusal
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import lowp_sycl as lp
 from lowp_sycl.models import values
@@ -57,6 +57,66 @@ def test_other_formats(through, tmp_path, kind, name):
 def test_experts_that_transformers_would_misread_are_refused(through, name):
     message = through("mixtral", name)
     assert f"decodes experts in {name} wrongly; use int4:128" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("qwen3_moe", "int4:32"), ("qwen3_moe", "nvfp4"), ("mixtral", "int8")]
+)
+def test_experts_can_stay_in_floats(through, tmp_path, monkeypatch, kind, name):
+    from compressed_tensors.utils import match
+
+    warned = []
+    monkeypatch.setattr(match._LOGGER, "warning", warned.append)
+    assert through(kind, name, "--tensor-type=experts=keep") == ""
+    packed = [k for k, x in lp.load_checkpoint(tmp_path / "out").items() if hasattr(x, "format")]
+    assert len(packed) == 8
+    assert all("self_attn" in k for k in packed)
+    assert warned == []
+
+
+def test_only_fp8_lets_some_experts_stay_in_floats(through):
+    rule = r"--tensor-type=layers\.0\..*experts=keep"
+    message = through("qwen3_moe", "int4:32", rule)
+    assert message.endswith("in floats beside others in int4:32; use float8_e4m3fn\n")
+    assert through("qwen3_moe", "float8_e4m3fn", rule) == ""
+
+
+def drop_tensors(folder, pattern):
+    tensors = load_file(folder / "model.safetensors")
+    kept = {name: x.clone() for name, x in tensors.items() if not re.search(pattern, name)}
+    assert len(kept) < len(tensors)
+    save_file(kept, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dropped", "named"),
+    [
+        ("llama", r"1\.mlp\.up_proj", "'model.layers.1.mlp.up_proj.weight'"),
+        ("llama", r"model\.norm", "'model.norm.weight'"),
+        ("llama", "lm_head", "'lm_head.weight'"),
+        ("qwen3_moe", r"1\.mlp\.experts\.3", "part of 'model.layers.1.mlp.experts."),
+    ],
+)
+def test_an_input_that_lacks_weights_is_refused(tmp_path, capsys, kind, dropped, named):
+    tiny_model(kind, tmp_path / "in")
+    drop_tensors(tmp_path / "in", dropped)
+    capsys.readouterr()
+    assert f"lacks {named}" in refusal(
+        capsys, "quantize", tmp_path / "in", tmp_path / "out", "int8"
+    )
+
+
+def test_an_input_may_lack_its_pooler_or_be_a_base_model(tmp_path):
+    transformers.BertModel(tiny_model("bert", tmp_path / "x").config).save_pretrained(
+        tmp_path / "a"
+    )
+    drop_tensors(tmp_path / "a", "pooler")
+    # As in models for embeddings, whose config still names the class with a head.
+    model = tiny_model("llama", tmp_path / "y")
+    model.model.save_pretrained(tmp_path / "b")
+    (tmp_path / "b" / "config.json").write_text((tmp_path / "y" / "config.json").read_text())
+    for name in "ab":
+        assert lowp("quantize", tmp_path / name, tmp_path / "out", "int8", "--dry-run") == 0
 
 
 def test_stacks_are_split_where_transformers_joins_them_again(tmp_path):
