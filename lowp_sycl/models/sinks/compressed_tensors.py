@@ -17,7 +17,7 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.companions import Companions
 from lowp_sycl.models.mapped import Chunk, Progress
 from lowp_sycl.models.output import new_file
-from lowp_sycl.models.recipe import FileStep, nbytes
+from lowp_sycl.models.recipe import FileStep, Role, nbytes
 from lowp_sycl.models.run import Quantizer, Result, run
 from lowp_sycl.models.safetensors import checkpoint, packing
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
@@ -194,6 +194,10 @@ class Conversion:
         for other, overrides in routes:
             self._survey.overrides = overrides
             steps = self._survey.uniform(other)
+            # Experts are most of a model, so a format that does not fit them is no remedy.
+            experts = (step for step in steps if self._survey.roles[step.tensor] is Role.EXPERT)
+            if any(step.wanted and not step.target for step in experts):
+                continue
             try:
                 if any(step.target for step in steps) and self._loadable_config(steps):
                     return f"use {other}" + " without --tensor-type" * (overrides != given)
