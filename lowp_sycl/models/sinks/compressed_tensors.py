@@ -17,7 +17,7 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.companions import Companions
 from lowp_sycl.models.mapped import Chunk, Progress
 from lowp_sycl.models.output import new_file
-from lowp_sycl.models.recipe import FileStep, nbytes
+from lowp_sycl.models.recipe import FileStep, Role, nbytes
 from lowp_sycl.models.run import Quantizer, Result, run
 from lowp_sycl.models.safetensors import checkpoint, packing
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
@@ -186,12 +186,21 @@ class Conversion:
             return tried(dequantize=True)
 
     def _remedy(self, spec: Spec) -> str:
-        had_overrides, self._survey.overrides = bool(self._survey.overrides), []
-        for other in (spec,) * had_overrides + _ALTERNATIVES:
+        given = self._survey.overrides
+        routes = [(other, given[:0]) for other in (spec,) * bool(given) + _ALTERNATIVES]
+        if given and all(override.spec is None for override in given):
+            # What the user wants kept should stay so, if any format allows it.
+            routes = [(other, given) for other in _ALTERNATIVES] + routes
+        for other, overrides in routes:
+            self._survey.overrides = overrides
             steps = self._survey.uniform(other)
+            # Experts are most of a model, so a format that does not fit them is no remedy.
+            experts = (step for step in steps if self._survey.roles[step.tensor] is Role.EXPERT)
+            if any(step.wanted and not step.target for step in experts):
+                continue
             try:
                 if any(step.target for step in steps) and self._loadable_config(steps):
-                    return f"use {other}" + " without --tensor-type" * had_overrides
+                    return f"use {other}" + " without --tensor-type" * (overrides != given)
             except Unloadable:
                 continue
         return (
