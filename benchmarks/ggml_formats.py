@@ -52,7 +52,7 @@ def time_quantize(row: str, name: str, host: Any, importance: Any, rounds: int) 
     x = dpnp.asarray(host)
     q = lp.quantize(x, name, importance=importance)
     data = np.empty(q.data.shape, np.uint8)
-    jobs = {"": ours(lp.quantize, x, name, importance=importance, out=q)}
+    jobs = {"": ours(lp.quantize, x, name, importance=importance)}
     if not searches:
         jobs[", check=False"] = ours(lp.quantize, x, name, out=q, check=False)
     jobs["libggml"] = threaded(libggml.quantize, host, name, data, importance=importance)

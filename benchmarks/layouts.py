@@ -17,7 +17,7 @@ import lowp_sycl as lp
 
 
 def quantizing(name: str, **keywords: Any) -> Callable[[Any], Job]:
-    return lambda x: ours(lp.quantize, x, name, out=lp.quantize(x, name, **keywords), **keywords)
+    return lambda x: ours(lp.quantize, x, name, **keywords)
 
 
 def dequantizing(x: Any) -> Job:

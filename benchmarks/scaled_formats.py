@@ -78,7 +78,7 @@ def main() -> None:
 
     for label, format, keywords, peer in cases:
         q = lp.quantize(x, format, **keywords)
-        run(f"quantize {format} {label}", ours(lp.quantize, x, format, out=q, **keywords), peer)
+        run(f"quantize {format} {label}", ours(lp.quantize, x, format, **keywords), peer)
         run(f"dequantize {format} {label}", ours(lp.dequantize, q, out=values))
 
     q = lp.quantize(x, "int8", axis=0)

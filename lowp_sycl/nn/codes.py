@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowp_sycl import _torch
 from lowp_sycl.errors import LowpError
 from lowp_sycl.nn import operators
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked, with_shape
+from lowp_sycl.products.api import linear
 from lowp_sycl.quant.api import quantize
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.quantized import Quantized
@@ -35,6 +37,8 @@ class Codes:
     bits: list[Tensor]
     #: Whether its last two axes are those of the Quantized the other way round.
     is_transposed: bool = False
+    #: The Quantized, by the addresses that the bits had when it was made.
+    _made: dict[tuple[int, ...], Quantized] = field(default_factory=dict)
 
     @property
     def layout(self) -> Layout:
@@ -58,14 +62,25 @@ class Codes:
         return type(self.bits[0]) is Tensor and not self.bits[0].is_meta
 
     def transposed(self) -> Codes:
-        return Codes(self.description, self.bits, not self.is_transposed)
+        return Codes(self.description, self.bits, not self.is_transposed, self._made)
 
     def copied(self, device: Any = None) -> Codes:
         bits = [x.to(device or x.device, copy=True) for x in self.bits]
         return Codes(self.description, bits, self.is_transposed)
 
     def quantized(self) -> Quantized:
-        return unpacked(self.description, self.bits)
+        """A view: the same object, for as long as the bits stay where they are."""
+        addresses = tuple([x.data_ptr() for x in self.bits])
+        if (q := self._made.get(addresses)) is None:
+            self._made.clear()
+            q = self._made[addresses] = unpacked(self.description, self.bits)
+        return q
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Below autograd. Only a tracer needs the operator, whose dispatch is slow."""
+        if self.has_values and type(x) is Tensor and not _torch.transform():
+            return linear(x, self.quantized(), bias)
+        return operators.linear(x, self.description, self.bits, bias)
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """A new, contiguous tensor."""
@@ -117,7 +132,7 @@ def _mm(dtype: torch.dtype, a: Any, b: Any) -> Tensor | None:
         return None if y is None else y.mT.contiguous()
     x = a.to(computed_in(a.dtype))
     if b.is_transposed:
-        return operators.linear(x, b.description, b.bits, None).to(a.dtype)
+        return b.linear(x, None).to(a.dtype)
     return operators.linear_backward(x, b.description, b.bits).to(a.dtype)
 
 
@@ -127,7 +142,7 @@ def _addmm(_: torch.dtype, bias: Any, a: Any, b: Any, **factors: Any) -> Tensor 
     if not b.is_transposed or bias.shape != b.shape[1:]:
         return None
     dtype = computed_in(a.dtype)
-    return operators.linear(a.to(dtype), b.description, b.bits, bias.to(dtype)).to(a.dtype)
+    return b.linear(a.to(dtype), bias.to(dtype)).to(a.dtype)
 
 
 def _by_expert(x: Tensor, w: Codes, experts: Tensor) -> Tensor:

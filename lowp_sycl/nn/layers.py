@@ -104,7 +104,7 @@ class Linear(Layer, torch.nn.Linear):
         bias = None if bias is None else _converted(bias, computed_in(bias.dtype))
         if _is_watched(x, bias):
             return _converted(operators.product(x, codes.description, codes.bits, bias), dtype)
-        return _converted(linear(x, weight.quantized(), bias), dtype)
+        return _converted(linear(x, codes.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
         return str(super().extra_repr()) + self._layout_text()

@@ -58,7 +58,6 @@ class QuantizedWeight(Tensor):
     #: The parameter that it is a view of, which turns into floats along with it.
     _parameter: Tensor | None = None
     _is_parameter = False
-    _cached: tuple[list[int], Quantized] | None = None
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         return torch.nn.Parameter(data, requires_grad)
@@ -108,10 +107,7 @@ class QuantizedWeight(Tensor):
             raise LowpTypeError(
                 "this view of a quantized weight has no codes of its own; use its .dequantize()"
             )
-        addresses = [x.data_ptr() for x in codes.bits]
-        if self._cached is None or self._cached[0] != addresses:
-            self._cached = addresses, codes.quantized()
-        return self._cached[1]
+        return codes.quantized()
 
     def _as_quantized(self) -> Any:
         """What lp's functions take it for."""
