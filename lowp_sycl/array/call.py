@@ -135,9 +135,6 @@ class Call:
             self.operands[name] = found
         return found
 
-    def inputs(self) -> Operands:
-        return {name: self.operand(name) for name in self._inputs}
-
     def _writable(self, storage: Storage) -> Operand:
         if isinstance(storage, OnDevice):
             return storage.operand

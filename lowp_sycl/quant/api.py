@@ -17,7 +17,7 @@ from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Shape, refuse_if_recording, upload
+from lowp_sycl.ops.operand import Shape, download, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
@@ -33,6 +33,10 @@ from lowp_sycl.runtime.devices import DeviceLike
 
 #: The kernels that search for scales and feed errors back count values in 32 bits.
 MAX_CALIBRATED_VALUES = 1 << 31
+#: Importance from 2^-40 to 2^40 goes to ggml's searches as it is, which gives ggml's bytes.
+_SAFE_EXPONENT = 40
+#: No format's plain scale overflows up to here. ggml_nvfp4's is the first that does.
+_SAFE_MAGNITUDE = 2688
 
 
 def _can_be_signed(fmt: Format, symmetric: bool, scale: Any) -> bool:
@@ -109,6 +113,11 @@ def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian
         rows = checked_importance(storage_of(importance, "importance"), layout.shape)
         if layout.format.element is not None and rows.size:
             rows /= rows.max(axis=1, keepdims=True)
+        elif rows.size:
+            # ggml's searches square their weighted sums in float32. Only ratios matter, so a row
+            # that could overflow or underflow there is scaled by a power of two.
+            exponents = np.frexp(rows.max(axis=1, keepdims=True))[1]
+            rows = np.ldexp(rows, np.where(abs(exponents) > _SAFE_EXPONENT, -exponents, 0))
     else:
         hessian = hessian if isinstance(hessian, Hessian) else Hessian(hessian, call.context.queue)
         if layout.shape[-1:] != (hessian.size,):
@@ -124,11 +133,16 @@ def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian
     call.replace("importance", upload(call.context, rows))
 
 
-def _plan_delivery(plan: Plan, layout: Layout) -> None:
-    """Copies the arrays of a finished result, `new`, to `out`."""
-    new = plan.fields("new")
-    for field, array in plan_arrays(plan, layout, "zero_point" in new).items():
-        staging.copy(plan, array, new[field])
+def _may_fail(call: Call, is_calibrated: bool) -> bool:
+    """Whether quantizing may raise once it has written. It waits for the device."""
+    x = call.operand("x")
+    if submission.recorder.get() or not x.size:
+        return False
+    # In the order of its memory, a transposed x needs no temporary.
+    axes = sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis])
+    x = x.view(tuple(x.shape[k] for k in axes), tuple(x.strides[k] for k in axes))
+    peak = run(call.context, _plan_largest_magnitude, x=x)[1]["out"]
+    return not download(call.context, peak)[0] <= _SAFE_MAGNITUDE or is_calibrated
 
 
 @uncompiled
@@ -217,18 +231,15 @@ def quantize(
         out._require_writable("out", supplied)
     if is_calibrated:
         _calibrate(call, layout, importance, hessian)
-    job = layout, options, bool(check)
-    if out is not None and check and not submission.recorder.get():
-        # An error must leave `out` as it was. Copying the codes costs less than reading x twice.
+    found = None
+    if out is not None and check and _may_fail(call, is_calibrated):
+        # A trial on new arrays, so that an error leaves `out` as it was.
         findings, operands = run(
-            call.context, _plan_quantize, *job, numbers=[number], **call.inputs()
+            call.context, _plan_quantize, layout, options, True, numbers=[number], **call.operands
         )
-        if (found := findings.first(call.context, operands)) is None:
-            for name in [name for name in operands if name.startswith("out.")]:
-                call.replace(name.replace("out", "new", 1), operands[name])
-            call.run(_plan_delivery, layout)
-    else:
-        arrays = call.run(_plan_quantize, *job, numbers=[number])
+        found = findings.first(call.context, operands)
+    if found is None:
+        arrays = call.run(_plan_quantize, layout, options, bool(check), numbers=[number])
         found = call.plan.value.first(call.context, call.operands) if check else None
     if found is not None:
         if scale is not None:

@@ -13,7 +13,6 @@ from lowp_sycl.errors import LowpTypeError, LowpValueError, warn
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.format import Format
 
-_SAFE_EXPONENT = 40
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -54,13 +53,11 @@ def checked_importance(importance: Storage, shape: Shape) -> npt.NDArray[np.floa
             "finite in float32"
         )
     # The absolute value turns -0 into 0.
-    given = np.abs(given).reshape(-1 if given.size else math.prod(given.shape[:-1]), shape[-1])
-    # A search squares its weighted sums in float32. Only ratios matter, so a row that could
-    # overflow or underflow there is scaled by a power of two.
-    exponents = np.frexp(given.max(axis=1, keepdims=True, initial=0))[1]
-    rows: npt.NDArray[np.float32] = np.ldexp(
-        given, np.where(abs(exponents) > _SAFE_EXPONENT, -exponents, 0)
-    ).astype(np.float32)
+    rows = (
+        np.abs(given)
+        .astype(np.float32)
+        .reshape(-1 if given.size else math.prod(given.shape[:-1]), shape[-1])
+    )
     unused = ~rows.any(axis=1)
     if rows.size and unused.any():
         which = f" for expert {', '.join(map(str, np.flatnonzero(unused)))}" * (len(rows) > 1)

@@ -152,7 +152,9 @@ def test_outputs_large_enough_to_stream(name, options):
 
 
 def test_no_full_size_temporary(monkeypatch):
-    x = dpnp.ones((4096, 2048), dtype="f4").T
+    x = dpnp.ones((16384, 8192), dtype="f4").T
+    # A block that an earlier call left would hide a temporary.
+    lp.release_memory()
     sizes, allocate = [], Context.allocate
     monkeypatch.setattr(Context, "allocate", lambda *a: sizes.append(a[1]) or allocate(*a))
     for name, options in ("int8", {"axis": 0}), ("int8", {"axis": 1}), ("nvfp4", {}):
