@@ -87,9 +87,15 @@ class Codes:
         values = operators.decoded(self.description, self.bits, computed_in(dtype))
         return (values.mT.contiguous() if self.is_transposed else values).to(dtype)
 
-    def experts(self, key: Any) -> Codes:
-        fields = parsed(self.description)[1]
-        bits = [x if k in SHARED else x[key] for k, x in zip(fields, self.bits, strict=True)]
+    def experts(self, key: int | slice | Tensor) -> Codes:
+        """As torch indexes: a tensor gives a copy, and the others give a view."""
+
+        def taken(field: str, x: Tensor) -> Any:
+            if isinstance(key, Tensor):
+                return x.clone() if field in SHARED else aten.index(x, [key])
+            return x if field in SHARED else x[key]
+
+        bits = list(map(taken, parsed(self.description)[1], self.bits))
         shape = *map(int, bits[0].shape[:-2]), *self.layout.shape[1:]
         return Codes(with_shape(self.description, shape), bits, self.is_transposed)
 

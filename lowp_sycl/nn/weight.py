@@ -64,7 +64,9 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def of(cls, q: Quantized, dtype: torch.dtype, is_transposed: bool = False) -> QuantizedWeight:
-        return of_codes(Codes(*packed(q), is_transposed), dtype)
+        """A view of `q`, or a copy if it is a slice that shares scales with the rows around it."""
+        codes = Codes(*packed(q), is_transposed)
+        return of_codes(codes.copied() if q._shared else codes, dtype)
 
     @property
     def _is_param(self) -> bool:
@@ -195,7 +197,7 @@ class QuantizedWeight(Tensor):
             return False
         if (codes.shape, codes.is_transposed) != (own.shape, own.is_transposed):
             return False
-        # A slice of a Quantized may share its scales with the rows around it.
+        # A view that was pickled with its base may still share scales with the rows around it.
         is_alone = own.bits[0].nbytes == own.bits[0].untyped_storage().nbytes()
         if codes.description == own.description and is_alone:
             for target, source in zip(own.bits, codes.bits, strict=True):

@@ -6,6 +6,7 @@ import pickle
 import random
 import warnings
 
+import dpnp
 import numpy as np
 import pytest
 import torch
@@ -213,14 +214,33 @@ def test_what_the_codes_can_hold_leaves_it_quantized(name):
     assert_equal(w.dequantize(), other.dequantize())
 
 
+@pytest.mark.parametrize("kind", [torch.asarray, np.asarray, dpnp.asarray])
 @pytest.mark.parametrize("name", ["nvfp4", "int8"])
-def test_layers_on_slices_of_one_quantized_keep_their_own_scales(name):
-    q = lp.quantize(normal(8, 64), name)
-    top, bottom, values = nn.Linear(q[:4]), nn.Linear(q[4:]), lp.dequantize(q)
+def test_layers_on_slices_of_one_quantized_keep_their_own_scales(name, kind):
+    q = lp.quantize(kind(normal(8, 64).numpy()), name)
+    top, bottom, values = nn.Linear(q[:4]), nn.Linear(q[4:]), lp.to_torch(lp.dequantize(q))
     top.weight.mul_(2)
     assert_equal(top.weight.dequantize(), 2 * values[:4])
     nn.Linear(q[:4]).load_state_dict(nn.Linear(lp.quantize(9 * values[:4], name)).state_dict())
     assert_equal(bottom.weight.dequantize(), values[4:])
+
+
+@pytest.mark.parametrize("key", [[2, 0], 1])
+def test_gathered_experts_are_a_copy(key):
+    stack = weight("nvfp4", (3, 4, 256))
+    values = stack.dequantize()
+    gathered = torch.ops.aten.index(stack, [torch.tensor(key)]).mul_(2)
+    assert gathered.format == "nvfp4"
+    assert_equal(gathered.dequantize(), 2 * values[key])
+    assert_equal(stack.dequantize(), values)
+
+
+def test_a_view_that_was_saved_with_its_base_leaves_the_other_rows_alone(tmp_path):
+    w = weight("nvfp4")
+    torch.save([w, w[:2]], tmp_path / "both.pt")
+    base, view = torch.load(tmp_path / "both.pt", weights_only=False)
+    assert_equal(view.mul_(2).dequantize(), 2 * w.dequantize()[:2])
+    assert_equal(base.dequantize()[2:], w.dequantize()[2:])
 
 
 def test_rows_and_experts_stay_quantized():
