@@ -109,3 +109,5 @@ class Memory:
     successor: Tensor | None = None
     #: Whether a traced graph has the codes, which would miss a successor.
     is_traced: bool = False
+    #: Whether it is a slice of a Quantized, whose other rows need the same scales.
+    shares_scales: bool = False

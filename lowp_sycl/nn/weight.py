@@ -64,9 +64,10 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def of(cls, q: Quantized, dtype: torch.dtype, is_transposed: bool = False) -> QuantizedWeight:
-        """A view of `q`, or a copy if it is a slice that shares scales with the rows around it."""
-        codes = Codes(*packed(q), is_transposed)
-        return of_codes(codes.copied() if q._shared else codes, dtype)
+        """A view of `q`."""
+        weight = of_codes(Codes(*packed(q), is_transposed), dtype)
+        weight._memory.shares_scales = bool(q._shared)
+        return weight
 
     @property
     def _is_param(self) -> bool:
@@ -197,9 +198,11 @@ class QuantizedWeight(Tensor):
             return False
         if (codes.shape, codes.is_transposed) != (own.shape, own.is_transposed):
             return False
-        # A view that was pickled with its base may still share scales with the rows around it.
-        is_alone = own.bits[0].nbytes == own.bits[0].untyped_storage().nbytes()
-        if codes.description == own.description and is_alone:
+        # The second test finds a view that was pickled along with its base.
+        is_slice = self._memory.shares_scales or (
+            own.bits[0].nbytes < own.bits[0].untyped_storage().nbytes()
+        )
+        if codes.description == own.description and not is_slice:
             for target, source in zip(own.bits, codes.bits, strict=True):
                 target.copy_(source)
             torch.autograd.graph.increment_version(self)
