@@ -13,8 +13,8 @@ import io
 from pathlib import Path
 
 from lowp_sycl.cli.main import main as command
-from lowp_sycl.models.hub import located
-from lowp_sycl.nn.evaluation import evaluate
+from lowp_sycl.hf.evaluation import evaluate
+from lowp_sycl.hf.hub import located
 from lowp_sycl.runtime.devices import queue_for
 
 MIXTURES = "IQ2_XS IQ2_M Q2_K IQ3_XXS IQ3_M Q3_K_M IQ4_XS Q4_K_S Q4_K_M Q5_K_M Q6_K"

@@ -17,8 +17,8 @@ from pathlib import Path
 from f16_models import make_f16
 from transformers import AutoTokenizer
 
-from lowp_sycl.models.hub import located
-from lowp_sycl.nn.evaluation import evaluate
+from lowp_sycl.hf.evaluation import evaluate
+from lowp_sycl.hf.hub import located
 from lowp_sycl.runtime.devices import queue_for
 
 HERE = Path(__file__).parent

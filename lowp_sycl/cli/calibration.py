@@ -11,12 +11,12 @@ from lowp_sycl._extras import imported
 from lowp_sycl.cli import long_job
 from lowp_sycl.cli.parser import DEFAULT_CHUNKS
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf.matching import Weights
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.mapped import FileTensor
-from lowp_sycl.models.matching import Weights
 from lowp_sycl.models.output import check_output
 from lowp_sycl.models.recipe import FileStep, Role
 from lowp_sycl.models.statistics import Calibration, Statistics
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.runtime.devices import queue_for
 
 
@@ -50,7 +50,7 @@ def guide(arguments: argparse.Namespace, survey: Survey, weights: Weights) -> Ca
         statistics.unseen({name: 1 for name, _ in weights.values()})
         return Calibration(statistics, weights, queue)
     saved = arguments.save_statistics
-    calibrate = imported("lowp_sycl.nn.text_calibration").calibrate_on_text
+    calibrate = imported("lowp_sycl.hf.text_calibration").calibrate_on_text
     chunks, scratch = arguments.chunks or DEFAULT_CHUNKS, Path(saved or arguments.output).parent
     with long_job.stoppable(), long_job.progress_line("calibrating ") as show:
         statistics = calibrate(folder, arguments.calibrate, chunks, scratch, queue, show)

@@ -10,22 +10,22 @@ from pathlib import Path
 from lowp_sycl.cli import calibration, long_job, quantize_options
 from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf.checkpoint_config import parse_spec
+from lowp_sycl.hf.companions import Companions, old_model
+from lowp_sycl.hf.compressed_tensors import INDEX, Conversion, survey_of
+from lowp_sycl.hf.folder_files import code_in, files_of_model
+from lowp_sycl.hf.hub import uncached
+from lowp_sycl.hf.libraries import check_library
+from lowp_sycl.hf.matching import in_folder
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.access import restrict
-from lowp_sycl.models.companions import Companions, old_model
-from lowp_sycl.models.folder_files import code_in, files_of_model
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.imatrix import Imatrix
-from lowp_sycl.models.hub import uncached
-from lowp_sycl.models.libraries import check_library
 from lowp_sycl.models.local_paths import without_paths
-from lowp_sycl.models.matching import in_folder
 from lowp_sycl.models.output_folder import check_output_folder, check_replacement, whole_folder
 from lowp_sycl.models.recipe import Guide
 from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
-from lowp_sycl.models.sinks.checkpoint_config import parse_spec
-from lowp_sycl.models.sinks.compressed_tensors import INDEX, Conversion, survey_of
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.quant.spec import FLOATS, Spec
 from lowp_sycl.runtime.devices import queue_for
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import lowp_sycl as lp
 from lowp_sycl import nn
-from lowp_sycl.nn import streaming
+from lowp_sycl.hf import streaming
 
 LAYER = "model.layers.1."
 

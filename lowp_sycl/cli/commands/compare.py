@@ -12,10 +12,11 @@ from lowp_sycl.cli import costs as show
 from lowp_sycl.cli import long_job, plot
 from lowp_sycl.cli.parser import DEFAULT_FORMATS
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf.hub import located
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.file import GgufModel, is_gguf, open_gguf
 from lowp_sycl.models.gguf.imatrix import Imatrix
-from lowp_sycl.models.hub import located
 from lowp_sycl.models.mapped import FileTensor, Model
 from lowp_sycl.models.output import check_output, whole_file
 from lowp_sycl.models.recipe import Recipe, Role
@@ -25,7 +26,6 @@ from lowp_sycl.models.rules.mixtures import Mixture
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
 from lowp_sycl.models.safetensors.coded import CodedTensor
 from lowp_sycl.models.sinks.measure import Cost, measure, score
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.spec import FLOATS, Spec
 from lowp_sycl.runtime.devices import capabilities, queue_for

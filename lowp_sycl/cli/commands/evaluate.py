@@ -8,7 +8,7 @@ import json
 from lowp_sycl._extras import imported
 from lowp_sycl.cli import long_job
 from lowp_sycl.cli.text import for_terminal
-from lowp_sycl.models.hub import located
+from lowp_sycl.hf.hub import located
 from lowp_sycl.runtime.devices import queue_for
 
 JSON_VERSION = 1
@@ -16,7 +16,7 @@ JSON_VERSION = 1
 
 def run(arguments: argparse.Namespace) -> int:
     model, original = located(arguments.model), located(arguments.against)
-    evaluate, queue = imported("lowp_sycl.nn.evaluation").evaluate, queue_for(arguments.device)
+    evaluate, queue = imported("lowp_sycl.hf.evaluation").evaluate, queue_for(arguments.device)
     with long_job.stoppable(), long_job.progress_line("evaluating ") as show:
         found = evaluate(model, original, arguments.text, arguments.chunks, queue, show)
     if arguments.output == "json":

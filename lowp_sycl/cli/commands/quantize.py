@@ -12,20 +12,20 @@ from lowp_sycl.cli.flags import output_path
 from lowp_sycl.cli.long_job import notice
 from lowp_sycl.cli.steps import print_steps, print_summary
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.folder_files import files_of_model
+from lowp_sycl.hf.compressed_tensors import survey_of
+from lowp_sycl.hf.folder_files import files_of_model
+from lowp_sycl.hf.hub import located
+from lowp_sycl.hf.matching import in_gguf
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.gguf.file import GgufModel, open_gguf
 from lowp_sycl.models.gguf.imatrix import Imatrix
-from lowp_sycl.models.hub import located
-from lowp_sycl.models.matching import in_gguf
 from lowp_sycl.models.output import check_output, whole_file
 from lowp_sycl.models.recipe import FileStep, Guide, Override, Role
 from lowp_sycl.models.rules import budget, mixtures
 from lowp_sycl.models.rules.llama_cpp import GgufRecipe, check_importance
 from lowp_sycl.models.rules.mixtures import Mixture
 from lowp_sycl.models.run import Quantizer
-from lowp_sycl.models.sinks.compressed_tensors import survey_of
 from lowp_sycl.models.sinks.gguf import OutputFile, check_sources, output_fields, split_like
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.runtime.devices import queue_for
 
 

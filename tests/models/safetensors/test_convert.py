@@ -13,8 +13,8 @@ from model_files import lowp, refusal
 from quant_checks import assert_equal
 
 import lowp_sycl as lp
+from lowp_sycl.hf import compressed_tensors
 from lowp_sycl.models import values
-from lowp_sycl.models.sinks import compressed_tensors
 
 UP = "model.layers.0.mlp.up_proj.weight"
 

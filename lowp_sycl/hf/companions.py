@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import folder_files
-from lowp_sycl.models.folder_files import ADAPTER_CONFIG, DOCUMENT, content_of, visible
+from lowp_sycl.hf import folder_files
+from lowp_sycl.hf.folder_files import ADAPTER_CONFIG, DOCUMENT, content_of, visible
 from lowp_sycl.models.local_paths import without_paths
 from lowp_sycl.models.mapped import Model
 from lowp_sycl.models.output import new_file

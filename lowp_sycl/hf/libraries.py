@@ -6,8 +6,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import skeleton
-from lowp_sycl.models.folder_files import ADAPTER_CONFIG, MODULES, visible
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.folder_files import ADAPTER_CONFIG, MODULES, visible
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, read_config
 
 PIPELINE_INDEX = "model_index.json"

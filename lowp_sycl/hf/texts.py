@@ -10,7 +10,7 @@ import torch
 from lowp_sycl._extras import require
 from lowp_sycl._files import read_text
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import skeleton
+from lowp_sycl.hf import skeleton
 
 CHUNK_TOKENS = 512
 MAX_TEXT_BYTES = 64 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import skeleton
+from lowp_sycl.hf import skeleton
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
 from lowp_sycl.models.safetensors.file import read_json
 

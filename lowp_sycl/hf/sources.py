@@ -13,10 +13,10 @@ import torch
 
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.models import skeleton
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.survey import SPLIT_EXPERTS
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import FP8_SCALES
-from lowp_sycl.models.survey import SPLIT_EXPERTS
 from lowp_sycl.nn.notes import listed
 from lowp_sycl.nn.packed import DESCRIPTION_KEY, stored, unpacked
 from lowp_sycl.nn.stacking import stacked

@@ -15,13 +15,13 @@ import torch
 from lowp_sycl._extras import require
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.errors import LowpError, LowpValueError
-from lowp_sycl.models import skeleton
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.loading import check_shape, float_values
+from lowp_sycl.hf.sources import Source, Sources, as_floats
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
-from lowp_sycl.nn.loading import check_shape, float_values
-from lowp_sycl.nn.sources import Source, Sources, as_floats
 from lowp_sycl.runtime.devices import capabilities, host_queue
 
 #: A model that takes less than this share of the memory is read only once.

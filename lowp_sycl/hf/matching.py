@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models import values
 from lowp_sycl.models.mapped import FileTensor, MatrixView
 from lowp_sycl.models.recipe import Role
 from lowp_sycl.models.rules.mixtures import layer_of
 from lowp_sycl.models.safetensors.coded import elements
 from lowp_sycl.models.safetensors.parts import WIDE_FLOATS
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.runtime.devices import DeviceLike
 
 #: For each tensor: the weight's name in the model, and the number of the tensor's first expert.

@@ -14,7 +14,11 @@ import numpy.typing as npt
 from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8, DType
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.companions import Companions
+from lowp_sycl.hf import checkpoint_config
+from lowp_sycl.hf.checkpoint_config import Unloadable
+from lowp_sycl.hf.companions import Companions
+from lowp_sycl.hf.rehearsal import rehearse
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.mapped import Chunk, Progress
 from lowp_sycl.models.output import new_file
 from lowp_sycl.models.recipe import FileStep, Role, nbytes
@@ -25,11 +29,7 @@ from lowp_sycl.models.safetensors.coded import Host
 from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.models.safetensors.header import FILE_TYPES, Header
 from lowp_sycl.models.safetensors.parts import WIDE_FLOATS
-from lowp_sycl.models.sinks import checkpoint_config
-from lowp_sycl.models.sinks.checkpoint_config import Unloadable
-from lowp_sycl.models.sinks.rehearsal import rehearse
 from lowp_sycl.models.sinks.writer import writing
-from lowp_sycl.models.survey import Survey
 from lowp_sycl.ops.operand import Shape
 from lowp_sycl.quant.spec import Spec
 

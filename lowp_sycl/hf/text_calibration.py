@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from lowp_sycl.errors import LowpError
+from lowp_sycl.hf.streaming import open_streamed
+from lowp_sycl.hf.texts import chunks_of
 from lowp_sycl.models.mapped import Floats
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn.calibration import Recorder
 from lowp_sycl.nn.onednn import OneDnnProducts
-from lowp_sycl.nn.streaming import open_streamed
-from lowp_sycl.nn.texts import chunks_of
 
 #: The tokens that go through the model together. More gain nothing on a CPU, and take memory.
 _BATCH_TOKENS = 2048

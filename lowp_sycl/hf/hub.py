@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.folder_files import DOCUMENT, NEEDED
-from lowp_sycl.models.libraries import PIPELINE_INDEX, TO_SAFETENSORS
+from lowp_sycl.hf.folder_files import DOCUMENT, NEEDED
+from lowp_sycl.hf.libraries import PIPELINE_INDEX, TO_SAFETENSORS
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)(?<!\.json)")
 #: The weights in other forms, which would double the download, and those of a diffusers pipeline.

@@ -11,12 +11,12 @@ import torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import VALUE_TYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.hf.sources import Sources
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.nn import layers
 from lowp_sycl.nn.conversion import Model
 from lowp_sycl.nn.notes import Notes, check_model, report
-from lowp_sycl.nn.sources import Sources
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 from lowp_sycl.quant.api import dequantize
 from lowp_sycl.quant.quantized import Quantized

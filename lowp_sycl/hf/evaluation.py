@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf.streaming import Streamed, config_of, open_streamed
+from lowp_sycl.hf.texts import chunks_of
 from lowp_sycl.nn.onednn import OneDnnProducts
-from lowp_sycl.nn.streaming import Streamed, config_of, open_streamed
-from lowp_sycl.nn.texts import chunks_of
 
 #: The most logits of one batch: 512 MiB for each model.
 _BATCH_LOGITS = 1 << 27

@@ -11,11 +11,11 @@ from typing import Any
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models import skeleton
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.checkpoint_config import Unloadable
+from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.recipe import FileStep
 from lowp_sycl.models.safetensors.header import Entries
-from lowp_sycl.models.sinks.checkpoint_config import Unloadable
-from lowp_sycl.models.survey import Survey
 
 #: Ordinary checkpoints lack these, which only some tasks, or only training, use.
 _OPTIONAL = re.compile(r"(\A|\.)(pooler\..*|masked_spec_embed|mask_token)\Z")

@@ -8,10 +8,10 @@ from typing import Any
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf.survey import SPLIT_EXPERTS, Survey
 from lowp_sycl.models.mapped import FileTensor
 from lowp_sycl.models.recipe import FileStep, Role
 from lowp_sycl.models.safetensors import compressed
-from lowp_sycl.models.survey import SPLIT_EXPERTS, Survey
 from lowp_sycl.quant.spec import Spec
 
 #: Each format that can be written, as the package names it: its type, bits and storage.

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from lowp_sycl.models import skeleton
-from lowp_sycl.models.folder_files import MODULES
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.folder_files import MODULES
+from lowp_sycl.hf.skeleton import Destination
 from lowp_sycl.models.mapped import FileTensor, MatrixView, Model
 from lowp_sycl.models.recipe import FileStep, Role
 from lowp_sycl.models.rules import modules, names
 from lowp_sycl.models.rules.huggingface import ModuleRecipe
 from lowp_sycl.models.safetensors.coded import elements
 from lowp_sycl.models.safetensors.parts import WIDE_FLOATS
-from lowp_sycl.models.skeleton import Destination
 
 _STACKED = "transformers reads these experts only as one stack of floats"
 #: In a compressed-tensors checkpoint, transformers gives this class a Linear for each matrix.
