@@ -15,7 +15,8 @@ os.environ["OCL_ICD_FILENAMES"] = ":".join(
 os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
 
 import lowp_sycl as lp  # noqa: E402
-from lowp_sycl.runtime.context import Shared, overridden  # noqa: E402
+from lowp_sycl.array import repeats  # noqa: E402
+from lowp_sycl.runtime.context import Context, Shared, overridden  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +58,14 @@ def gpu_group(request):
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """Each Launch that a plain call submits."""
+    seen, submit = [], Context.submit
+    monkeypatch.setattr(Context, "submit", lambda *a: seen.extend(a[1]) or submit(*a))
+    return seen
+
+
+@pytest.fixture
 def replan(monkeypatch):
     """monkeypatch.setattr for something that plans are made from: no call uses an older plan."""
 
@@ -64,6 +73,7 @@ def replan(monkeypatch):
         for shared in gc.get_referrers(Shared):
             if isinstance(shared, Shared):
                 shared.plans.clear()
+        repeats.known.clear()
 
     def patch(*arguments):
         monkeypatch.setattr(*arguments)

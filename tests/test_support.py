@@ -114,7 +114,10 @@ def inspected(replan):
     def kernel(context, name):
         module = modules.manifest()[name]
         assert context.half_path == "native" or not module.half
-        return SimpleNamespace(converters=module.converters, max_group=module.group or 256)
+        unbuilt = SimpleNamespace(addressof_ref=int)
+        return SimpleNamespace(
+            converters=module.converters, max_group=module.group or 256, sycl=unbuilt
+        )
 
     replan(Context, "kernel", kernel)
     replan(Context, "submit", lambda *_: None)

@@ -14,7 +14,8 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,9 @@ from lowp_sycl.check.guards import Guarded
 from lowp_sycl.check.judge import digest
 from lowp_sycl.check.request import NotApplicable
 from lowp_sycl.quant.format import rising
-from lowp_sycl.runtime import modules, self_check, settings, submission
+from lowp_sycl.runtime import interop, self_check, settings, submission
 from lowp_sycl.runtime.context import Context, context_for, overridden
+from lowp_sycl.runtime.launch import Launch
 
 SELF_CHECK = "self_check"
 #: Before a module's name, this makes a job that only builds it.
@@ -68,7 +70,8 @@ def _self_check(mode: str, context: Context) -> None:
     # A device that returns garbage never gets past the first kernel.
     memory = context.allocate(1 << 14)
     for name in "self_check_gpu", "self_check_half_gpu", "self_check_packed_gpu":
-        context.submit(context.kernel(name), [memory, self_check.NO_OFFSET], 64, 64, memory, 0)
+        arguments = [(c_void_p, interop.address_of(memory)), (c_int64, 0)]
+        context.submit([Launch(context.kernel(name), 64, 64, arguments)], memory)
     assert self_check.outcome(context.queue, settings.Settings()).status == self_check.FAILED
 
 
@@ -96,9 +99,9 @@ def _watched_in_python(launched: set[str]) -> Iterator[None]:
     copy to the host all its bits are set, which is how a kernel says that it found no fault."""
     submit, copy = Context.submit, submission.copy
 
-    def noted(context: Context, kernel: modules.Kernel, *rest: Any) -> Any:
-        launched.add(kernel.name)
-        return submit(context, kernel, *rest)
+    def noted(context: Context, launches: Sequence[Launch], *rest: Any) -> Any:
+        launched.update(launch.kernel.name for launch in launches)
+        return submit(context, launches, *rest)
 
     def overwritten(queue: Any, target: Any, source: Any, nbytes: int) -> None:
         copy(queue, target, source, nbytes)

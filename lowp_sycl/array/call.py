@@ -13,6 +13,7 @@ from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops.operand import Operand, download, new_operand, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Operands, Output, Planner, planned
+from lowp_sycl.runtime import submission
 from lowp_sycl.runtime.context import context_of
 from lowp_sycl.runtime.devices import DeviceLike, names_queue, queue_for
 
@@ -35,12 +36,10 @@ class Call:
     The planner finds each argument under its name. An input that requires a gradient is refused,
     unless the call is no step of a computation and so reads it `as_data`. If the call changes only
     part of `out`, `updated` is that argument's name.
-    """
 
-    __slots__ = (
-        *("_arguments", "_borrows", "_inputs", "_outputs", "_placed_by", "_queue", "_staged"),
-        *("_as_data", "_first_of_kind", "_updated", "adapter", "context", "operands", "plan"),
-    )
+    A step of a computation on XPU tensors runs on torch's own queue, and so needs no wait. It waits
+    before and after only for arrays of other kinds, which are in the order of their own `queue`.
+    """
 
     def __init__(
         self,
@@ -54,12 +53,16 @@ class Call:
         #: After `run`, also the outputs.
         self.operands: Operands = {}
         self._arguments: dict[str, OfKind] = {}
-        self._first_of_kind: dict[Adapter, OfKind] = {}
+        #: The name of the first argument of each kind.
+        self._kinds: dict[Adapter, str] = {}
         self._inputs: dict[str, Storage] = {}
         self._outputs: dict[str, Storage] = {}
         self._staged: list[tuple[Operand, OnHost]] = []
-        self._borrows, self._placed_by, self._queue = False, "", None
-        self._as_data, self._updated = as_data, updated
+        self._borrows, self._placed_by = False, ""
+        #: That of its arrays, and the one that takes its place for the launches, if any.
+        self.queue: Any = None
+        self._stream: Any = None
+        self._as_data, self._updated, self._may_stream = as_data, updated, not as_data
         plain = bundled = NUMPY
         for name, x in (inputs if out is None else {**inputs, updated or "out": out}).items():
             adapter = self._add(name, x, self._inputs if name in inputs else self._outputs)
@@ -70,33 +73,54 @@ class Call:
         #: The kind of the results.
         self.adapter = plain if plain.outranks_bundles or plain.rank > bundled.rank else bundled
         if not self._placed_by:
-            self._queue = queue_for(self._queue if device is None else device)
-        elif device is not None and not _is_at(self._queue, device):
+            self.queue = queue_for(self.queue if device is None else device)
+        elif device is not None and not _is_at(self.queue, device):
             raise LowpValueError(
                 f"device= is for host input, and {self._placed_by} is on another queue; move it "
                 f"with {_advice(self._placed_by, 'device')}"
             )
-        self.context = context_of(self._queue)
+        self.context = context_of(self._stream or self.queue)
+        self._may_stream = bool(self._stream)
+        self._wait_for_other_kinds()
+
+    def _wait_for_other_kinds(self) -> None:
+        if self._stream and any(not (kind.on_host or kind.has_stream) for kind in self._kinds):
+            context_of(self.queue).wait()
+            self._borrows = True
+
+    @property
+    def first_of_kind(self) -> str:
+        """The name of the first argument whose kind the results have."""
+        return self._kinds[self.adapter]
+
+    @property
+    def is_of_one_place(self) -> bool:
+        """Whether its arrays are all in host memory, all on torch's stream, or all on its queue."""
+        return len({(kind.on_host, kind.has_stream) for kind in self._kinds}) == 1
 
     def _add(self, name: str, x: OfKind, to: dict[str, Storage]) -> Adapter:
         if type(x) is Bundle:
-            self._queue = self._queue if self._placed_by else x.queue
+            self.queue = self.queue if self._placed_by else x.queue
             kinds = [self._add(f"{name}.{field}", array, to) for field, array in x.arrays.items()]
             return kinds[0]
         adapter = adapter_of(x)
         to[name] = storage = (adapter.read if to is self._inputs else adapter.write)(x, name)
         self._arguments[name] = x
-        self._first_of_kind.setdefault(adapter, x)
-        if adapter.on_host or adapter.needs_wait:
+        self._kinds.setdefault(adapter, name)
+        if adapter.on_host or adapter.has_stream:
             if not (self._as_data and to is self._inputs):
                 adapter.refuse_gradient(x, name)
             refuse_foreign(x, name)
         if isinstance(storage, OnHost):
             return adapter
-        self._borrows |= adapter.needs_wait
+        if adapter.has_stream and self._may_stream:
+            self._stream, storage.operand.is_on_stream = adapter.stream(x), True
+        elif adapter.has_stream:
+            submission.wait_for_queue(adapter.stream(x))
+            self._borrows = True
         if not self._placed_by:
-            self._queue, self._placed_by = storage.queue, name
-        elif storage.queue != self._queue:
+            self.queue, self._placed_by = storage.queue, name
+        elif storage.queue != self.queue:
             raise LowpValueError(
                 f"{name} and {self._placed_by} are on different queues; move one with "
                 + _advice(name, f"{self._placed_by}.device")
@@ -107,19 +131,20 @@ class Call:
         """One more input, which has no say in where the call runs or in the kind of its result."""
         self._placed_by = self._placed_by or next(iter(self._inputs))
         self._add(name, x, self._inputs)
+        self._wait_for_other_kinds()
 
     def storage(self, name: str) -> Storage:
         return self._inputs.get(name) or self._outputs[name]
 
     def replace(self, name: str, operand: Operand) -> None:
         """Give the planner `operand`, which is in device memory, for the input `name`."""
-        self._inputs[name], self.operands[name] = OnDevice(operand, self._queue), operand
+        self._inputs[name], self.operands[name] = OnDevice(operand, self.queue), operand
 
     def copy_if_output(self, *names: str) -> None:
         """For kernels that cannot work in place: copy each of these inputs that is `out` itself."""
         for name in names if "out" in self._outputs else ():
             if overlap.is_same(self._outputs["out"], self._inputs[name]):
-                self.replace(name, OnDevice(self.operand(name), self._queue).dense().operand)
+                self.replace(name, OnDevice(self.operand(name), self.context.queue).dense().operand)
 
     def operand(self, name: str) -> Operand:
         """The input `name`, where a kernel can read it."""
@@ -171,11 +196,8 @@ class Call:
                 operands[output.name] = self._writable(storage)
         for name in self._outputs:
             adapter_of(self._arguments[name]).note_write(self._arguments[name])
-        try:
-            plan.run(self.context, operands, numbers)
-        finally:
-            if self._borrows:
-                self.context.wait()
+        finish = self.adapter.finisher(self.context, plan) if self._borrows else None
+        plan.run(self.context, operands, numbers, finish)
         for operand, host in self._staged:
             download(self.context, operand, host.array)
         return results
@@ -194,23 +216,12 @@ class Call:
         if self.adapter.on_host:
             refuse_if_recording("a result on the host", "pass device arrays")
             return self.adapter.new_on_host(output.shape, output.dtype)
-        first = self._first_of_kind[self.adapter]
-        return self.adapter.new_beside(first, self.context, output.shape, output.dtype)
-
-
-def result_of(
-    device: DeviceLike,
-    inputs: Mapping[str, OfKind],
-    out: OfKind,
-    planner: Planner,
-    options: tuple[Hashable, ...],
-    numbers: Sequence[Any] = (),
-    never_in_place: Sequence[str] = (),
-) -> OfKind:
-    """The planner's output "out". An input that is `never_in_place` is copied if it is `out`."""
-    call = Call(device, inputs, out)
-    call.copy_if_output(*never_in_place)
-    return call.run(planner, *options, numbers=numbers)["out"]
+        first, context = self._arguments[self.first_of_kind], context_of(self.queue)
+        result, storage = self.adapter.new_beside(first, context, output.shape, output.dtype)
+        if self._stream:
+            storage.operand.is_on_stream = adapter_of(result).has_stream
+            self._borrows |= not storage.operand.is_on_stream
+        return result, storage
 
 
 def _advice(name: str, device: str) -> str:

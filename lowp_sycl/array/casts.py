@@ -5,7 +5,8 @@ from __future__ import annotations
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array import seeds
 from lowp_sycl.array.call import Call
-from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, adapter_of, storage_of
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, adapter_of
+from lowp_sycl.array.repeats import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError
@@ -39,9 +40,10 @@ def cast(
         graph = x.graph_for(out, device)
         chosen = number if array is None else x.seed_from(array)
         return x.derived(graph.cast(x.value, target, options, chosen))
+    if array is None:
+        return result_of(device, {"x": x}, out, casting.plan_cast, (target, *options), (number,))
     call = Call(device, {"x": x}, out)
-    if array is not None:
-        call.add("seed", array)
+    call.add("seed", array)
     return call.run(casting.plan_cast, target, *options, numbers=(number,))["out"]
 
 
@@ -49,7 +51,7 @@ def cast(
 def bitcast(x: OfKind, dtype: DTypeLike) -> OfKind:
     """A view of the bits of `x` as `dtype`, which has the same width. Nothing is copied."""
     target = resolve(dtype)
-    source = x.value if isinstance(x, Traced) else storage_of(x, "x")
+    source = x.value if isinstance(x, Traced) else adapter_of(x).read(x, "x")
     if refusal := rules.bitcast_refusal(source.dtype, target):
         raise LowpTypeError(f"dtype: {refusal}")
     if isinstance(source, Value):

@@ -48,13 +48,13 @@ def asarray(x: OfKind, dtype: DTypeLike = None, *, device: DeviceLike = None) ->
     """
     target, storage = None if dtype is None else resolve(dtype), storage_of(x, "x")
     context = context_for(storage.queue if device is None else device)
-    if adapter_of(x).on_host or adapter_of(x).needs_wait:
+    if adapter_of(x).on_host or adapter_of(x).has_stream:
         refuse_foreign(x, "x")
     if isinstance(x, Array) and device is None and target in (None, storage.dtype):
         return x
     there = transfer.to_device(storage, target, context)
     # torch's kernels and ours could not be kept in order on a view of a tensor.
-    is_tensors = there is storage and adapter_of(x).needs_wait
+    is_tensors = there is storage and adapter_of(x).has_stream
     # No replay uploads a number again, but each can start from a fresh copy of it.
     is_recorded_number = storage.queue is None and submission.recorder.get()
     result = array_of(there.dense() if is_tensors or is_recorded_number else there)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import result_of
-from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
+from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, dtype_of
+from lowp_sycl.array.repeats import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import elementwise, rules
@@ -20,7 +20,7 @@ def unary(
 ) -> OfKind:
     if isinstance(x, Traced):
         return x.derived(x.graph_for(out, device).unary(op, x.value, parameters))
-    numbers = parameters and rules.functor_parameters(op, storage_of(x, "x").dtype, parameters)
+    numbers = parameters and rules.functor_parameters(op, dtype_of(x, "x"), parameters)
     return result_of(device, {"x": x}, out, elementwise.plan_unary, (op,), numbers)
 
 

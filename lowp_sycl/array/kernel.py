@@ -175,13 +175,13 @@ class Kernel:
                 arguments.append(source)
                 plan.written.update([source] * is_written)
             elif scalar:
-                arguments.append((source, _INTEGERS[scalar.nbytes]))
+                arguments.append((_INTEGERS[scalar.nbytes], source))
         if items:
             plan.launch_with_pointers(kernel, items, group, arguments)
 
 
 def _upload(call: Call, on_host: dict[str, Any], written: list[str]) -> None:
-    """dpctl passes only USM pointers. An array that is given twice is copied once."""
+    """A user's kernel gets only USM pointers. An array that is given twice is copied once."""
     for a, b in itertools.combinations(on_host, 2):
         x, y = on_host[a], on_host[b]
         if (x.ctypes.data, x.nbytes) == (y.ctypes.data, y.nbytes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -15,9 +15,11 @@ from lowp_sycl.dtypes.formats import BY_NUMPY, FLOAT16, FLOAT64, DType, resolve
 from lowp_sycl.errors import LowpMemoryError, LowpTypeError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, dense_strides, refuse_if_recording
-from lowp_sycl.runtime import interop, recycling
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.runtime import interop, recycling, submission
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.launch import Place
 
 
 class AnyArray(Protocol):
@@ -31,6 +33,10 @@ class AnyArray(Protocol):
 ArrayLike = AnyArray | Sequence[Any] | float
 #: An array whose kind only its adapter knows. A result is one, since its kind follows the inputs'.
 OfKind = Any
+
+#: All that a Call's checks and plan depend on, where the first element is, and the USM allocation
+#: that a launch must hold, if any.
+Glance = tuple[Any, Place, Any]
 
 _KINDS = "a NumPy, PyTorch, dpnp or lp.Array array"
 
@@ -48,8 +54,8 @@ class Adapter(abc.ABC):
     on_host: ClassVar[bool] = False
     #: Whether it gives the result its kind beside a Quantized of any rank.
     outranks_bundles: ClassVar[bool] = False
-    #: Whether its device memory is also worked on outside our queues, so that a call must finish.
-    needs_wait: ClassVar[bool] = False
+    #: Whether its library works on its device memory on a queue of its own.
+    has_stream: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         ADAPTERS[cls.name] = cls()
@@ -67,7 +73,27 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def read(self, x: OfKind, name: str) -> Storage:
-        """The elements of the argument `name`."""
+        """The elements of the argument `name`. Work on its stream may still be changing them."""
+
+    @abc.abstractmethod
+    def glance(self, x: OfKind) -> Glance | None:
+        """A quick look, for repeats.py. It gives None for an array that needs a closer one."""
+
+    def is_watched(self) -> bool:
+        """Whether its library is tracing this thread, so that a glance does not tell enough."""
+        return False
+
+    def stream(self, x: OfKind) -> Any:
+        """The in-order queue on which its library now works on `x`, if it `has_stream`."""
+        return None
+
+    def finisher(self, context: Context, plan: Plan) -> Callable[[], None]:
+        """What waits for a plan whose result is of this kind."""
+        return context.finish
+
+    def holds(self, dtype: DType, queue: Any) -> bool:
+        """Whether an array of this kind can have the type."""
+        return True
 
     def write(self, x: OfKind, name: str) -> Storage:
         """As `read`, but never a copy."""
@@ -97,12 +123,22 @@ class Adapter(abc.ABC):
 
     def new_beside(
         self, x: OfKind, context: Context, shape: Shape, dtype: DType
-    ) -> tuple[OfKind, Storage]:
+    ) -> tuple[OfKind, OnDevice]:
         """An uninitialized array on the queue of `x`, and its storage. As in dpnp, it is in the
         same sort of USM memory."""
         memory = context.allocate_result(math.prod(shape) * dtype.itemsize, self.usm_type(x))
         storage = OnDevice(Operand(memory, 0, shape, dense_strides(shape), dtype), context.queue)
         return self.make(storage), storage
+
+    def new_placed(
+        self, x: OfKind, context: Context, shape: Shape, dtype: DType
+    ) -> tuple[OfKind, Place, Any]:
+        """A result of either sort, with its place and memory as a glance has them."""
+        if self.on_host:
+            result, host = self.new_on_host(shape, dtype)
+            return result, (host.array.ctypes.data, 0), None
+        result, storage = self.new_beside(x, context, shape, dtype)
+        return result, storage.operand.place, storage.operand.memory
 
     def bitcast(self, x: OfKind, storage: Storage, dtype: DType) -> OfKind:
         """A view of `x`, whose elements are `storage`, as another type of the same size."""
@@ -120,6 +156,12 @@ class NumPyAdapter(Adapter):
     def read(self, x: OfKind, name: str) -> Storage:
         host = self.aligned(x, name)
         return OnHost(host, BY_NUMPY.get(host.dtype) or resolve(host.dtype, name))
+
+    def glance(self, x: OfKind) -> Glance | None:
+        if type(x) is not np.ndarray:
+            return None
+        address = x.ctypes.data
+        return (x.dtype, x.shape, x.strides, x.flags.writeable, address % 8), (address, 0), None
 
     @staticmethod
     def aligned(x: OfKind, name: str) -> npt.NDArray[Any]:
@@ -168,14 +210,16 @@ class DpnpAdapter(Adapter):
         rules.check_rank(array.ndim, name)
         return OnDevice.of(array, BY_NUMPY.get(array.dtype) or resolve(array.dtype, name))
 
+    def glance(self, x: OfKind) -> Glance | None:
+        return device_glance(x if isinstance(x, dpnp.usm_ndarray) else x.get_array(), self)
+
     def usm_type(self, x: OfKind) -> str:
         return interop.usm_type(x if isinstance(x, dpnp.usm_ndarray) else x.get_array())
 
-    @classmethod
-    def holds(cls, dtype: DType, queue: Any) -> bool:
+    def holds(self, dtype: DType, queue: Any) -> bool:
         if dtype is FLOAT16:
             return context_of(queue).caps.fp16
-        return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in cls._ALWAYS_HELD
+        return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in self._ALWAYS_HELD
 
     def make(self, storage: OnDevice) -> OfKind:
         if self.holds(storage.dtype, storage.queue):
@@ -183,7 +227,17 @@ class DpnpAdapter(Adapter):
         return ADAPTERS["lowp_sycl"].make(storage)
 
 
-NUMPY = ADAPTERS["numpy"]
+NUMPY, DPNP = ADAPTERS["numpy"], ADAPTERS["dpnp"]
+
+
+def device_glance(array: Any, kind: Hashable) -> Glance:
+    """`array` is a usm_ndarray, and `kind` tells what it stands for."""
+    memory, first = array.usm_data, interop.address_of(array)
+    start = interop.address_of(memory)
+    # Some GPUs cannot address all of an allocation of more than 4 GiB.
+    place = array.sycl_queue, type(memory), memory.nbytes > 1 << 32, first % 8
+    facts = kind, array.dtype, array.shape, array.strides, array.flags.writable, place
+    return facts, (start, first - start), memory
 
 
 class _ByType(dict[type, Adapter]):
@@ -200,12 +254,21 @@ def adapter_of(x: OfKind) -> Adapter:
 
 
 def storage_of(x: OfKind, name: str) -> Storage:
-    return adapter_of(x).read(x, name)
+    """Its elements, for work on the storage's own queue."""
+    adapter = adapter_of(x)
+    storage = adapter.read(x, name)
+    if adapter.has_stream:
+        submission.wait_for_queue(adapter.stream(x))
+    return storage
+
+
+def dtype_of(x: OfKind, name: str) -> DType:
+    return adapter_of(x).read(x, name).dtype
 
 
 def viewed_as(x: OfKind, dtype: DType) -> OfKind:
     """Unlike lp.bitcast, this also goes between a byte and a 4-bit code that has one to itself."""
-    storage = storage_of(x, "x")
+    storage = adapter_of(x).read(x, "x")
     return x if storage.dtype is dtype else adapter_of(x).bitcast(x, storage, dtype)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array import overlap
-from lowp_sycl.array.call import Bundle, Call, result_of
+from lowp_sycl.array.call import Bundle, Call
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, refuse_foreign
+from lowp_sycl.array.repeats import result_of
 from lowp_sycl.array.traced import Traced
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules

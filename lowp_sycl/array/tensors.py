@@ -11,23 +11,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowp_sycl import _torch
 from lowp_sycl._extras import require
-from lowp_sycl.array.kinds import ADAPTERS, Adapter, OfKind, adapter_of
+from lowp_sycl.array.kinds import ADAPTERS, Adapter, Glance, OfKind, adapter_of, storage_of
 from lowp_sycl.array.storage import OnDevice, OnHost, Storage
 from lowp_sycl.dtypes.formats import DTYPES, DType
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
 from lowp_sycl.ops.operand import Operand, Shape, refuse_if_recording
-from lowp_sycl.runtime import interop, loans, process, recycling
+from lowp_sycl.ops.plan import Plan
+from lowp_sycl.runtime import interop, loans, openmp, process, recycling
 from lowp_sycl.runtime.context import Context, context_of
 from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.launch import Place
 
 _INTEGERS = {size: DTYPES[f"int{8 * size}"] for size in (1, 2, 4, 8)}
+#: A call on fewer bytes is over sooner than torch's threads could be put to sleep.
+_LARGE_CALL_BYTES = 1 << 17
 
 
 class _Library(NamedTuple):
@@ -79,9 +84,12 @@ def _as_integers(x: Any, dtype: DType) -> Any:
 def _empty(shape: Shape, dtype: DType, device: Any) -> Any:
     torch, theirs, _, _ = _library()
     try:
-        return torch.empty(shape, dtype=theirs[dtype], device=device)
+        x = torch.empty(shape, dtype=theirs[dtype], device=device)
     except RuntimeError as error:
         raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}") from error
+    if device == "cpu":
+        recycling.ask_for_huge_pages(x.data_ptr(), x.nbytes)
+    return x
 
 
 def _first_array(array: Any) -> Any:
@@ -157,6 +165,37 @@ class TensorAdapter(Adapter):
                 f"or a wrapper subclass; pass a plain tensor ({error})"
             ) from error
 
+    def glance(self, x: OfKind) -> Glance | None:
+        torch, _, _, plain = _library()
+        if type(x) not in plain:
+            return None
+        try:
+            address, layout = x.data_ptr(), (x.shape, x.stride())
+        except RuntimeError:
+            return None
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
+        facts = x.is_cpu or x.device, x.dtype, layout, x.is_neg(), needs_gradient, address % 8
+        return (facts, (address, 0), None) if address else None
+
+    def is_watched(self) -> bool:
+        return _library().torch.autograd.forward_ad._current_level >= 0 or bool(_torch.transform())
+
+    def finisher(self, context: Context, plan: Plan) -> Callable[[], None]:
+        if plan.nbytes < _LARGE_CALL_BYTES or context.finish != context.queue.wait:
+            return context.finish
+        return functools.partial(openmp.wait_with_threads_asleep, context.finish)
+
+    def holds(self, dtype: DType, queue: Any) -> bool:
+        return dtype in _library().theirs
+
+    def new_placed(
+        self, x: OfKind, context: Context, shape: Shape, dtype: DType
+    ) -> tuple[OfKind, Place, Any]:
+        if dtype not in _library().theirs:
+            return super().new_placed(x, context, shape, dtype)
+        result = _empty(shape, dtype, "cpu" if self.on_host else x.device)
+        return result, (result.data_ptr(), 0), None
+
     def _storage(self, x: Any, dtype: DType, name: str) -> Storage:
         if type(x) in _library().plain and (address := x.data_ptr()):
             return _InTensor(x, dtype, address)
@@ -182,13 +221,14 @@ class TensorAdapter(Adapter):
             raise LowpValueError("x is a view that negates its memory; pass its .resolve_neg()")
         theirs = _library().theirs
         # torch's own view shares the version counter of `x`.
-        return x.view(theirs[dtype]) if dtype in theirs else super().bitcast(x, storage, dtype)
+        if dtype in theirs:
+            return x.view(theirs[dtype])
+        return super().bitcast(x, storage_of(x, "x"), dtype)
 
     def new_on_host(self, shape: Shape, dtype: DType) -> tuple[OfKind, OnHost]:
         if dtype not in _library().theirs or 0 in shape:
             return super().new_on_host(shape, dtype)
         x = _empty(shape, dtype, "cpu")
-        recycling.ask_for_huge_pages(x.data_ptr(), x.nbytes)
         return x, _InTensor(x, dtype, x.data_ptr())
 
     def make(self, storage: Any) -> OfKind:
@@ -206,16 +246,17 @@ class TensorAdapter(Adapter):
 class XpuTensorAdapter(TensorAdapter):
     """A tensor in a device's memory. It is an Array where torch lacks the type or the device.
 
-    torch's streams know nothing of our queues, and its DLPack export does not wait. So reading a
-    tensor waits for torch, and a call that has read one waits for its own kernels.
+    Its storage is on dpnp's queue for the device, which knows nothing of torch's stream.
     """
 
     name, rank, on_host = "torch_xpu", 2, False
-    needs_wait = True
+    has_stream = True
 
-    def _storage(self, x: Any, dtype: DType, name: str) -> Storage:
+    def stream(self, x: OfKind) -> Any:
+        return interop.queue_at(_library().torch.xpu.current_stream(x.device).sycl_queue)
+
+    def _storage(self, x: Any, dtype: DType, name: str) -> OnDevice:
         process.enter()
-        _library().torch.xpu.current_stream(x.device).synchronize()
         try:
             storage = OnDevice.of(dpnp.from_dlpack(_as_integers(x, dtype)).get_array(), dtype)
         except BufferError as error:
@@ -228,11 +269,11 @@ class XpuTensorAdapter(TensorAdapter):
 
     def new_beside(
         self, x: OfKind, context: Context, shape: Shape, dtype: DType
-    ) -> tuple[OfKind, Storage]:
+    ) -> tuple[OfKind, OnDevice]:
         if dtype not in _library().theirs:
             return super().new_beside(x, context, shape, dtype)
         result = _empty(shape, dtype, x.device)
-        return result, self.read(result, "out")
+        return result, self._storage(result, dtype, "out")
 
     def make(self, storage: OnDevice) -> OfKind:
         """Memory that is not a tensor's is copied, unless it is the host's."""

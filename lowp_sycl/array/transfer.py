@@ -26,8 +26,8 @@ def to_device(storage: Storage, dtype: DType | None, context: Context) -> OnDevi
 def hand_back(x: Any, context: Context) -> None:
     """Wait for the kernels that work on `x`, if another library might use it meanwhile."""
     adapter = adapter_of(x)
-    storage = None if adapter.on_host or adapter.needs_wait else adapter.read(x, "x")
-    if adapter.needs_wait or (
+    storage = None if adapter.on_host or adapter.has_stream else adapter.read(x, "x")
+    if adapter.has_stream or (
         isinstance(storage, OnDevice) and loans.any_lent([storage.operand.memory])
     ):
         context.wait()

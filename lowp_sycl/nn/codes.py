@@ -15,7 +15,7 @@ from lowp_sycl import _torch
 from lowp_sycl.errors import LowpError
 from lowp_sycl.nn import operators
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked, with_shape
-from lowp_sycl.products.api import linear
+from lowp_sycl.products import api as products
 from lowp_sycl.quant.api import quantize
 from lowp_sycl.quant.format import Layout
 from lowp_sycl.quant.quantized import Quantized
@@ -27,6 +27,15 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 def computed_in(dtype: torch.dtype) -> torch.dtype:
     """No kernel works in float64, so a model in that type gets float32's precision here."""
     return torch.float32 if dtype == torch.float64 else dtype
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # Tensor.to costs microseconds even where it does nothing.
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def for_kernels(x: Tensor) -> Tensor:
+    return x.float() if x.dtype is torch.float64 else x
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +85,29 @@ class Codes:
             q = self._made[addresses] = unpacked(self.description, self.bits)
         return q
 
+    def _is_untraced(self, x: Tensor) -> bool:
+        """The products below are outside autograd. Only a tracer needs their operators, whose
+        dispatch is slow."""
+        return type(x) is Tensor and self.has_values and not _torch.transform()
+
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Below autograd. Only a tracer needs the operator, whose dispatch is slow."""
-        if self.has_values and type(x) is Tensor and not _torch.transform():
-            return linear(x, self.quantized(), bias)
+        if self._is_untraced(x):
+            return products.linear(x, self.quantized(), bias)
         return operators.linear(x, self.description, self.bits, bias)
+
+    def by_expert(self, x: Tensor, experts: Tensor) -> Tensor:
+        if self._is_untraced(x):
+            y = products.linear_by_valid_experts(for_kernels(x), self.quantized(), experts)
+        else:
+            y = operators.experts_linear(for_kernels(x), self.description, self.bits, experts)
+        return converted(y, x.dtype)
+
+    def rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        if not torch.compiler.is_compiling() and self._is_untraced(indices) and not indices.is_meta:
+            y = products.get_rows(self.quantized(), indices, computed_in(dtype))
+        else:
+            y = operators.get_rows(indices, self.description, self.bits, computed_in(dtype))
+        return converted(y, dtype)
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """A new, contiguous tensor."""
@@ -129,17 +156,16 @@ class Codes:
 def _embedding(dtype: torch.dtype, w: Any, indices: Tensor, *_: Any) -> Tensor | None:
     if not isinstance(w, Codes) or w.is_transposed:
         return None
-    return operators.get_rows(indices, w.description, w.bits, computed_in(dtype)).to(dtype)
+    return w.rows(indices, dtype)
 
 
 def _mm(dtype: torch.dtype, a: Any, b: Any) -> Tensor | None:
     if isinstance(a, Codes):
         y = None if isinstance(b, Codes) else _mm(dtype, b.mT, a.transposed())
         return None if y is None else y.mT.contiguous()
-    x = a.to(computed_in(a.dtype))
     if b.is_transposed:
-        return b.linear(x, None).to(a.dtype)
-    return operators.linear_backward(x, b.description, b.bits).to(a.dtype)
+        return converted(b.linear(for_kernels(a), None), a.dtype)
+    return converted(operators.linear_backward(for_kernels(a), b.description, b.bits), a.dtype)
 
 
 def _addmm(_: torch.dtype, bias: Any, a: Any, b: Any, **factors: Any) -> Tensor | None:
@@ -147,13 +173,7 @@ def _addmm(_: torch.dtype, bias: Any, a: Any, b: Any, **factors: Any) -> Tensor 
         return None
     if not b.is_transposed or bias.shape != b.shape[1:]:
         return None
-    dtype = computed_in(a.dtype)
-    return b.linear(a.to(dtype), bias.to(dtype)).to(a.dtype)
-
-
-def _by_expert(x: Tensor, w: Codes, experts: Tensor) -> Tensor:
-    y = operators.experts_linear(x.to(computed_in(x.dtype)), w.description, w.bits, experts)
-    return y.to(x.dtype)
+    return converted(b.linear(for_kernels(a), converted(bias, computed_in(a.dtype))), a.dtype)
 
 
 def _bmm(dtype: torch.dtype, a: Any, b: Any) -> Tensor | None:
@@ -163,7 +183,7 @@ def _bmm(dtype: torch.dtype, a: Any, b: Any) -> Tensor | None:
     if not (b.is_stack and b.is_transposed) or a.shape[0] != b.shape[0]:
         return None
     experts = torch.arange(a.shape[0], device=a.device).repeat_interleave(a.shape[1])
-    return _by_expert(a.flatten(0, 1), b, experts).view(*a.shape[:2], b.shape[2])
+    return b.by_expert(a.flatten(0, 1), experts).view(*a.shape[:2], b.shape[2])
 
 
 def _grouped_mm(
@@ -173,10 +193,10 @@ def _grouped_mm(
     has_more = any(argument is not None for argument in (*rest, *others.values()))
     if has_more or offs is None or isinstance(x, Codes) or x.ndim != 2:
         return None
-    if not (w.is_stack and w.is_transposed):
+    if not (w.is_stack and w.is_transposed) or offs.shape != w.shape[:1]:
         return None
     rows = torch.arange(x.shape[0], dtype=offs.dtype, device=x.device)
-    return _by_expert(x, w, torch.searchsorted(offs[:-1], rows, right=True))
+    return w.by_expert(x, torch.searchsorted(offs[:-1], rows, right=True))
 
 
 #: The ops that run on our kernels. Each takes the weight's dtype and then the op's arguments, of

@@ -13,15 +13,10 @@ from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.nn import operators, state
-from lowp_sycl.nn.codes import FLOATS, Codes, computed_in
+from lowp_sycl.nn.codes import FLOATS, Codes, converted, for_kernels
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of, direct_codes, frozen, of_codes
 from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
-
-
-def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    # Tensor.to costs microseconds even where it does nothing.
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _parameter(weight: Any, dtype: torch.dtype) -> Any:
@@ -95,16 +90,18 @@ class Linear(Layer, torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise LowpTypeError(f"input must be a tensor; lp.linear takes {type(input).__name__}")
-        dtype, bias, weight, device = input.dtype, self.bias, self.weight, input.device.type
-        if (codes := direct_codes(weight)) is None:
+        if (codes := direct_codes(self.weight)) is None:
             return super().forward(input)
-        if device != "meta" and torch.is_autocast_enabled(device) and dtype in FLOATS[:3]:
-            dtype = torch.get_autocast_dtype(device)
-        x = _converted(input, computed_in(dtype))
-        bias = None if bias is None else _converted(bias, computed_in(bias.dtype))
+        dtype, bias = input.dtype, self.bias
+        if torch._C._is_any_autocast_enabled() and not input.is_meta:
+            device = input.device.type
+            if torch.is_autocast_enabled(device) and dtype in FLOATS[:3]:
+                dtype = torch.get_autocast_dtype(device)
+                input = input.to(dtype)
+        x, bias = for_kernels(input), None if bias is None else for_kernels(bias)
         if _is_watched(x, bias):
-            return _converted(operators.product(x, codes.description, codes.bits, bias), dtype)
-        return _converted(linear(x, codes.quantized(), bias), dtype)
+            return converted(operators.product(x, codes.description, codes.bits, bias), dtype)
+        return converted(linear(x, codes.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
         return str(super().extra_repr()) + self._layout_text()
@@ -145,8 +142,7 @@ class Embedding(Layer, torch.nn.Embedding):
             raise LowpTypeError(f"input must be a tensor; lp.get_rows takes {type(input).__name__}")
         if (codes := direct_codes(self.weight)) is None:
             return super().forward(input)
-        rows = operators.get_rows(input, codes.description, codes.bits, computed_in(self.dtype))
-        return rows.to(self.dtype)
+        return codes.rows(input, self.dtype)
 
     def extra_repr(self) -> str:
         return str(super().extra_repr()) + self._layout_text()

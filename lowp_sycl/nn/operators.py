@@ -123,7 +123,7 @@ def _(indices: Tensor, description: str, bits: list[Tensor], dtype: torch.dtype)
 @torch.library.custom_op("lowp_sycl::experts_linear", mutates_args=())
 def experts_linear(x: Tensor, description: str, bits: list[Tensor], experts: Tensor) -> Tensor:
     """Each row of the matrix `x` times the matrix that its entry of `experts` names."""
-    return products.linear(x, unpacked(description, bits), experts=experts[:, None]).squeeze(1)
+    return products.linear_by_valid_experts(x, unpacked(description, bits), experts)
 
 
 @experts_linear.register_fake

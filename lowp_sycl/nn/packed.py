@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lowp_sycl.array.kinds import storage_of, viewed_as
+from lowp_sycl.array.kinds import adapter_of, viewed_as
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTYPES, UINT8, DType
 from lowp_sycl.errors import LowpError, LowpValueError
@@ -74,7 +74,7 @@ def unpacked(description: str, bits: Sequence[torch.Tensor]) -> Quantized:
         field: x.contiguous() if dtype.width == 4 else viewed_as(x.contiguous(), dtype)
         for (field, (_, dtype)), x in pairs
     }
-    queue = host_queue() if bits[0].is_cpu else storage_of(bits[0], "weight").queue
+    queue = host_queue() if bits[0].is_cpu else adapter_of(bits[0]).read(bits[0], "w").queue
     return assemble(layout, arrays, queue)
 
 

@@ -298,6 +298,8 @@ class QuantizedWeight(Tensor):
         is_plain_view = (
             op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
         )
+        if not (is_plain_view or torch.is_grad_enabled()):
+            return _result(op, args, kwargs or {})
         with (
             torch.inference_mode(False) if is_plain_view else contextlib.nullcontext(),
             torch.no_grad(),

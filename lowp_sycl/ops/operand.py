@@ -13,6 +13,7 @@ import numpy.typing as npt
 from lowp_sycl.dtypes.formats import BY_NUMPY, DType
 from lowp_sycl.runtime import accesses, interop
 from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.launch import Place
 from lowp_sycl.runtime.submission import refuse_if_recording as refuse_if_recording
 
 Shape = tuple[int, ...]
@@ -43,7 +44,7 @@ class Operand:
     `memory` is a USM allocation, or while a call is planned, the Slot that stands for one.
     """
 
-    __slots__ = ("dtype", "memory", "offset", "owner", "shape", "strides")
+    __slots__ = ("dtype", "is_on_stream", "memory", "offset", "owner", "shape", "strides")
 
     def __init__(
         self,
@@ -61,6 +62,9 @@ class Operand:
         self.dtype = dtype
         #: The NumPy array or the tensor whose memory this is, if it is another library's.
         self.owner = owner
+        #: Whether it is a tensor's, in a call on torch's own queue. torch then reuses the memory
+        #: only for later work on that queue, so a launch in flight need not hold it.
+        self.is_on_stream = False
 
     @property
     def size(self) -> int:
@@ -84,12 +88,21 @@ class Operand:
     def has_dense_rows(self) -> bool:
         return self.strides[-1] == 1 or self.shape[-1] <= 1
 
-    def access(self, writes: bool) -> accesses.Access:
-        """To the bytes from its lowest element to its highest."""
+    @property
+    def place(self) -> Place:
+        return interop.address_of(self.memory), self.offset
+
+    @property
+    def extent(self) -> range:
+        """The bytes from its lowest element to its highest, counted from its address."""
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        first = self.offset + sum(min(reach, 0) for reach in reaches) * self.dtype.itemsize
+        first = sum(min(reach, 0) for reach in reaches) * self.dtype.itemsize
         nbytes = (sum(map(abs, reaches)) + 1) * self.dtype.itemsize if self.size else 0
-        return accesses.Access(interop.address_of(self.memory), first, first + nbytes, writes)
+        return range(first, first + nbytes)
+
+    def access(self, writes: bool) -> accesses.Access:
+        (allocation, offset), extent = self.place, self.extent
+        return accesses.Access(allocation, offset + extent.start, offset + extent.stop, writes)
 
     def view(self, shape: Shape, strides: Shape | None = None, skip: int = 0) -> Operand:
         """Another layout, dense by default, that starts `skip` elements on."""

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
-from ctypes import c_float, c_int32, c_int64
+from ctypes import c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from lowp_sycl._constants import CONSTANTS
 from lowp_sycl.dtypes.formats import UINT32, DType
 from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, LowpValueError
 from lowp_sycl.ops.operand import Operand, Shape, ceil_div, dense_strides, new_operand, upload
-from lowp_sycl.ops.replay import Filled
 from lowp_sycl.runtime import accesses, interop, loans, submission
 from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.launch import Argument, Buffer, Launch, Place
+from lowp_sycl.runtime.launch import Number as Number
 from lowp_sycl.runtime.modules import Kernel
 
 #: Some of a kernel's arguments, by the names of its parameters.
@@ -42,12 +44,8 @@ class Slot(NamedTuple):
 
     name: str
     misalignment: int = 0
-
-
-class Number(NamedTuple):
-    """Stands for one of a call's numbers, such as a slope or a seed, which may change freely."""
-
-    place: int
+    #: Whether the memory is NumPy's or PyTorch's.
+    is_borrowed: bool = False
 
 
 class Output(NamedTuple):
@@ -58,40 +56,13 @@ class Output(NamedTuple):
     in_place: Collection[str]
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
-    #: The arguments as dpctl takes them, with gaps for the next two fields.
-    values: list[Any]
-    #: (place in `values`, the operand's name, bytes to skip).
-    buffers: list[tuple[int, str, int]]
-    #: (place in `values`, place in the call's numbers, ctypes type).
-    numbers: list[tuple[int, int, Any]]
-    items: int
-    group: int
-
-    def filled(self, places: dict[str, tuple[Any, int]], numbers: Sequence[Any]) -> Filled:
-        """`places` has each operand's allocation, and its offset in bytes."""
-        values = self.values.copy()
-        for gap, name, skip in self.buffers:
-            values[gap], offset = places[name]
-            if offset:
-                values[gap + 1] = c_int64(offset + skip)
-        for gap, index, convert in self.numbers:
-            values[gap] = convert(numbers[index])
-        return Filled(self.kernel, values, self.items, self.group)
-
-
-class _PointerLaunch(_Launch):
-    """Of a kernel that takes plain pointers, with no offsets."""
-
-    def filled(self, places: dict[str, tuple[Any, int]], numbers: Sequence[Any]) -> Filled:
-        moved = {name: (interop.memory_at(*place), 0) for name, place in places.items()}
-        return super().filled(moved, numbers)
-
-
 class _HostStep(NamedTuple):
     function: Callable[..., None]
     operands: tuple[Operand, ...]
+
+
+#: Launches that are submitted together, and the work of dpnp's between them.
+_Steps = list[list[Launch] | _HostStep]
 
 
 class Plan:
@@ -105,13 +76,19 @@ class Plan:
         #: What the planner returned.
         self.value: Any = None
         self._given = {
-            name: Operand(Slot(name, x.address % 4), 0, x.shape, x.strides, x.dtype)
+            name: Operand(Slot(name, *_memory_facts(x)), 0, x.shape, x.strides, x.dtype)
             for name, x in operands.items()
         }
         self._temporary_bytes: dict[str, int] = {}
         self._errors: list[LowpError] = []
-        self._launches: list[_Launch | _HostStep] = []
-        self._nbytes = sum(map(_distinct_bytes, operands.values()))
+        self._anchor = interop.address_of(context.shared.anchor)
+        #: The memory of the constants that the launches point to.
+        self._tables: list[Any] = []
+        self._steps: _Steps = []
+        #: The steps, unless a run is filling them in. Another run then takes a copy.
+        self._idle = deque([self._steps], maxlen=1)
+        #: Of all the memory that a run works on.
+        self.nbytes = sum(map(_distinct_bytes, operands.values()))
 
     def input(self, name: str) -> Operand:
         return self._given[name]
@@ -137,7 +114,7 @@ class Plan:
             # Planning the parts of a result that can never exist could take hours.
             if nbytes > self.context.caps.global_memory_bytes:
                 raise LowpMemoryError(f"no room for a {dtype} result of shape {shape}")
-            self._nbytes += nbytes
+            self.nbytes += nbytes
             return Operand(Slot(name), 0, shape, dense_strides(shape), dtype)
         if given.dtype is not dtype:
             raise LowpTypeError(f"{name} has dtype {given.dtype}, but the result is {dtype}")
@@ -150,7 +127,7 @@ class Plan:
         name = f"temporary {name or len(self._temporary_bytes)}"
         had = self._temporary_bytes.get(name, 0)
         self._temporary_bytes[name] = max(had, math.prod(shape) * dtype.itemsize)
-        self._nbytes += self._temporary_bytes[name] - had
+        self.nbytes += self._temporary_bytes[name] - had
         return Operand(Slot(name), 0, shape, dense_strides(shape), dtype)
 
     def table(self, host: npt.NDArray[Any]) -> Operand:
@@ -185,42 +162,48 @@ class Plan:
         kernel, group = self.context.kernel(self._kernel_name(stem)), group or self.group_for(stem)
         if wrong := arguments.keys() ^ kernel.converters.keys():
             raise TypeError(f"{stem} lacks, or does not take, the arguments {sorted(wrong)}")
-        launch = _Launch(kernel, [], [], [], ceil_div(items, group) * group, group)
-        for name, convert in kernel.converters.items():
-            argument = arguments[name]
-            if convert is None and not isinstance(argument, Operand):
-                launch.values.append(self.context.shared.anchor)
-                convert = c_int64
-            if convert is None:
-                if isinstance(argument.memory, Slot):
-                    place = len(launch.values), argument.memory.name, argument.offset
-                    launch.buffers.append(place)
-                launch.values.extend((argument.memory, c_int64(argument.offset)))
-            elif isinstance(argument, Number):
-                launch.numbers.append((len(launch.values), argument.place, convert))
-                launch.values.append(None)
+        converted: list[Argument] = []
+        for name, kind in kernel.converters.items():
+            x = arguments[name]
+            if kind is not None:
+                converted.append((kind, x))
+            elif not isinstance(x, Operand):
+                converted += (c_void_p, self._anchor), (c_int64, x)
+            elif isinstance(x.memory, Slot):
+                converted += (c_void_p, Buffer(x.memory.name, x.offset)), (c_int64, 0)
             else:
-                value = convert(argument)
-                # dpctl recognises an integer sooner than a float.
-                launch.values.append(c_int32.from_buffer(value) if convert is c_float else value)
-        self._launches.append(launch)
+                self._tables.append(x.memory)
+                converted += zip((c_void_p, c_int64), x.place, strict=True)
+        self._add(Launch(kernel, ceil_div(items, group) * group, group, converted))
 
     def launch_with_pointers(
-        self, kernel: Kernel, items: int, group: int, arguments: Sequence[str | tuple[Number, Any]]
+        self, kernel: Kernel, items: int, group: int, arguments: Sequence[str | tuple[Any, Number]]
     ) -> None:
-        """Add a user's kernel. An argument is an operand's name, or a number and its C type."""
-        launch = _PointerLaunch(kernel, [None] * len(arguments), [], [], items, group)
-        for gap, argument in enumerate(arguments):
-            if isinstance(argument, str):
-                launch.buffers.append((gap, argument, 0))
-            else:
-                launch.numbers.append((gap, argument[0].place, argument[1]))
-        self._launches.append(launch)
+        """Add a user's kernel. An argument is an operand's name, or a C type and a number."""
+
+        def converted(x: str | tuple[Any, Number]) -> Argument:
+            if not isinstance(x, str):
+                return x
+            # An empty array's address may lie outside its allocation, which a driver refuses.
+            return c_void_p, Buffer(x, None) if self._given[x].size else self._anchor
+
+        self._add(Launch(kernel, items, group, [*map(converted, arguments)]))
+
+    def _add(self, launch: Launch) -> None:
+        if self._steps and isinstance(self._steps[-1], list):
+            self._steps[-1].append(launch)
+        else:
+            self._steps.append([launch])
 
     def call(self, function: Callable[..., None], *operands: Operand) -> None:
         """Add function(context, *operands), which puts dpnp's work on the queue. A launch must
         follow it."""
-        self._launches.append(_HostStep(function, operands))
+        self._steps.append(_HostStep(function, operands))
+
+    @property
+    def is_only_launches(self) -> bool:
+        """Whether `submit` can run it, with no help from `run`."""
+        return not self._errors and all(isinstance(step, list) for step in self._steps)
 
     @functools.cached_property
     def _scratch_layout(self) -> tuple[dict[str, int], int]:
@@ -230,9 +213,15 @@ class Plan:
             starts[name], end = end, end + ceil_div(max(nbytes, 1), 64) * 64
         return starts, end
 
-    def run(self, context: Context, operands: Operands, numbers: Sequence[Any] = ()) -> None:
-        """Submit the launches, without waiting. `operands` gains the outputs that it lacks, and
-        REPORTS if there are any."""
+    def run(
+        self,
+        context: Context,
+        operands: Operands,
+        numbers: Sequence[Any] = (),
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        """Submit the launches, and with `finish` wait for them. `operands` gains the outputs that
+        it lacks, and REPORTS if there are any."""
         for name, shape, dtype, _ in self.outputs:
             if name not in operands:
                 operands[name] = new_operand(context, shape, dtype)
@@ -240,10 +229,10 @@ class Plan:
         if context.reach_bytes:
             for memory in memories:
                 context.check_reach(memory)
-        recording, scratch = None, context.scratch
+        recording = None
         if accesses.open_logs:
             if recording := submission.recorder.get():
-                scratch = recording.join(context, (self, operands), memories)
+                recording.join(context, memories)
             # Host memory has an owner, and is never part of a recording.
             own = [(name, x) for name, x in operands.items() if x.owner is None]
             accesses.note(x.access(name in self.written) for name, x in own)
@@ -253,28 +242,61 @@ class Plan:
             operands[REPORTS] = upload(
                 context, np.full(len(self._errors), NOTHING_FOUND, np.uint32)
             )
-        places = {name: (x.memory, x.offset) for name, x in operands.items()}
+        if not finish and loans.any_lent(memories):
+            finish = context.finish
+        keep = [x for x in operands.values() if finish or not x.is_on_stream]
+        places = {name: x.place for name, x in operands.items()}
+        self.submit(context, places, numbers, keep, finish, operands, recording)
+
+    def submit(
+        self,
+        context: Context,
+        places: dict[str, Place],
+        numbers: Sequence[Any],
+        keep: object,
+        finish: Callable[[], None] | None = None,
+        operands: Operands | None = None,
+        recording: Any = None,
+    ) -> None:
+        """`places` has every operand but the temporaries, and `keep` holds their memory."""
         starts, scratch_bytes = self._scratch_layout
+        scratch, block = recording.scratch if recording else context.scratch, None
         if starts:
             block = scratch.take(scratch_bytes, context.allocate)
-            places |= {name: (block, start) for name, start in starts.items()}
-        for launch in self._launches:
-            step: Filled | Callable[[], None]
-            if isinstance(launch, _HostStep):
-                filled = (_at(x, *places[x.memory.name]) for x in launch.operands)
-                step = functools.partial(launch.function, context, *filled)
-                step()
+            address = interop.address_of(block)
+            for name, start in starts.items():
+                places[name] = address, start
+        keep = keep, block, self
+        try:
+            steps = self._copied_steps() if recording else self._idle.pop()
+        except IndexError:
+            steps = self._copied_steps()
+        for step in steps:
+            if isinstance(step, list):
+                for launch in step:
+                    launch.fill(places, numbers)
+                context.submit(step, keep, self.nbytes if step is steps[-1] else 0, finish)
+                if recording:
+                    recording.add(step, keep)
             else:
-                step = launch.filled(places, numbers)
-                # Every launch holds all the memory, so the last one answers for its size.
-                nbytes = self._nbytes if launch is self._launches[-1] else 0
-                context.submit(*step, (places, step, operands), nbytes)
-            if recording:
-                recording.steps.append(step)
+                filled = (_placed(x, operands or {}, block, places) for x in step.operands)
+                work = functools.partial(step.function, context, *filled)
+                work()
+                if recording:
+                    recording.add(work, keep)
+        if not recording:
+            self._idle.append(steps)
         if starts:
             scratch.give_back(block)
-        if loans.any_lent(memories):
-            context.wait()
+        if finish and steps:
+            context.settle()
+
+    def _copied_steps(self) -> _Steps:
+        return [[x.copy() for x in s] if isinstance(s, list) else s for s in self._steps]
+
+
+def _memory_facts(x: Operand) -> tuple[int, bool]:
+    return x.address % 4, x.owner is not None
 
 
 def _distinct_bytes(x: Operand) -> int:
@@ -286,7 +308,7 @@ def planned(
     context: Context, planner: Planner, options: tuple[Hashable, ...], operands: Operands
 ) -> Plan:
     """The plan of this call, from the cache if it is there."""
-    layouts = [(name, x.dtype, x.shape, x.strides, x.address % 4) for name, x in operands.items()]
+    layouts = [(k, x.dtype, x.shape, x.strides, _memory_facts(x)) for k, x in operands.items()]
     key = planner, options, *layouts
     plan: Plan | None = context.shared.plans.get(key)
     if plan is None:
@@ -313,5 +335,8 @@ def run(
     return plan.value, operands
 
 
-def _at(x: Operand, memory: Any, offset: int) -> Operand:
-    return Operand(memory, offset + x.offset, x.shape, x.strides, x.dtype)
+def _placed(x: Operand, operands: Operands, block: Any, places: dict[str, Place]) -> Operand:
+    """A planner's operand in a run's memory. `block` holds the temporaries."""
+    name = x.memory.name
+    memory = operands[name].memory if name in operands else block
+    return Operand(memory, places[name][1] + x.offset, x.shape, x.strides, x.dtype)

@@ -10,10 +10,10 @@ from typing import Any
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.ops import unrecordable
-from lowp_sycl.ops.replay import Batch, Filled
 from lowp_sycl.ops.reports import Reports
 from lowp_sycl.runtime import accesses, loans, process, recycling, submission
 from lowp_sycl.runtime.context import Context
+from lowp_sycl.runtime.launch import Launch
 from lowp_sycl.runtime.submission import refuse_if_recording
 
 
@@ -30,22 +30,28 @@ class _Block(accesses.Log):
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Filled | Callable[[], None]] = []
+        #: Launches that follow each other, and dpnp's work between them.
+        self.steps: list[list[Launch] | Callable[[], None]] = []
         self.reports: Reports | None = None
         self.memories: dict[int, Any] = {}
         #: The plans, with their tables, and the operands of every call.
         self._kept: list[object] = []
-        self._scratch = recycling.Scratch(math.inf)
+        self.scratch = recycling.Scratch(math.inf)
 
-    def join(self, context: Context, keep: object, memories: Sequence[Any]) -> recycling.Scratch:
-        """Called before each call's launches. Returns where its temporaries go."""
+    def join(self, context: Context, memories: Sequence[Any]) -> None:
+        """Called before each call's launches."""
         _refuse_lent(memories)
         self.reports = self.reports or Reports(context)
         if context.queue != self.reports.context.queue:
             refuse_if_recording("a call on another queue", "record each queue on its own")
-        self._kept.append(keep)
         self.memories |= {id(memory): memory for memory in memories}
-        return self._scratch
+
+    def add(self, step: list[Launch] | Callable[[], None], keep: object) -> None:
+        self._kept.append(keep)
+        if isinstance(step, list) and self.steps and isinstance(self.steps[-1], list):
+            self.steps[-1] += step
+        else:
+            self.steps.append(step)
 
 
 class Recording:
@@ -53,7 +59,6 @@ class Recording:
 
     def __init__(self) -> None:
         self._state = "new"
-        self._steps: list[Callable[[object], None]] = []
 
     def __enter__(self) -> Recording:
         refuse_if_recording("another recording", "end this one first")
@@ -83,12 +88,6 @@ class Recording:
                 "another thread worked on the block's arrays, and that cannot be recorded; make "
                 "its calls in the block's own thread, or before or after the block"
             )
-        for are_launches, run in itertools.groupby(block.steps, lambda s: isinstance(s, Filled)):
-            steps: list[Any] = list(run)
-            if are_launches and block.reports:
-                self._steps.append(Batch(block.reports.context, steps))
-            else:
-                self._steps += [lambda _, step=step: step() for step in steps]
         block.others.clear()
         self._state = "ready"
 
@@ -110,8 +109,8 @@ class Recording:
             with reports.lock:
                 if reports.tables:
                     reports.claim()
-                for step in self._steps:
-                    step(self)
+                for step in block.steps:
+                    reports.context.replay(step, self) if isinstance(step, list) else step()
             if loans.any_lent(block.memories.values()):
                 reports.context.wait()
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl._torch import uncompiled
-from lowp_sycl.array.call import Call, result_of
+from lowp_sycl.array.call import Call
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind
+from lowp_sycl.array.repeats import result_of
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpIndexError, LowpTypeError, LowpValueError
 from lowp_sycl.ops import rules
@@ -64,20 +65,32 @@ def linear(
     is (n, used, m). They are checked as the indices of get_rows are.
     """
     w = unwrapped(w)
-    call = Call(device, {"x": x, "w": bundled(w), **_given(bias=bias, experts=experts)}, out)
-    call.copy_if_output("x")
-    chosen = None
-    if experts is not None:
-        shape = _shape(call, "w", w)
-        count = shape[0] if len(shape) == 3 else None
-        chosen = Indices(call, "experts", count, f"w has {count} matrices")
-        if out is not None:
-            chosen.check_before_writing()
+    inputs = {"x": x, "w": bundled(w)}
+    if bias is not None:
+        inputs["bias"] = bundled(bias)
     options = _layout(w), None if dtype is None else resolve(dtype), bool(invariant)
-    result = call.run(planners.plan_linear, *options, bool(chosen and chosen.on_device))["out"]
-    if chosen:
-        chosen.raise_found(call.plan.value)
+    if experts is None:
+        return result_of(device, inputs, out, planners.plan_linear, (*options, False), (), ("x",))
+    call = Call(device, inputs | _given(experts=experts), out)
+    call.copy_if_output("x")
+    shape = _shape(call, "w", w)
+    count = shape[0] if len(shape) == 3 else None
+    chosen = Indices(call, "experts", count, f"w has {count} matrices")
+    if out is not None:
+        chosen.check_before_writing()
+    result = call.run(planners.plan_linear, *options, chosen.on_device)["out"]
+    chosen.raise_found(call.plan.value)
     return result
+
+
+@uncompiled
+def linear_by_valid_experts(x: OfKind, w: Quantized, experts: OfKind) -> OfKind:
+    """Each row of the matrix `x` times the matrix that its entry of `experts` names. It is for a
+    caller whose experts cannot be out of range, since a check would wait for them."""
+    inputs = {"x": x, "w": bundled(w), "experts": experts[:, None]}
+    return result_of(None, inputs, None, planners.plan_linear, (w._layout, None, False, False))[
+        :, 0
+    ]
 
 
 @uncompiled

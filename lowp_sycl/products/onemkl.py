@@ -103,7 +103,7 @@ def multiply(
         a, x_tile = x.sliced(0, x_row, x_stop), None
         if is_scaled:
             x_tile = half_tile(plan, a, "x")
-        elif not suits_onemkl(plan, a, dtype):
+        elif not suits_onemkl(a, dtype):
             given, a = a, plan.temporary(a.shape, dtype, "x tile")
             cast(plan, a, given)
         for rows in w_tiles:

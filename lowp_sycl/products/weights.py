@@ -48,10 +48,10 @@ def family_of(stored_as: DType | Format) -> Family:
     return Family.SMALL_INTEGERS if is_small else Family.OTHER_SCALED
 
 
-def suits_onemkl(plan: Plan, x: Operand, dtype: DType) -> bool:
-    """Whether it needs no copy. Where a device shares host memory, an operand may be NumPy's, which
-    dpnp cannot view."""
-    return x.dtype is dtype and x.is_dense and not plan.context.caps.shares_host_memory
+def suits_onemkl(x: Operand, dtype: DType) -> bool:
+    """Whether it needs no copy. dpnp cannot view NumPy's memory. To let go of a tensor's, it would
+    hold up the queue until it has the GIL."""
+    return x.dtype is dtype and x.is_dense and not x.memory.is_borrowed
 
 
 class Weights(abc.ABC):
@@ -113,7 +113,7 @@ class FloatWeights(Weights):
 
     def decoded(self, plan: Plan, start: int, stop: int, dtype: DType) -> Operand:
         rows = self._w.sliced(0, start, stop)
-        if suits_onemkl(plan, rows, dtype):
+        if suits_onemkl(rows, dtype):
             return rows
         memory = plan.temporary(rows.shape, dtype, "weight tile")
         if self._lies_by_rows:

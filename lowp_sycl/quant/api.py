@@ -11,9 +11,10 @@ import numpy.typing as npt
 from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array import seeds
-from lowp_sycl.array.call import Call, result_of
+from lowp_sycl.array.call import Call
 from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.array.kinds import AnyArray, ArrayLike, OfKind, storage_of
+from lowp_sycl.array.repeats import result_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging

@@ -214,7 +214,7 @@ class Quantized:
         for name in scales:
             copy = OnDevice(call.operand(name), call.context.queue).dense()
             storages[name] = OnHost(copy.to_numpy(), copy.dtype) if call.adapter.on_host else copy
-        if call.adapter.needs_wait:
+        if call.adapter.has_stream:
             call.context.wait()
         arrays = {name: call.adapter.make(storage) for name, storage in storages.items()}
         return assemble(layout, arrays, call.context.queue)
@@ -232,7 +232,7 @@ class Quantized:
                 "or Quantized.from_packed"
             )
         layout = fmt.layout(rules.checked_shape(shape))
-        call = Call(device, {"data": given.as_array(data)})
+        call = Call(device, {"data": given.as_array(data)}, as_data=True)
         storage = given.sized_data(call, layout)
         # The gguf package gives a tensor's data in NumPy's order, but its shape in ggml's.
         backwards = layout._replace(shape=layout.shape[::-1])

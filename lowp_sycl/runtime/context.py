@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import dpctl
@@ -29,6 +28,7 @@ from lowp_sycl.runtime import (
 )
 from lowp_sycl.runtime.devices import DeviceLike, names_queue, queue_for
 from lowp_sycl.runtime.interop import dpnp
+from lowp_sycl.runtime.launch import Launch
 from lowp_sycl.runtime.probe import probe
 
 _MAX_CONTEXTS = 64
@@ -99,10 +99,9 @@ class Context:
         is_cpu = caps.device_type == "cpu"
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
-        self.submit_async = interop.unwatched(queue.submit_async)
         # `wait`, without the deferred checks. queue.wait is quicker, but aborts the process on a
         # driver's error, such as a GPU's reset.
-        self.finish = queue.wait
+        self.finish: Callable[[], None] = queue.wait
         if not is_cpu or self.launch_shape == "gpu":
             self.finish = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
@@ -223,38 +222,23 @@ class Context:
 
     def submit(
         self,
-        kernel: modules.Kernel,
-        values: list[Any],
-        items: int,
-        group: int,
+        launches: Sequence[Launch],
         keep: object,
-        nbytes: int,
+        nbytes: int = 0,
+        finish: Callable[[], None] | None = None,
     ) -> None:
-        """Run after all earlier work on the queue. `keep`, of `nbytes`, lives until that ends."""
-        arguments = kernel.sycl, values, [items], [group]
-        self.start(
-            lambda earlier: itertools.starmap(self.submit_async, ((*arguments, earlier),)),
-            keep,
-            nbytes,
-            lambda: f"{kernel.name} for {items:,} items in groups of {group}",
-        )
+        """As submission.submit. `finish` is this context's, or does the same."""
+        submission.submit(self.queue, launches, keep, nbytes, finish)
 
-    def start(self, start: Any, keep: object, nbytes: int, what: Callable[[], str]) -> None:
-        """submission.submit, with errors of our own."""
-        try:
-            submission.submit(self.queue, start, keep, nbytes)
-        except (dpctl.SyclKernelSubmitError, dpctl.SyclKernelInvalidRangeError) as error:
-            raise self.refusal(what()) from error
-        except RuntimeError as error:
-            # dpctl's order manager asks the driver about the earlier launches.
-            if isinstance(error, LowpError):
-                raise
-            raise submission.failure(self.queue, error) from error
-
-    def refusal(self, what: str) -> DeviceError:
-        return DeviceError(
-            f"{self.caps.name} refused {what}; set DPCTL_VERBOSITY=error to see the driver's reason"
-        )
+    def replay(self, launches: Sequence[Launch], keep: object) -> None:
+        """As `submit`, and quicker for many launches."""
+        if len(launches) <= 3:
+            return self.submit(launches, keep)
+        submission.submit(self.queue, launches, keep, 0, in_order=self.in_order)
+        if self.caps.device_type == "cpu":
+            # A CPU's driver leaves one core to the thread that waits, and has it work only on the
+            # queue that it waits for. No later wait would be for this one.
+            self.in_order.wait()
 
     def copy_bytes(self, target: Any, source: Any, nbytes: int) -> None:
         """Copy between USM and a dense NumPy array of bytes, complete on return. It waits for no
@@ -273,7 +257,12 @@ class Context:
     def wait(self) -> None:
         """Return when everything that is on the queue now has finished."""
         self.finish()
-        submission.release()
+        self.settle()
+
+    def settle(self) -> None:
+        """What follows a wait: memory is let go, and the errors of replays are raised."""
+        if submission.in_flight:
+            submission.release()
         for reports in list(deferred.checks):
             if reports.context.queue == self.queue:
                 reports.raise_found()

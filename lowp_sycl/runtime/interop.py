@@ -9,7 +9,8 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, MethodType, SimpleNamespace
+from ctypes import c_char_p, c_void_p, py_object
+from types import FrameType, MethodType
 from typing import Any
 
 import dpctl
@@ -80,15 +81,6 @@ def usm_type(array: Any) -> str:
 def order_of(queue: dpctl.SyclQueue) -> Any:
     """The compiled object inside that manager. It can be told of a kernel that has no host task."""
     return order_manager(queue)._state
-
-
-def memory_at(memory: Any, offset: int) -> Any:
-    """A memory object that starts `offset` bytes into `memory`, and keeps that alive."""
-    if not 0 < offset < memory.nbytes:
-        return memory
-    interface = memory.__sycl_usm_array_interface__
-    interface |= {"data": (address_of(memory) + offset, True), "shape": (memory.nbytes - offset,)}
-    return type(memory)(SimpleNamespace(__sycl_usm_array_interface__=interface, owner=memory))
 
 
 def memories_in(values: Iterable[Any]) -> Iterator[Any]:
@@ -192,26 +184,51 @@ def gemm(out: Any, a: Any, b: Any) -> None:
         raise RuntimeError("dpnp wrote a product transposed; pass invariant=True to avoid oneMKL")
 
 
-@functools.cache
-def _shared_pointer_of() -> Callable[[Any], Any]:
-    """dpctl's Memory_GetOpaquePointer, which gives the shared_ptr that owns a USM allocation."""
-    capsule = importlib.import_module("dpctl.memory._memory").__pyx_capi__[
-        "Memory_GetOpaquePointer"
-    ]
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-        ("PyCapsule_GetName", ctypes.pythonapi)
-    )(capsule)
-    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )(capsule, name)
-    return ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object)(address)
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _exported(module: str, name: str, result: Any, *parameters: Any) -> Any:
+    """A C function that one of dpctl's modules offers to other extensions."""
+    capsule = importlib.import_module(f"dpctl.{module}").__pyx_capi__[name]
+    signature = _python_function("PyCapsule_GetName", c_char_p, py_object)(capsule)
+    address = _python_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+    return ctypes.PYFUNCTYPE(result, *parameters)(address(capsule, signature))
+
+
+#: Gives the shared_ptr that owns a USM allocation.
+_shared_pointer_of = _exported(
+    "memory._memory", "Memory_GetOpaquePointer", ctypes.POINTER(c_void_p), py_object
+)
+#: These give dpctl's object for a copy of the sycl::event or sycl::queue at an address.
+event_at = _exported("_sycl_event", "SyclEvent_Make", py_object, c_void_p)
+_queue_at = _exported("_sycl_queue", "SyclQueue_Make", py_object, c_void_p)
+
+# As dpctl's own methods do, these keep the GIL. A busy thread would otherwise take its turn at each
+# launch.
+_c_interface = ctypes.PyDLL(C_LIBRARY)
+submit_nd_range = _c_interface.DPCTLQueue_SubmitNDRange
+delete_event = _c_interface.DPCTLEvent_Delete
+submit_nd_range.restype, delete_event.restype, delete_event.argtypes = c_void_p, None, [c_void_p]
+_are_one_queue = ctypes.PYFUNCTYPE(ctypes.c_bool, c_void_p, c_void_p)(
+    ("DPCTLQueue_AreEq", _c_interface)
+)
+_queues: dict[int, dpctl.SyclQueue] = {}
+
+
+def queue_at(address: int) -> dpctl.SyclQueue:
+    """Another library's sycl::queue. A later queue may get the address of one that has gone."""
+    known = _queues.get(address)
+    if known is None or not _are_one_queue(known.addressof_ref(), address):
+        known = _queues[address] = _queue_at(address)
+    return known
 
 
 def owners_of(memory: Any) -> int:
     """The use_count of the allocation that dpctl made for `memory`. Its owners are the memory
     objects made from this one, and dpnp's kernels in flight. In libstdc++'s ABI a shared_ptr's
     second word points to its control block, where the count follows the vtable pointer."""
-    return ctypes.c_int.from_address(_shared_pointer_of()(memory)[1] + 8).value
+    return ctypes.c_int.from_address(_shared_pointer_of(memory)[1] + 8).value
 
 
 def has_extension(device: dpctl.SyclDevice, name: str) -> bool:

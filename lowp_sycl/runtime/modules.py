@@ -18,8 +18,7 @@ from lowp_sycl.runtime import max_gpu, process
 from lowp_sycl.runtime.probe import Capabilities, probe
 
 #: The ctypes type for each letter of a manifest's `arguments`; None for a buffer. A kernel gets
-#: only the bits. dpctl tries the types in turn, which is most of the time of a small launch,
-#: and it comes to these before the unsigned ones.
+#: only the bits, so signed types serve for unsigned ones too.
 SCALARS = {"b": None, "i": ctypes.c_int32, "l": ctypes.c_int64, "f": ctypes.c_float}
 #: What was built or computed for a SYCL context is kept for this many of them. Most processes have
 #: one for each platform.

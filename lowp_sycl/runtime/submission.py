@@ -1,4 +1,4 @@
-"""The one path that submits a kernel, and the launches that are still in flight.
+"""The one path that submits a kernel, and the calls that are still in flight.
 
 It guarantees, whichever threads call and wherever a KeyboardInterrupt lands:
 
@@ -6,9 +6,9 @@ It guarantees, whichever threads call and wherever a KeyboardInterrupt lands:
 - Launches on one queue run in the order of their submission, and in order with dpnp's work.
 - What is in flight is bounded, so that dropped results cannot pile up ahead of the device.
 
-Python raises KeyboardInterrupt only between bytecodes. So the state here is one deque, and each
-change to it is one call that runs no Python. The lock is only ever taken by `with`, is never held
-while waiting, and no memory is let go under it, since that can run users' finalizers.
+Python raises KeyboardInterrupt only between bytecodes. So each change to the state here is one call
+that runs no Python. The lock is only ever taken by `with`, is never held while waiting, and no
+memory is let go under it, since that can run users' finalizers.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,15 +26,15 @@ import dpctl
 
 from lowp_sycl.errors import DeviceError, LowpValueError
 from lowp_sycl.runtime import interop, process
+from lowp_sycl.runtime.launch import Launch, enqueue
 
-#: With more than this many launches in flight, or bytes in their arrays, the caller waits.
-MAX_LAUNCHES = 32
+#: With more than this many calls in flight, or bytes in their arrays, the caller waits.
+MAX_CALLS = 32
 MAX_BYTES = 1 << 29
 
-#: Its event, its queue, what it keeps alive, its serial number, a running total of bytes, and the
-#: order of dpnp's that was told of it.
-Launch = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int, object]
-Events = list[dpctl.SyclEvent]
+#: A call's last event, its queue, what it keeps alive, its serial number, a running total of bytes,
+#: and the order of dpnp's that was told of it.
+InFlight = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int, object]
 
 #: The block that notes this thread's launches, if it is true. See ops/recording.py.
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
@@ -43,9 +43,10 @@ _COMPLETE = dpctl.event_status_type.complete
 _lock = threading.RLock()
 _serial_numbers = itertools.count()
 #: Oldest first.
-in_flight: deque[Launch] = deque()
-#: Launches of which the driver could not say that they have ended. Their memory is never reused.
-_lost: list[Launch] = []
+in_flight: deque[InFlight] = deque()
+#: The queue and the memory of each call that is being submitted or waited for. If
+#: the driver cannot say that a call has ended, it stays here, and its memory is never reused.
+_unsettled: dict[object, tuple[dpctl.SyclQueue, object]] = {}
 
 
 @contextlib.contextmanager
@@ -100,52 +101,87 @@ def copy(queue: dpctl.SyclQueue, target: Any, source: Any, nbytes: int) -> None:
 
 
 def submit(
-    queue: dpctl.SyclQueue, start: Callable[[Events], Iterator[Any]], keep: object, nbytes: int
+    queue: dpctl.SyclQueue,
+    launches: Sequence[Launch],
+    keep: object,
+    nbytes: int,
+    finish: Callable[[], None] | None = None,
+    in_order: dpctl.SyclQueue | None = None,
 ) -> None:
-    """`start(earlier)` gives an iterator that runs no Python. Asked for its one item, it submits
-    work that follows those events, and gives the work's event on `queue`. `keep` is held for that
-    work, and counts as `nbytes`."""
-    release()
+    """Runs the launches after all earlier work on the queue. `keep` is held for them.
+
+    With `finish`, which waits for the queue, they have ended on return. Otherwise they are in
+    flight, and count as `nbytes`. With `in_order`, all but the last go to that queue, which needs
+    no events between them.
+    """
+    if in_flight:
+        release()
+    key = object()
     try:
         with _lock:
             process.enter()
             order = interop.order_of(queue)
             earlier = order.get_submitted_events()
-            for launch in reversed(in_flight):
-                if launch[1] is queue or launch[1] == queue:
+            for call in reversed(in_flight):
+                if call[1] is queue or call[1] == queue:
                     # Another thread may have an order of its own.
-                    if launch[5] is not order:
-                        earlier.append(launch[0])
+                    if call[5] is not order:
+                        earlier.append(call[0])
                     break
-            total_bytes = nbytes + (in_flight[-1][4] if in_flight else 0)
-            # The kernel is submitted from inside `extend`, so no interrupt can come between its
-            # start and the record that holds its memory.
-            fields = (queue,), (keep,), _serial_numbers, (total_bytes,), (order,)
-            in_flight.extend(zip(start(earlier), *fields))  # noqa: B905
-            launch = in_flight[-1]
-            is_crowded = len(in_flight) > MAX_LAUNCHES or total_bytes - in_flight[0][4] > MAX_BYTES
-            order.add_to_submitted_events(launch[0])
-    except Exception:
-        # dpnp may not have been told of the kernel.
-        if not process.forked:
+            _unsettled[key] = queue, keep
+            if in_order:
+                earlier = [_event(enqueue(in_order, launches[:-1], earlier))]
+            last = enqueue(queue, launches[-1:] if in_order else launches, earlier)
+            if not finish:
+                total_bytes = nbytes + (in_flight[-1][4] if in_flight else 0)
+                call = _event(last), queue, keep, next(_serial_numbers), total_bytes, order
+                in_flight.append(call)
+                is_crowded = len(in_flight) > MAX_CALLS or total_bytes - in_flight[0][4] > MAX_BYTES
+                order.add_to_submitted_events(call[0])
+        if finish:
+            interop.delete_event(last)
+            finish()
+        del _unsettled[key]
+    except Exception as error:
+        # Kernels may be running, of which dpnp has not been told.
+        if key in _unsettled:
             with contextlib.suppress(DeviceError):
+                wait_for_queue(in_order or queue)
                 wait_for_queue(queue)
+                del _unsettled[key]
+        if type(error) is RuntimeError:
+            # dpctl's order manager asks the driver about the earlier launches.
+            raise failure(queue, error) from error
         raise
     except BaseException:
-        # The same, in one call, which a second interrupt cannot cut short.
-        if not process.forked:
-            queue.wait()
+        # The same, in calls that a second interrupt can neither cut short nor skip.
+        if key in _unsettled:
+            try:
+                (in_order or queue).wait()
+            finally:
+                try:
+                    queue.wait()
+                finally:
+                    del _unsettled[key]
         raise
+    if finish:
+        return
     if process.exiting_thread is not None:
-        _retire(launch, 0, 0)
+        _retire(call, 0, 0)
     elif is_crowded:
-        _retire(launch, MAX_LAUNCHES, MAX_BYTES)
+        _retire(call, MAX_CALLS, MAX_BYTES)
 
 
-def _retire(newest: Launch, max_launches: float, max_bytes: float) -> None:
-    """Let go of the finished launches up to `newest`, waiting for those past the limits.
+def _event(handle: int) -> dpctl.SyclEvent:
+    event = interop.event_at(handle)
+    interop.delete_event(handle)
+    return event
 
-    The limits count back from `newest`, so other threads' later launches cannot prolong the wait.
+
+def _retire(newest: InFlight, max_calls: float, max_bytes: float) -> None:
+    """Let go of the finished calls up to `newest`, waiting for those past the limits.
+
+    The limits count back from `newest`, so other threads' later calls cannot prolong the wait.
     """
     while True:
         try:
@@ -157,14 +193,14 @@ def _retire(newest: Launch, max_launches: float, max_bytes: float) -> None:
             return
         failed = None
         try:
-            if newest[3] - serial_number >= max_launches or newest[4] - total_bytes > max_bytes:
+            if newest[3] - serial_number >= max_calls or newest[4] - total_bytes > max_bytes:
                 interop.wait_or_raise(event)
             elif event.execution_status != _COMPLETE:
                 return
         except (RuntimeError, ValueError) as error:
             # Left in flight, it would fail every later call, on other devices too.
             failed = error
-            _lost.append(oldest)
+            _unsettled[serial_number] = oldest[1:3]
         with _lock:
             if in_flight and in_flight[0] is oldest:
                 in_flight.popleft()
@@ -184,9 +220,9 @@ def release(wait: bool = False) -> None:
 
 
 def busy_queues() -> list[dpctl.SyclQueue]:
-    """The queues that have launches in flight."""
+    """The queues that have calls in flight."""
     with _lock:
-        return [launch[1] for launch in in_flight]
+        return [call[1] for call in in_flight]
 
 
 def _drain() -> None:
@@ -194,6 +230,10 @@ def _drain() -> None:
         with process.first_use, _lock:
             process.begin_exit()
         release(wait=True)
+        # A daemon thread may be waiting for its kernels.
+        for queue, _ in _unsettled.copy().values():
+            with contextlib.suppress(DeviceError):
+                wait_for_queue(queue)
 
 
 process.at_exit.append(_drain)

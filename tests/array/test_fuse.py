@@ -11,7 +11,6 @@ from toolkit import assert_same, bits, every_value
 
 import lowp_sycl as lp
 from lowp_sycl.ops.table import OPS, PREDICATES
-from lowp_sycl.runtime.context import Context
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -125,18 +124,16 @@ def test_an_omitted_clip_bound_is_the_logical_types():
     assert lp.fuse(lambda x: lp.clip(x * 4) / 4)(np.float16(60000)) == 65504 / 4
 
 
-def test_a_repeated_call_is_one_launch(monkeypatch):
-    launched, launch = [], Context.submit
-
+def test_a_repeated_call_is_one_launch(launches):
     @lp.fuse
     def chain(x, y):
         return lp.fuse(lp.tanh)(x) * y
 
     x = dpnp.ones(100, dtype="f2")
     chain(x, x), chain(x, x.astype("f4"))
-    monkeypatch.setattr(Context, "submit", lambda *a: launched.append(a[1]) or launch(*a))
+    launches.clear()
     assert chain(x, x, out=x) is x
-    assert len(launched) == 1
+    assert len(launches) == 1
     assert_same(lp.asnumpy(x), np.full(100, np.tanh(1), "f2"))
 
 

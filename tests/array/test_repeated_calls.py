@@ -1,13 +1,19 @@
 """A call that has been made before: its plan is reused, but not what may have changed."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
 import dpctl
 import dpnp
 import numpy as np
 import pytest
+import torch
 from toolkit import assert_same
 
 import lowp_sycl as lp
+from lowp_sycl.array.call import Call
 from lowp_sycl.runtime import recycling
+from lowp_sycl.runtime.context import overridden
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
 CALLS = {
@@ -37,6 +43,87 @@ def test_it_gives_what_a_first_call_does(name, make):
     assert call(stack[1], out=first) is first
     assert_same(lp.asnumpy(again), expected)
     assert_same(lp.asnumpy(first), expected)
+
+
+KINDS = [np.array, dpnp.asarray, lp.asarray, torch.tensor]
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_it_is_not_checked_again(make, monkeypatch):
+    q = lp.quantize(make(VALUES), "q8_0")
+    calls = lp.silu, lambda x: lp.linear(x, q), lambda x: lp.add(x, 2, out=x)
+    expected = [lp.asnumpy(call(make(VALUES))) for call in calls]
+    arrays = [make(VALUES) for _ in calls]
+    monkeypatch.setattr(Call, "__init__", None)
+    found = [call(x) for call, x in zip(calls, arrays, strict=True)]
+    monkeypatch.undo()
+    for x, wanted in zip(found, expected, strict=True):
+        assert_same(lp.asnumpy(x), wanted)
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_every_overlap_is_found_after_a_call_without_one(make):
+    memory = make(np.arange(40, dtype="f4"))
+    for start in range(33):
+        lp.neg(make(np.ones(8, "f4")), out=make(np.ones(8, "f4")))
+        x, out = memory[16:24], memory[start : start + 8]
+        if 0 < abs(start - 16) < 8:
+            with pytest.raises(ValueError, match="overlaps"):
+                lp.neg(x, out=out)
+        else:
+            expected = -lp.asnumpy(x)
+            assert_same(lp.asnumpy(lp.neg(x, out=out)), expected)
+
+
+def test_what_a_tensors_layout_does_not_show_is_looked_at_again():
+    x = torch.tensor(VALUES)
+    pair = torch.complex(x, x)
+    assert_same(lp.neg(pair.imag).numpy(), -VALUES)
+    assert_same(lp.neg(pair.conj().imag).numpy(), VALUES)
+    with torch.no_grad():
+        lp.neg(x), lp.neg(x.clone().requires_grad_())
+    with pytest.raises(ValueError, match="requires a gradient"):
+        lp.neg(x.clone().requires_grad_())
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="gradient"):
+        lp.neg(torch.autograd.forward_ad.make_dual(x, x))
+    with pytest.raises(TypeError, match="vmap"):
+        torch.vmap(lambda _: lp.neg(x))(x)
+    for other, cause in (x.to_sparse(), "layout"), (x.to("meta"), "meta"):
+        with pytest.raises(lp.LowpError, match=cause):
+            lp.neg(other)
+    out = torch.empty_like(x)
+    for version in 1, 2:
+        assert lp.neg(x, out=out)._version == version
+
+
+def test_numpys_copies_are_made_again():
+    for x in VALUES.astype(">f4"), np.frombuffer(b" " + VALUES.tobytes(), "f4", offset=1):
+        for _ in range(2):
+            assert_same(lp.neg(x).ravel(), -VALUES.ravel())
+
+
+def test_other_settings_get_another_plan(launches):
+    for shape in "cpu", "gpu", "cpu":
+        with overridden(launch_shape=shape):
+            lp.neg(VALUES), lp.neg(VALUES)
+        assert [launch.kernel.name for launch in launches[-2:]] == [f"neg_f32_{shape}"] * 2
+
+
+def test_threads_share_a_plan_but_not_its_arguments():
+    def work(k):
+        x = torch.full((300, 256), float(k))
+        return all(lp.scale(x, k).unique().tolist() == [k * k] for _ in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_torch_keeps_its_threads():
+    """They sleep through a large call, in a parallel region that has to end."""
+    x, threads = torch.ones(1 << 18), torch.get_num_threads()
+    for _ in range(3):
+        assert lp.neg(x + x).sum() == -(1 << 19)
+    assert (ctypes.CDLL(None).omp_get_level(), torch.get_num_threads()) == (0, threads)
 
 
 def test_quantized_weights_of_one_layout_are_told_apart():

@@ -1,12 +1,17 @@
 """The path of XPU tensors, with dpnp's arrays on PoCL as the DLPack producer.
 
-torch's CPU build has no XPU, so a subclass stands in for its tensors. DLPack, the kernels and the
-memory are real; torch's streams, its allocator and its import of device memory are not.
+torch's CPU build has no XPU, so a subclass stands in for its tensors, and an in-order queue of
+dpctl's for its stream. DLPack, the kernels and the memory are real; torch's allocator and its
+import of device memory are not.
 """
 
+import contextlib
 import pickle
+import threading
+import weakref
 from types import SimpleNamespace
 
+import dpctl
 import dpnp
 import numpy as np
 import pytest
@@ -14,7 +19,10 @@ import torch
 from toolkit import assert_same
 
 import lowp_sycl as lp
-from lowp_sycl.runtime import interop, submission
+from lowp_sycl.array import repeats, tensors
+from lowp_sycl.nn.packed import packed, unpacked
+from lowp_sycl.runtime import interop
+from lowp_sycl.runtime.context import overridden
 
 VALUES = np.arange(-64, 64, dtype="f4").reshape(4, 32)
 TORCHS_MEMORY = []
@@ -41,6 +49,12 @@ class OnXpu(torch.Tensor):
     def view(self, dtype):
         return OnXpu(self.integers, dtype)
 
+    def data_ptr(self):
+        return self.integers.get_array()._pointer
+
+    def stride(self):
+        return self.integers.get_array().strides
+
     def untyped_storage(self):
         memory = self.integers.get_array().usm_data
         return SimpleNamespace(data_ptr=lambda: memory._pointer, memory=memory)
@@ -54,6 +68,7 @@ class OnXpu(torch.Tensor):
     def clone(self):
         copy = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         copy.integers[...] = self.integers
+        self.integers.sycl_queue.wait()
         return copy
 
     def __dlpack__(self, **options):
@@ -64,17 +79,48 @@ class OnXpu(torch.Tensor):
         return self.integers.__dlpack_device__()
 
     def values(self):
+        torch.xpu.current_stream(self.device).synchronize()
         return dpnp.asnumpy(self.integers).view(str(self.dtype).removeprefix("torch."))
+
+
+class Stream:
+    """As with torch's, neither dpnp nor lowp_sycl is told of the work that a test puts on it."""
+
+    def __init__(self, device):
+        home = dpnp.empty(0, dtype="u1", device=device).sycl_queue
+        self.queue = dpctl.SyclQueue(home.sycl_context, home.sycl_device, property="in_order")
+        self.sycl_queue, self.synchronize = self.queue.addressof_ref(), self.queue.wait
+
+    def copy(self, target, source):
+        memories = (x.integers.get_array().usm_data for x in (target, source))
+        self.queue.memcpy_async(*memories, source.integers.nbytes)
+
+    @contextlib.contextmanager
+    def held_up(self, seconds=60):
+        """Nothing on it runs until the block ends, or the time is up. Gives a list that stays
+        empty until then."""
+        opened, passed, missed, here = threading.Event(), [], [True], threading.get_ident()
+
+        class Gate:
+            def __del__(self):
+                if threading.get_ident() == here:
+                    return missed.append(True)
+                passed.append(opened.wait(seconds))
+
+        # dpctl's host task lets go of its objects in the queue's order. It runs the finalizer
+        # unless it is so quick that this thread still has the object.
+        while missed and missed.pop():
+            self.queue._submit_keep_args_alive((Gate(),), [])
+        try:
+            yield passed
+        finally:
+            opened.set()
 
 
 @pytest.fixture
 def stream(monkeypatch, pocl):
-    """What is in its list happens only when it is waited for."""
-    pending = []
-
-    def synchronize():
-        while pending:
-            pending.pop()()
+    """The current one. A test may put another in its place."""
+    current = SimpleNamespace(stream=Stream(pocl))
 
     def from_dlpack(x):
         return OnXpu(dpnp.from_dlpack(x), getattr(torch, x.dtype.name))
@@ -89,19 +135,24 @@ def stream(monkeypatch, pocl):
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(torch, "from_dlpack", from_dlpack)
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
-    waiter = SimpleNamespace(synchronize=synchronize)
-    monkeypatch.setattr(torch.xpu, "current_stream", lambda device: waiter)
-    return pending
+    monkeypatch.setattr(torch.xpu, "current_stream", lambda device: current.stream)
+    library = tensors._library()
+    monkeypatch.setattr(
+        tensors, "_library", lambda: library._replace(plain=(OnXpu, *library.plain))
+    )
+    yield current
+    current.stream.synchronize()
 
 
 @pytest.fixture
 def tensor(pocl, stream):
     def make(name):
         host = VALUES.astype(name)
-        return OnXpu(
-            dpnp.asarray(host.view(f"i{host.itemsize}"), device=pocl), getattr(torch, name)
-        )
+        # torch's allocator, too, frees nothing under a kernel on its stream.
+        kept.append(dpnp.asarray(host.view(f"i{host.itemsize}"), device=pocl))
+        return OnXpu(kept[-1], getattr(torch, name))
 
+    kept = stream.kept = []
     return make
 
 
@@ -119,15 +170,71 @@ def test_in_and_out_without_a_copy(name, tensor):
     assert_same(x.values(), expected)
 
 
-def test_both_sides_wait(tensor, stream):
-    x = tensor("float32")
-    stream.append(lambda: x.integers.fill(0))
-    y = lp.exp(x)
-    assert not submission.in_flight
-    assert_same(y.values(), np.ones_like(VALUES))
-    for read in lambda: lp.asarray(x, "bfloat16"), lambda: lp.add(x, lp.asarray(x)):
-        read()
-        assert not submission.in_flight
+def model(x, q):
+    hidden = lp.silu(lp.linear(lp.rms_norm(x), unpacked(*packed(q))))
+    return lp.clip(lp.matmul(lp.cast(hidden, "float32"), q), -1e9)
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+@pytest.mark.parametrize("launch_shape", ["cpu", "gpu"])
+def test_calls_run_in_torchs_order_and_never_wait(tensor, stream, pocl, launch_shape, is_repeated):
+    with overridden(launch_shape=launch_shape):
+        q, source = lp.quantize(tensor("float32"), "q8_0"), tensor("float32")
+        expected = model(tensor("float32"), q).values()
+        x, seen = (lp.sub(source, source) for _ in range(2))
+        if not is_repeated:
+            repeats.known.clear()
+        with stream.stream.held_up() as passed:
+            stream.stream.copy(x, source)
+            y = model(x, q)
+            stream.stream.copy(seen, y)
+            assert not passed
+        assert expected.any()
+        assert_same(seen.values(), expected)
+
+
+def test_a_repeated_call_takes_the_stream_that_is_current(tensor, stream, pocl):
+    x, first = tensor("float32"), stream.stream
+    lp.neg(x).values()
+    with first.held_up() as passed:
+        stream.stream = Stream(pocl)
+        assert_same(lp.neg(x).values(), -VALUES)
+        assert not passed
+
+
+def test_no_tensor_is_held_while_its_kernel_runs(tensor, stream):
+    """torch's allocator could not reuse its memory until our next call."""
+    lp.neg(tensor("float32")).values()
+    for _ in range(2):
+        repeats.known.clear()
+        x = tensor("float32")
+        alive = weakref.ref(x)
+        with stream.stream.held_up():
+            lp.neg(x), lp.neg(x)
+            del x
+            assert alive() is None
+        stream.stream.synchronize()
+
+
+READERS = {
+    "asnumpy": lp.asnumpy,
+    "asarray": lambda x: lp.asnumpy(lp.asarray(x)),
+    "quantize": lambda x: lp.dequantize(lp.quantize(x, "int8", scale=1.0)).values(),
+    "beside an Array": lambda x: lp.asnumpy(lp.add(x, lp.zeros(1, "float32", device="pocl"))),
+    "beside NumPy": lambda x: lp.add(x, np.zeros(1, "f4")).values(),
+    "a type that torch lacks": lambda x: lp.asnumpy(lp.cast(x, "float6_e3m2fn")).astype("f4"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_work_on_another_queue_waits_for_torch(tensor, stream, reader):
+    source = tensor("float32")
+    expected = READERS[reader](source)
+    x = lp.sub(source, source)
+    with stream.stream.held_up(seconds=0.1):
+        stream.stream.copy(x, source)
+        assert_same(READERS[reader](x), expected)
+    assert expected.any()
 
 
 def test_beside_other_kinds(tensor):

@@ -13,7 +13,7 @@ import lowp_sycl as lp
 from lowp_sycl.check import row_references as exact
 from lowp_sycl.ops import staging
 from lowp_sycl.ops.row_ops import LONGEST_UNSPLIT
-from lowp_sycl.runtime.context import Context, context_for, overridden
+from lowp_sycl.runtime.context import context_for, overridden
 
 OPS = ["rms_norm", "layer_norm", "softmax"]
 #: Around a span, a team, a stretch of a sum, and the terms that softmax keeps.
@@ -149,17 +149,11 @@ def test_a_huge_mask_may_cancel_the_differences_of_huge_logits(device):
 
 @each_type
 @pytest.mark.parametrize("length", [LONGEST_UNSPLIT + 1, 300_001])
-def test_a_gpu_shares_the_softmax_of_a_long_row_among_groups(dtype, length, monkeypatch):
+def test_a_gpu_shares_the_softmax_of_a_long_row_among_groups(dtype, length, launches):
     x, mask = normal((6, length), dtype, spread=4), normal((6, length), "f4", seed=1)
     x[1, : length // 2] = mask[2, 100:] = mask[3] = -np.inf
     mask[4] += 1e8
     mask[5, : length // 2] -= 1e8
-    groups, submit = [], Context.submit
-
-    def counted(context, kernel, arguments, items, group, *rest):
-        groups.append(items // group)
-        return submit(context, kernel, arguments, items, group, *rest)
-
     with overridden(launch_shape="gpu"):
         check("softmax", x[2:], None, scale=-0.3)
         check("softmax", x, None)
@@ -169,8 +163,9 @@ def test_a_gpu_shares_the_softmax_of_a_long_row_among_groups(dtype, length, monk
         assert_same(lp.softmax(y := x.copy(), mask=mask, out=y), whole)
         x[0, -1] = np.nan
         assert np.isnan(lp.softmax(x[0]).astype("f4")).all()
-        monkeypatch.setattr(Context, "submit", counted)
+        launches.clear()
         lp.softmax(x[2])
+    groups = [launch.items // launch.group for launch in launches]
     assert len(groups) == 2
     assert min(groups) > 4
 

@@ -8,7 +8,7 @@ from toolkit import assert_same
 
 import lowp_sycl as lp
 from lowp_sycl.ops import staging
-from lowp_sycl.runtime.context import Context, overridden
+from lowp_sycl.runtime.context import overridden
 
 
 def numbers(shape, dtype):
@@ -47,12 +47,11 @@ def test_tiles_in_work_groups_of_any_size(group, pocl):
         assert_same(copied(x, pocl), x)
 
 
-def test_which_kernels_serve_transposed_arrays(shape, monkeypatch):
-    launched, submit = [], Context.submit
-    monkeypatch.setattr(Context, "submit", lambda *a: launched.append(a[1].name) or submit(*a))
+def test_which_kernels_serve_transposed_arrays(shape, launches):
     x = np.ones((64, 48), "f4")
     lp.neg(x.T)
     lp.neg(x.T, out=x.T)
+    launched = [launch.kernel.name for launch in launches]
     assert launched == [f"{stem}_{shape}" for stem in ("transpose_u32", "neg_f32", "neg_f32")]
 
 

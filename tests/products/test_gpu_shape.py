@@ -24,9 +24,9 @@ def launches(monkeypatch):
     """The name and the items of each launch."""
     seen, submit = [], Context.submit
 
-    def spy(context, kernel, arguments, items, *rest):
-        seen.append((kernel.name, items))
-        return submit(context, kernel, arguments, items, *rest)
+    def spy(context, launches, *rest):
+        seen.extend((launch.kernel.name, launch.items) for launch in launches)
+        return submit(context, launches, *rest)
 
     monkeypatch.setattr(Context, "submit", spy)
     return seen

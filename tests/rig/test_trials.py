@@ -16,10 +16,11 @@ from lowp_sycl.check import row_references
 from lowp_sycl.runtime.context import Context, context_for
 
 random, launched, submit = np.random.default_rng(0), set(), Context.submit
-def spy(context, kernel, *rest):
-    if context.queue == context_for().queue and "xmx" in kernel.name:
-        launched.add(kernel.name.partition("_xmx")[0])
-    return submit(context, kernel, *rest)
+def spy(context, launches, *rest):
+    for name in (launch.kernel.name for launch in launches):
+        if context.queue == context_for().queue and "xmx" in name:
+            launched.add(name.partition("_xmx")[0])
+    return submit(context, launches, *rest)
 Context.submit = spy
 
 def assert_close(found, exact, bound):

@@ -108,7 +108,7 @@ def test_two_threads_both_advance_and_little_is_in_flight(make):
     lp.sin(x)
     run_threads(lambda: work(0), lambda: work(1))
     assert min(calls) > 150
-    assert most[0] <= submission.MAX_LAUNCHES + 2
+    assert most[0] <= submission.MAX_CALLS + 2
 
 
 def test_the_bytes_in_flight_are_bounded(monkeypatch):

@@ -22,9 +22,9 @@ def launched(monkeypatch):
     """The name of each kernel that is launched."""
     names, submit = [], Context.submit
 
-    def spy(context, kernel, *rest):
-        names.append(kernel.name)
-        return submit(context, kernel, *rest)
+    def spy(context, launches, *rest):
+        names.extend(launch.kernel.name for launch in launches)
+        return submit(context, launches, *rest)
 
     monkeypatch.setattr(Context, "submit", spy)
     return names

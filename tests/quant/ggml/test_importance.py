@@ -14,7 +14,7 @@ import lowp_sycl as lp
 from lowp_sycl.ops import staging
 from lowp_sycl.quant.formats import FORMATS
 from lowp_sycl.quant.ggml import searches
-from lowp_sycl.runtime.context import Context, overridden
+from lowp_sycl.runtime.context import overridden
 
 each_format = pytest.mark.parametrize("name", USES_IMPORTANCE)
 #: One that needs sums over rows, then those with 16, 2 and 1 blocks in a CPU's lanes.
@@ -99,19 +99,13 @@ def test_several_launches(name, step, extent, shape, replan):
     assert_as_ggml(x, name, cases.importance(extent[::2]))
 
 
-def test_a_gpu_launch_is_bounded_by_the_cost_of_the_search(replan, monkeypatch):
+def test_a_gpu_launch_is_bounded_by_the_cost_of_the_search(replan, launches):
     replan(searches, "GPU_LAUNCH_INSTRUCTIONS", 1 << 26)
-    x, launched = cases.gaussian((5, 768)), []
+    x = cases.gaussian((5, 768))
     with overridden(launch_shape="gpu"):
-        submit = Context.submit
-
-        def spy(context, kernel, *more):
-            launched.append(kernel.name)
-            return submit(context, kernel, *more)
-
-        monkeypatch.setattr(Context, "submit", spy)
         for name in "iq2_xs", "q4_k":
             assert_as_ggml(x, name, cases.importance(768))
+    launched = [launch.kernel.name for launch in launches]
     assert launched.count("ggml_search_iq2_xs_weighted_gpu") == 5
     assert launched.count("ggml_search_q4_k_weighted_gpu") == 1
 
