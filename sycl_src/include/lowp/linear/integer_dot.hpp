@@ -100,7 +100,10 @@ template <IntegerWeights Weights> struct IntegerDot {
           [&](u32 k) LOWP_LAMBDA { top = lowp::max(top, bits[k / 4][k % 4] & ~kSignBit); });
       magnitudes[b] |= top;
       const auto is_tiny = as<float>(top) < 0x1p-80F;
-      const F units = is_tiny ? F(0) : as<float>(top) * (1.0F / 32767);
+      // Under a power of two, most activations that came from 16 bits are integers already.
+      const F finest = as<float>(top) * (1.0F / 32767);
+      const F power = as<float>(top & as<u32>(kInfinity)) * 0x1p-14F;
+      const F units = is_tiny ? F(0) : (top & 0x1FFFU) == 0U ? power : finest;
       const F inverse = is_tiny ? F(0) : 1.0F / units;
       F sum(0);
       F error(0);

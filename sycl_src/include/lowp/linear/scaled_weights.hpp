@@ -75,11 +75,13 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
   quant::Scheme<Codec> scheme;
   u32 flip;
   quant::Reader<Codec> reader;
+  /// There are at least so many scales.
+  u32 scales;
 
   LOWP_INLINE ScaledIntegers(quant::Tile tile, u8* data, const quant::Scheme<Codec>& scheme,
                              Format f)
       : tile(tile), data(data), scheme(scheme), flip(flipped_bit<Form>(f)),
-        reader(tile, data, scheme) {}
+        reader(tile, data, scheme), scales(tile.first_scale(tile.rows - 1) + tile.runs_in_row()) {}
 
   LOWP_INLINE const u8* address(u32 row, u32 column) const {
     return data + (u64{row} * tile.columns + column) * Width / 8;
@@ -118,50 +120,42 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
   }
 
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
-    const u32 first_run = first / tile.block;
-    const auto decode_runs = [&](u32 runs, float* own_steps, float* own_mins) LOWP_LAMBDA {
-      const u32 start = tile.first_scale(row) + first_run;
-      const auto keep = [&](auto span) LOWP_LAMBDA {
-        const auto affine = scaled_affine<Form>(scheme.decoding(scheme.load(span)), flip);
-        store(own_steps + (span.column - start), affine.step);
+    using U = Lanes<u32, kCpuLanes>;
+    using F = Lanes<float, kCpuLanes>;
+    const u32 subs = (end - first) / SubSize;
+    const u32 subs_in_run = tile.block / SubSize;
+    const u32 period = lowp::min(subs_in_run, kCpuLanes);
+    const u32 row_start = tile.first_scale(row);
+    const u32 readable = lowp::max(scales, row_start + tile.runs_in_row());
+#pragma nounroll
+    for (u32 sub = 0; sub < subs; sub += kCpuLanes) {
+      const u32 position = first / SubSize + sub;
+      const u32 run = row_start + position / subs_in_run;
+      const u32 left_in_run = lowp::min(subs_in_run - position % subs_in_run, kCpuLanes);
+      const auto decoded = [&](auto span) LOWP_LAMBDA {
+        return scaled_affine<Form>(scheme.decoding(scheme.load(span)), flip);
+      };
+      const auto keep = [&](F step, F min) LOWP_LAMBDA {
+        store(steps + sub, step);
         if constexpr (Form::kHasMins) {
-          store(own_mins + (span.column - start), affine.min);
+          store(mins + sub, min);
         }
       };
-      // A partial span is slow, so the last one overlaps the one before it.
-      if (runs >= 8) {
-#pragma nounroll
-        for (u32 run = 0; run < runs; run += 8) {
-          keep(Span<8, Access::whole>{0, start + lowp::min(run, runs - 8), 8});
+      if (left_in_run >= lowp::min(subs - sub, kCpuLanes)) {
+        const auto one = decoded(one_at(run));
+        keep(F(one.step), F(one.min));
+        continue;
+      }
+      // A partial span is slow, so this reads on into the next rows' scales where it can.
+      with_span<cpu>(run, lowp::min(readable - run, kCpuLanes), [&](auto span) LOWP_LAMBDA {
+        const auto runs = decoded(span);
+        if (subs_in_run == 1) {
+          return keep(runs.step, runs.min);
         }
-      } else {
-#pragma nounroll
-        for (u32 run = 0; run < runs; ++run) {
-          keep(one_at(start + run));
-        }
-      }
-    };
-    float run_steps[kFillColumns / SubSize];
-    float run_mins[kFillColumns / SubSize];
-    const bool is_direct = tile.block == SubSize;
-    decode_runs((end - 1) / tile.block + 1 - first_run, is_direct ? steps : run_steps,
-                is_direct ? mins : run_mins);
-    if (is_direct) {
-      return;
-    }
-    // Each store fills eight sub-blocks, and the next run's first store corrects any overshoot.
-    u32 run_end = (first_run + 1) * (tile.block / SubSize) - first / SubSize;
-#pragma nounroll
-    for (u32 sub = 0, run = 0; sub < (end - first) / SubSize;) {
-      store(steps + sub, Lanes<float, 8>(run_steps[run]));
-      if constexpr (Form::kHasMins) {
-        store(mins + sub, Lanes<float, 8>(run_mins[run]));
-      }
-      sub += 8;
-      if (sub >= run_end) {
-        sub = std::exchange(run_end, run_end + tile.block / SubSize);
-        ++run;
-      }
+        // The product and the shift divide numbers below 32 exactly.
+        const U own = (lane_numbers<U>() + (period - left_in_run)) * ceil_div(1024U, period) >> 10;
+        keep(__spirv_ocl_shuffle(runs.step, own), __spirv_ocl_shuffle(runs.min, own));
+      });
     }
   }
 };
