@@ -254,3 +254,11 @@ def test_float8_scales_at_the_ends_of_the_range(name, scale, code):
     codes[0, 3] = code
     w = lp.Quantized.from_codes(codes, name, np.float32([scale]), axis=0)
     assert lp.linear(np.ones(32, "f4"), w).tolist() == [scale * code]
+
+
+@pytest.mark.parametrize("name", ["uint4", "int8"])
+def test_groups_of_every_length_find_their_scales(name):
+    """A CPU spreads the scales of 16 sub-blocks at a time, from anywhere in a group."""
+    for length in range(16, 41 * 16, 16):
+        options = {"axis": 1, "block_size": length, "symmetric": name == "int8"}
+        assert_product(*scaled_weights(name, (3, 2400), **options))
