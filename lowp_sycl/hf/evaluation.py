@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.hf.streaming import Streamed, config_of, open_streamed
-from lowp_sycl.hf.texts import chunks_of
+from lowp_sycl.hf.streaming import Streamed, open_streamed
+from lowp_sycl.hf.texts import check_same_tokens, chunks_of
 from lowp_sycl.nn.onednn import OneDnnProducts
 
 #: The most logits of one batch: 512 MiB for each model.
@@ -76,15 +76,15 @@ def evaluate(
     progress: Callable[[float], None],
 ) -> Evaluation:
     """Each model is a folder or a GGUF. Both run in float32, on their decoded weights."""
-    # A folder's tokenizer and config are the model's own, and a GGUF's are converted.
-    home = model if model.is_dir() and not original.is_dir() else original
-    config = config_of(home)
-    theirs = open_streamed(original, queue, config)
+    theirs = open_streamed(original, queue)
     own = theirs.model.config
     if not theirs.model.can_generate() or getattr(own, "is_encoder_decoder", False):
         raise LowpValueError(f"{original} is no language model that predicts each next token")
+    ours = open_streamed(model, queue)
+    # A folder's tokenizer is the model's own, and a GGUF's is converted.
+    home, other = (model, original) if model.is_dir() > original.is_dir() else (original, model)
     chunks = chunks_of(text, home, own)[:most_chunks]
-    ours = open_streamed(model, queue, config)
+    check_same_tokens(chunks, home, other)
     samples: list[torch.Tensor] = []
     length = chunks.shape[1]
     for batch in chunks.split(

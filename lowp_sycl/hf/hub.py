@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from lowp_sycl._extras import require
@@ -12,6 +15,9 @@ from lowp_sycl.hf.folder_files import DOCUMENT, NEEDED
 from lowp_sycl.hf.libraries import PIPELINE_INDEX, TO_SAFETENSORS
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)(?<!\.json)")
+_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf)")
+#: How the name of one part of a split GGUF ends.
+_PART = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 #: The weights in other forms, which would double the download, and those of a diffusers pipeline.
 #: The modules of sentence-transformers, such as 2_Dense, may have only a .bin file.
 _UNWANTED = """
@@ -34,8 +40,8 @@ def _explained(error: Exception) -> str:
         )
     if isinstance(error, errors.LocalEntryNotFoundError):
         return (
-            "the hub cannot be reached, and its cache has no .safetensors weights of that name; go "
-            "online and unset HF_HUB_OFFLINE, or give the path of a folder"
+            "the hub cannot be reached, and its cache has no weights of that name; go online and "
+            "unset HF_HUB_OFFLINE, or give a local path"
         )
     cause = " ".join(str(error).split())[:200]
     return f"there is no such file or folder, and the hub does not give that model ({cause})"
@@ -54,20 +60,63 @@ def _downloaded(name: str) -> Path:
         raise LowpValueError(f"{name}: {_explained(error)}") from error
 
 
-def located(model: Path) -> Path:
-    """The path itself if it exists. Otherwise the hub's model of that name, in the local cache."""
+def _downloaded_gguf(name: str, file: str) -> Path:
+    """With the other parts, if it is split."""
+    pattern = _PART.sub(r"-?????\1", glob.escape(file))
+    try:
+        path = Path(
+            require("huggingface_hub").snapshot_download(name, allow_patterns=pattern), file
+        )
+    except Exception as error:
+        raise LowpValueError(f"{name}/{file}: {_explained(error)}") from error
+    if not path.exists():
+        raise LowpValueError(f"{name} has no file {file} on the hub")
+    return path
+
+
+def _only_gguf(model: Path, names: Iterable[str]) -> str | None:
+    """Of the files in a folder or a repository. Image encoders and importance are no models."""
+    ggufs = (name for name in names if re.fullmatch(r"(?!.*mmproj|(.*\W)?imatrix\.).*\.gguf", name))
+    choices = sorted({_PART.sub(r"-00001\1", name) for name in ggufs})
+    if len(choices) > 1:
+        files = ", ".join(map(repr, choices))
+        raise LowpValueError(f"{model} has several GGUFs; give {model}/FILE, with one of {files}")
+    return choices[0] if choices else None
+
+
+def _listing(name: str, cached: Path) -> list[str]:
+    """The files of a repository; offline, those in its `cached` folder."""
+    with contextlib.suppress(Exception):
+        return list(require("huggingface_hub").list_repo_files(name))
+    return [str(path.relative_to(cached)) for path in cached.rglob("*")]
+
+
+def is_repository(model: Path) -> bool:
+    """Whether it is no local path, and has the form of a name on the hub."""
+    return bool(_NAME.fullmatch(str(model))) and not model.parent.exists()
+
+
+def located(model: Path, or_gguf: bool = False) -> Path:
+    """The path itself if it exists. Otherwise the hub's model or GGUF of that name, in the local
+    cache. With `or_gguf`, a folder or repository without other weights stands for its GGUF."""
     if model.exists():
+        if or_gguf and model.is_dir() and not any(model.glob("*.safetensors*")):
+            return model / (_only_gguf(model, os.listdir(model)) or "")
         return model
-    if not _NAME.fullmatch(str(model)) or model.parent.exists():
+    if (named := _GGUF.fullmatch(str(model))) and not Path(model.parts[0]).exists():
+        return _downloaded_gguf(named[1], named[2])
+    if not is_repository(model):
         raise LowpValueError(f"{model}: there is no such file or folder")
     folder = _downloaded(str(model))
     has_parts = any((folder / name).exists() for name in (PIPELINE_INDEX, "router_config.json"))
-    if not any(folder.glob("*.safetensors*")) and not has_parts:
-        raise LowpValueError(
-            f"{model}: the repository has no .safetensors weights; {TO_SAFETENSORS}. For a GGUF, "
-            f"fetch it with `hf download {model} FILE`, and give its path"
-        )
-    return folder
+    if any(folder.glob("*.safetensors*")) or has_parts:
+        return folder
+    if or_gguf and (file := _only_gguf(model, _listing(str(model), folder))):
+        return _downloaded_gguf(str(model), file)
+    raise LowpValueError(
+        f"{model}: the repository has no .safetensors weights; {TO_SAFETENSORS}. For a GGUF, give "
+        f"{model}/FILE.gguf"
+    )
 
 
 def uncached(model: Path, folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import VALUE_TYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.hf.sources import Sources
+from lowp_sycl.hf.sources import Found, Sources
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.nn import layers
@@ -140,7 +140,7 @@ def _tie(model: Any) -> None:
         model.tie_weights()
 
 
-def _changes(groups: list[list[Place]], sources: Sources, notes: Notes) -> list[Any]:
+def _changes(groups: list[list[Place]], sources: Found, notes: Notes) -> list[Any]:
     """The places, their new tensor, and whether it may go into the old one's memory."""
     changes = []
     for places in groups:
@@ -159,7 +159,7 @@ def _changes(groups: list[list[Place]], sources: Sources, notes: Notes) -> list[
     return changes
 
 
-def fill(model: torch.nn.Module, sources: Sources, copies: bool, notes: Notes) -> None:
+def fill(model: torch.nn.Module, sources: Found, copies: bool, notes: Notes) -> None:
     """Without `copies`, the model may keep the memory that the sources give."""
     groups = tied_places(model)
     changes = _changes(groups, sources, notes)

@@ -7,7 +7,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -30,6 +30,13 @@ _SPLIT_EXPERT = re.compile(r"(.*)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 #: Gives a Quantized, whose matrices are (outputs, inputs), or an array as the model holds it.
 Source = Callable[[], Any]
+
+
+class Found(Protocol):
+    """What `Sources` finds in a checkpoint, and `gguf.weights.Weights` in a GGUF."""
+
+    found: dict[str, Source]
+    decoded: list[str]
 
 
 def as_floats(x: Any) -> torch.Tensor:

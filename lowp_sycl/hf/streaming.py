@@ -6,18 +6,15 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
-from lowp_sycl._extras import require
-from lowp_sycl.array.creation import asnumpy
 from lowp_sycl.errors import LowpError, LowpValueError
 from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.gguf import model as gguf
 from lowp_sycl.hf.loading import check_shape, float_values
-from lowp_sycl.hf.sources import Source, Sources, as_floats
+from lowp_sycl.hf.sources import Source, Sources
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
@@ -108,66 +105,16 @@ def _put(places: list[Place], tensor: torch.Tensor) -> None:
         setattr(place.module, place.attribute, tensor)
 
 
-def config_of(path: Path) -> dict[str, Any]:
-    """Of a folder, or as transformers reads it from a GGUF."""
+def open_streamed(path: Path, queue: Any) -> Streamed:
+    """A folder or a GGUF, with its own settings."""
     if path.is_dir():
         if not (path / CONFIG).exists():
             raise LowpValueError(f"{path} has no {CONFIG}; give a Hugging Face model's folder")
-        return read_config(path / CONFIG)
-    first = open_gguf(path).files[0]
-    try:
-        with skeleton.quietly():
-            reader = require("transformers.modeling_gguf_pytorch_utils")
-            return dict(reader.load_gguf_checkpoint(str(first))["config"])
-    except Exception as error:
-        cause = skeleton.first_line(error)
-        raise LowpValueError(f"{path}: transformers cannot run this GGUF ({cause})") from error
-
-
-def _gguf_sources(path: Path, model: Any, config: Mapping[str, Any]) -> dict[str, Source]:
-    """We decode the tensors, and transformers undoes what llama.cpp's converter did to them."""
-    reader = require("transformers.modeling_gguf_pytorch_utils")
-    file = open_gguf(path)
-    tensors, family = Tensors(file, host_queue()), file.header.value("general.architecture")
-    if {family, config.get("model_type")}.isdisjoint(reader.GGUF_SUPPORTED_ARCHITECTURES):
-        raise LowpValueError(f"{path}: transformers cannot run a GGUF of the architecture {family}")
-    processor = reader.TENSOR_PROCESSORS.get(family, reader.TensorProcessor)(config=config)
-    mapping: dict[str, str] = {}
-    for name, module in *model.named_children(), ("", model):
-        # transformers would build its table of names again for each module further down.
-        alone = SimpleNamespace(
-            config=model.config, state_dict=module.state_dict, named_children=list
-        )
-        mapping |= reader.get_gguf_hf_weights_map(alone, processor, qual_name=name and f"{name}.")
-
-    def converted(target: str, names: list[str]) -> torch.Tensor:
-        found: dict[str, Any] = {}
-        for name in names:
-            result = processor.process(
-                weights=asnumpy(as_floats(tensors[name]).float()),
-                name=name,
-                tensor_key_mapping=mapping,
-                parsed_parameters={"tensors": found},
-            )
-            if result.name in mapping:
-                found[target] = torch.from_numpy(np.ascontiguousarray(result.weights))
-        return found[target]
-
-    inputs: dict[str, list[str]] = {}
-    for name in tensors:
-        if target := mapping.get(name) or mapping.get(name.removesuffix(".weight")):
-            inputs.setdefault(target, []).append(name)
-    return {target: functools.partial(converted, target, own) for target, own in inputs.items()}
-
-
-def open_streamed(path: Path, queue: Any, config: Mapping[str, Any] | None = None) -> Streamed:
-    """A folder or a GGUF. `config` stands in for a GGUF's own, which may say less."""
-    config = config_of(path) if path.is_dir() or config is None else config
-    model = skeleton.build(config, path, dtype=torch.float32)
-    if path.is_dir():
+        model = skeleton.build(read_config(path / CONFIG), path, dtype=torch.float32)
         found = Sources(model, Tensors(open_checkpoint(path), host_queue())).found
     else:
-        found = _gguf_sources(path, model, config)
+        model, weights = gguf.build(open_gguf(path), torch.float32)
+        found = weights.found
     # A file may hold tied weights twice, in different formats.
     for first, *others in tied_places(model):
         for place in others if first.name in found else ():

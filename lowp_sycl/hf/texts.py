@@ -7,34 +7,22 @@ from typing import Any
 
 import torch
 
-from lowp_sycl._extras import require
 from lowp_sycl._files import read_text
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.gguf.vocabulary import Vocabulary
+from lowp_sycl.hf.tokenizers import load_tokenizer
+from lowp_sycl.models.gguf.file import open_gguf
 
 CHUNK_TOKENS = 512
 MAX_TEXT_BYTES = 64 << 20
-
-
-def _tokenizer(model: Path) -> Any:
-    folder, options = (model, {}) if model.is_dir() else (model.parent, {"gguf_file": model.name})
-    try:
-        with skeleton.quietly():
-            auto = require("transformers").AutoTokenizer
-            tokenizer = auto.from_pretrained(folder, trust_remote_code=False, **options)
-        # For want of its files, transformers makes one that has only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise FileNotFoundError("its files are missing")
-    except Exception as error:
-        raise LowpValueError(f"{model} has no tokenizer ({skeleton.first_line(error)})") from error
-    return tokenizer
 
 
 def chunks_of(text: Path, model: Path, config: Any) -> torch.Tensor:
     """A row of token ids for each whole chunk. `config` is transformers' object."""
     content, config = read_text(text, MAX_TEXT_BYTES), config.get_text_config()
     length = min(getattr(config, "max_position_embeddings", None) or CHUNK_TOKENS, CHUNK_TOKENS)
-    tokenizer = _tokenizer(model)
+    tokenizer = load_tokenizer(model)
     with skeleton.quietly():
         ids = tokenizer(content)["input_ids"] if content.strip() else []
     if len(ids) < length:
@@ -48,3 +36,22 @@ def chunks_of(text: Path, model: Path, config: Any) -> torch.Tensor:
     if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id:
         chunks[:, 0] = tokenizer.bos_token_id
     return chunks
+
+
+def _tokens(model: Path, ids: list[int]) -> list[str] | None:
+    """None if it has no tokenizer. A GGUF may have spaces where the original has their sign."""
+    if model.is_dir():
+        try:
+            tokens = {k: token for token, k in load_tokenizer(model).get_vocab().items()}
+        except LowpValueError:
+            return None
+    else:
+        tokens = dict(enumerate(Vocabulary(open_gguf(model)).tokens))
+    return [tokens.get(k, "").replace("\u2581", " ") for k in ids] if tokens else None
+
+
+def check_same_tokens(chunks: torch.Tensor, home: Path, other: Path) -> None:
+    """That the ids which `home` gave for a text mean the same to `other`."""
+    ids = chunks.unique().tolist()
+    if (own := _tokens(other, ids)) and own != _tokens(home, ids):
+        raise LowpValueError(f"{other} has another tokenizer than {home}")

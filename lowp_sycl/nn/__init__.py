@@ -14,12 +14,18 @@ from lowp_sycl.nn.training import fake_quantize  # noqa: E402
 from lowp_sycl.nn.weight import QuantizedWeight  # noqa: E402
 
 #: The names that users find here, and that live in a module of the package below this one.
-_FROM_HF = {"from_pretrained": "pretrained", "load_weights": "loading", "save_pretrained": "saving"}
+_FROM_HF = {
+    "from_pretrained": "pretrained",
+    "load_tokenizer": "tokenizers",
+    "load_weights": "loading",
+    "save_pretrained": "saving",
+}
 
 if TYPE_CHECKING:
     from lowp_sycl.hf.loading import load_weights
     from lowp_sycl.hf.pretrained import from_pretrained
     from lowp_sycl.hf.saving import save_pretrained
+    from lowp_sycl.hf.tokenizers import load_tokenizer
 else:
 
     def __getattr__(name: str) -> Any:
@@ -39,6 +45,7 @@ __all__ = [
     "calibrate",
     "fake_quantize",
     "from_pretrained",
+    "load_tokenizer",
     "load_weights",
     "quantize_model",
     "save_pretrained",

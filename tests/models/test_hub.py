@@ -9,9 +9,11 @@ import threading
 import pytest
 import transformers
 from checkpoints import save_with_tokenizer, tiny_llama
+from gguf_models import write_model
 from huggingface_hub import constants, hf_api, snapshot_download
 from model_files import lowp, refusal
 
+import lowp_sycl as lp
 from lowp_sycl import nn
 
 COMMIT = "a" * 40
@@ -78,6 +80,8 @@ def repositories(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", address)
+        # transformers keeps a client, with the address that the hub had at its first use.
+        monkeypatch.setattr(transformers.utils.hub, "_hf_api", None)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.chdir(tmp_path)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -136,3 +140,28 @@ def test_a_module_of_sentence_transformers_in_a_bin_file_is_fetched(repositories
     (folder / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
     assert lowp("quantize", "org/model", "out", "int8") == 0
     assert (tmp_path / "out" / "2_Dense" / "pytorch_model.bin").read_text() == "weights"
+
+
+def test_a_gguf_by_its_name_or_its_repositorys(repositories, tmp_path, monkeypatch):
+    for name in "one", "many/small":
+        (repositories / name).mkdir(parents=True)
+    write_model(repositories / "one" / "model.gguf")
+    write_model(repositories / "many" / "small" / "split.gguf", split_max_tensors=12)
+    write_model(repositories / "many" / "unwanted.gguf")
+    split = "org/many/small/split-00001-of-00002.gguf"
+    with pytest.raises(lp.LowpValueError, match=r"00001-of-00002\.gguf', 'unwanted\.gguf'"):
+        nn.from_pretrained("org/many")
+    with pytest.raises(lp.LowpValueError, match=r"org/one has no file absent\.gguf"):
+        nn.from_pretrained("org/one/absent.gguf")
+    for is_offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        for name in "org/one", split:
+            assert nn.from_pretrained(name).name_or_path == name
+            assert nn.load_tokenizer(name).eos_token == "<|endoftext|>"
+    assert not list((tmp_path / "cache").rglob("unwanted.gguf"))
+
+
+def test_a_tokenizer_comes_without_the_weights(repositories, tmp_path):
+    publish(repositories / "model")
+    assert nn.load_tokenizer("org/model")("w3").input_ids == [3]
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))

@@ -44,6 +44,11 @@ def write_f16(folder, path):
         gguf.GGUFWriter(path, "llama"),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
     )
+    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    example["add_sizes"](writer, config | config["rope_parameters"])
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"w{k}" for k in range(config["vocab_size"])])
+    writer.add_chat_template("{% for m in messages %}{{ m.content }}{% endfor %}")
     for name, x in (
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         .state_dict()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf import nvfp4
@@ -32,6 +34,14 @@ class GgufModel(Model):
         if not is_shape or len(shape) > MAX_AXES or math.prod(shape) != tensor.size:
             raise tensor.error(f"has {tensor.size:,} elements, but {key} is {shape}")
         return tuple(shape)
+
+
+def forget_pages(tensor: FileTensor) -> None:
+    """Unmap what has been read of its file, which would count as the process's memory."""
+    owner: Any = tensor.data
+    while not isinstance(owner, mmap.mmap):
+        owner = owner.base
+    owner.madvise(mmap.MADV_DONTNEED)
 
 
 def is_gguf(path: Path) -> bool:

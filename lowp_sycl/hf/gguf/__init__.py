@@ -1,0 +1,1 @@
+"""A GGUF as a model of transformers: its config, its weights and its tokenizer."""
