@@ -15,7 +15,7 @@ from lowp_sycl.models.safetensors import compressed
 from lowp_sycl.quant.spec import Spec
 
 #: Each format that can be written, as the package names it: its type, bits and storage.
-_WRITTEN = {
+WRITTEN = {
     "float8_e4m3fn": ("float", 8, "float-quantized"),
     **{f"{u}int{bits}": ("int", bits, "pack-quantized") for u in ("", "u") for bits in (4, 8)},
     "nvfp4": ("float", 4, "nvfp4-pack-quantized"),
@@ -29,7 +29,7 @@ class Unloadable(Exception):
 
 
 def parse_spec(text: str, argument: str) -> Spec:
-    if text.lower().partition(":")[0] in _WRITTEN:
+    if text.lower().partition(":")[0] in WRITTEN:
         spec = Spec.parse(text, argument)
         if not isinstance(spec.block_size, tuple) or spec.name == "float8_e4m3fn":
             return spec
@@ -42,7 +42,7 @@ def parse_spec(text: str, argument: str) -> Spec:
 
 
 def _group(spec: Spec, targets: list[str]) -> dict[str, Any]:
-    kind, bits, storage = _WRITTEN[spec.name]
+    kind, bits, storage = WRITTEN[spec.name]
     weights = {"type": kind, "num_bits": bits, "symmetric": spec.name[0] != "u", "dynamic": False}
     if spec.name == "nvfp4":
         weights |= {"strategy": "tensor_group", "group_size": 16}

@@ -5,10 +5,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from lowp_sycl.errors import LowpValueError
@@ -16,12 +15,12 @@ from lowp_sycl.hf import folder_files
 from lowp_sycl.hf.folder_files import ADAPTER_CONFIG, DOCUMENT, content_of, visible
 from lowp_sycl.models.local_paths import without_paths
 from lowp_sycl.models.mapped import Model
-from lowp_sycl.models.output import new_file
+from lowp_sycl.models.output import new_file, write_json
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
 from lowp_sycl.models.safetensors.file import open_safetensors
 
-#: An extended attribute of each document that we copy. It tells a later run that the user has not
-#: edited the file.
+#: An extended attribute of the documents and tokenizers that we copy. It tells a later run that
+#: the user has not edited the file.
 _DIGEST = "user.lowp_sycl.sha256"
 
 
@@ -29,13 +28,41 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
+def is_our_copy(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getxattr(path, _DIGEST) == _digest(path)
+    return False
+
+
 def _is_users(path: Path) -> bool:
     """Whether a file of an output is a document that the user may have written or edited."""
-    if not (DOCUMENT.fullmatch(path.name) and path.is_file()):
-        return False
-    with contextlib.suppress(OSError):
-        return os.getxattr(path, _DIGEST) != _digest(path)
-    return True
+    return bool(DOCUMENT.fullmatch(path.name)) and path.is_file() and not is_our_copy(path)
+
+
+def copy_files(
+    folder: Path,
+    paths: Iterable[Path],
+    partial: Path,
+    sources: Iterable[Path] = (),
+    is_marked: Callable[[str], object] = DOCUMENT.fullmatch,
+) -> None:
+    """From `folder` to `partial`, without the local paths in their configs. No one may read a copy
+    who may not read its file and the `sources`. `is_marked` picks names for `is_our_copy`."""
+    code = folder_files.code_in(folder).values()
+    for path in paths:
+        copy = partial / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        config = content_of(path) if path.match("*config*.json") else {}
+        # A file that was only just written below `partial` has no readers of its own.
+        readers = [*sources] if partial in path.parents else [path, *sources]
+        if (cleaned := without_paths(config, code)) != config:
+            write_json(copy, cleaned, readers)
+        else:
+            with open(path, "rb") as source, new_file(copy, readers) as target:
+                shutil.copyfileobj(source, target)
+        if is_marked(path.name):
+            with contextlib.suppress(OSError):
+                os.setxattr(copy, _DIGEST, _digest(copy))
 
 
 def old_model(output: Path) -> list[Path]:
@@ -99,16 +126,4 @@ class Companions:
 
     def copy(self, partial: Path, output: Path) -> None:
         """Into `partial`, whose files will move to `output`."""
-        code = folder_files.code_in(self._folder).values()
-        for path in self.targets(output):
-            copy = partial / path.relative_to(self._folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            config = content_of(path) if path.match("*config*.json") else {}
-            with open(path, "rb") as source, new_file(copy, [path]) as target:
-                if (cleaned := without_paths(config, code)) == config:
-                    shutil.copyfileobj(source, target)
-                else:
-                    target.write(f"{json.dumps(cleaned, indent=2)}\n".encode())
-            if DOCUMENT.fullmatch(path.name):
-                with contextlib.suppress(OSError):
-                    os.setxattr(copy, _DIGEST, _digest(copy))
+        copy_files(self._folder, self.targets(output), partial)

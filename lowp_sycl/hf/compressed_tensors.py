@@ -3,8 +3,8 @@ explains the layouts."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +19,8 @@ from lowp_sycl.hf.checkpoint_config import Unloadable
 from lowp_sycl.hf.companions import Companions
 from lowp_sycl.hf.rehearsal import rehearse
 from lowp_sycl.hf.survey import Survey
-from lowp_sycl.models.mapped import Chunk, Progress
-from lowp_sycl.models.output import new_file
+from lowp_sycl.models.mapped import Chunk, Model, Progress
+from lowp_sycl.models.output import new_file, write_json
 from lowp_sycl.models.recipe import FileStep, Role, nbytes
 from lowp_sycl.models.run import Quantizer, Result, run
 from lowp_sycl.models.safetensors import checkpoint, packing
@@ -68,23 +68,30 @@ def _entries(step: FileStep) -> dict[str, tuple[Shape, DType]]:
 class Shard:
     """Its size is known before anything is computed."""
 
-    def __init__(self, path: Path, steps: Sequence[FileStep]) -> None:
+    def __init__(
+        self, path: Path, steps: Sequence[FileStep], metadata: Mapping[str, str] | None = None
+    ) -> None:
         self.path, self.steps = path, steps
         self.entries = {name: entry for step in steps for name, entry in _entries(step).items()}
-        self.header = Header(self.entries, {"format": "pt"})
+        self.header = Header(self.entries, {"format": "pt", **(metadata or {})})
         self.nbytes = self.header.file_size
         #: Those of the tensor in hand. They are packed down the columns, so only as a whole.
         self._zero_points: list[Host] = []
 
-    def write(self, file: BinaryIO, quantizer: Quantizer, progress: Progress) -> None:
+    @contextlib.contextmanager
+    def writing(self, file: BinaryIO) -> Iterator[None]:
+        """In the block, it takes each tensor's chunks in their order."""
         with writing(file, self.header.bytes, self.header.offsets, self.nbytes) as self._put:
-            run([self.steps], quantizer, self, progress)
+            yield
 
     def take(self, step: FileStep, chunk: Chunk, x: OfKind, result: Result | None) -> None:
-        if result is None:
+        self.put(step, chunk, None if result is None else result.value._arrays)
+
+    def put(self, step: FileStep, chunk: Chunk, arrays: Mapping[str, Host] | None) -> None:
+        if arrays is None:
             self._put(lambda: {step.tensor.name: chunk.data})
         else:
-            self._put(lambda: self._pieces(step, chunk, result.value._arrays))
+            self._put(lambda: self._pieces(step, chunk, arrays))
 
     def _pieces(self, step: FileStep, chunk: Chunk, arrays: Mapping[str, Host]) -> dict[str, Host]:
         """`arrays` are those of the chunk's Quantized, and may be overwritten."""
@@ -109,18 +116,52 @@ class Shard:
         return {next(iter(_entries(step))): data} | {tensor.name + k: x for k, x in pieces.items()}
 
 
-def survey_of(folder: Path) -> Survey:
-    """Of a model in floats."""
-    model = open_safetensors(folder)
-    if not (folder / CONFIG).exists():
-        raise LowpValueError(f"{folder} has no {CONFIG}; give a Hugging Face model's folder")
-    config = checkpoint.read_config(folder / CONFIG)
+def check_floats(folder: Path, model: Model | None) -> None:
+    """That the model in `folder` is not quantized. Without its tensors, only its config tells."""
+    model = model or Model(folder, [], {}, dict)
     if checkpoint.find_scheme(folder, model)[1] is not None:
         raise LowpValueError(f"{folder} is already quantized; {_ORIGINAL}")
     for tensor in model.tensors.values():
         if tensor.type not in FILE_TYPES or checkpoint.is_scheme_part(tensor):
             raise tensor.error(f"is quantized, or part of a quantized weight; {_ORIGINAL}")
-    return Survey(model, config)
+
+
+def survey_of(folder: Path) -> Survey:
+    """Of a model in floats."""
+    model = open_safetensors(folder)
+    if not (folder / CONFIG).exists():
+        raise LowpValueError(f"{folder} has no {CONFIG}; give a Hugging Face model's folder")
+    check_floats(folder, model)
+    return Survey(model, checkpoint.read_config(folder / CONFIG))
+
+
+def loadable_config(
+    survey: Survey,
+    steps: Sequence[FileStep],
+    plain: Mapping[str, Any],
+    further: Iterable[str],
+    dequantize: bool = False,
+) -> dict[str, Any]:
+    """`plain` with a quantization_config under which transformers loads the result. The other
+    arguments are those of `quantization_config`."""
+
+    def tried(dequantize: bool) -> dict[str, Any]:
+        scheme = checkpoint_config.quantization_config(survey, steps, further, dequantize)
+        config = {**plain, "quantization_config": scheme}
+        if survey.skeleton:
+            rehearse(survey, steps, Shard(Path(), steps).entries, config)
+        return config
+
+    dequantize = dequantize or survey.is_run_without_hooks(steps)
+    if dequantize or (survey.skeleton and checkpoint_config.reads_weights_directly(survey, steps)):
+        return tried(dequantize=True)
+    try:
+        return tried(dequantize=False)
+    except Unloadable:
+        if len({step.target for step in steps} - {None}) > 1:
+            raise
+        # Some models look at their weights as they load, which packed layers do not have.
+        return tried(dequantize=True)
 
 
 class Conversion:
@@ -164,26 +205,7 @@ class Conversion:
     def _loadable_config(self, steps: Sequence[FileStep]) -> dict[str, Any]:
         survey = self._survey
         plain = {**survey.config, **checkpoint_config.other_changes(survey.config, steps)}
-
-        def tried(dequantize: bool) -> dict[str, Any]:
-            further = self.companions.matrices
-            scheme = checkpoint_config.quantization_config(survey, steps, further, dequantize)
-            config = {**plain, "quantization_config": scheme}
-            if survey.skeleton:
-                rehearse(survey, steps, Shard(self._output, steps).entries, config)
-            return config
-
-        if survey.is_run_without_hooks(steps) or (
-            survey.skeleton and checkpoint_config.reads_weights_directly(survey, steps)
-        ):
-            return tried(dequantize=True)
-        try:
-            return tried(dequantize=False)
-        except Unloadable:
-            if len({step.target for step in steps} - {None}) > 1:
-                raise
-            # Some models look at their weights as they load, which packed layers do not have.
-            return tried(dequantize=True)
+        return loadable_config(survey, steps, plain, self.companions.matrices)
 
     def _remedy(self, spec: Spec) -> str:
         given = self._survey.overrides
@@ -232,16 +254,11 @@ class Conversion:
     def write(self, folder: Path, quantizer: Quantizer, progress: Progress) -> None:
         model = self._survey.model
         self.companions.copy(folder, self._output)
-        _write_json(folder / CONFIG, self.config, model.path / CONFIG)
+        write_json(folder / CONFIG, self.config, [model.path / CONFIG])
         if len(self.shards) > 1:
             places = {name: s.path.name for s in self.shards for name in s.header.offsets}
             index = {"metadata": {"total_size": sum(map(nbytes, self.steps))}, "weight_map": places}
-            _write_json(folder / INDEX, index, model.path / CONFIG)
+            write_json(folder / INDEX, index, [model.path / CONFIG])
         for shard in self.shards:
-            with new_file(folder / shard.path.name, model.files) as file:
-                shard.write(file, quantizer, progress)
-
-
-def _write_json(path: Path, content: Any, source: Path) -> None:
-    with new_file(path, [source]) as file:
-        file.write(f"{json.dumps(content, indent=2)}\n".encode())
+            with new_file(folder / shard.path.name, model.files) as file, shard.writing(file):
+                run([shard.steps], quantizer, shard, progress)

@@ -23,17 +23,25 @@ DOCUMENT = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-#: What transformers, vLLM and sentence-transformers load beside the config and the weights.
-NEEDED = re.compile(
+#: The files of a tokenizer or a processor.
+TOKENIZER = re.compile(
     r"""
-      (generation|(audio_)?tokenizer|processor|(video_)?preprocessor|sentence_\w+)_config\.json
-    | chat_template\.(jinja|json) | (.*[-_.])?mtp([-_.].*)?\.safetensors   # multi-token prediction
-    # Tokenizers
+      ((audio_)?tokenizer|processor|(video_)?preprocessor)_config\.json
+    | chat_template\.(jinja|json)
     | (tokenizer(\.[\d.]+)?|special_tokens_map|added_tokens|tekken|normalizer|emoji)\.json
     | ((entity_|target_)?vocab(-src|-tgt)?|word_shape|word_pronunciation|byte_maps|alphabet)\.json
     | (vocab|merges|dict)\.txt | bpe\.codes | prophetnet\.tokenizer | .*\.(spm|tiktoken)
     | (tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?|spm(_char)?)\.model(\.v\w+)?
     | speaker_embeddings_path\.json
+    """,
+    re.VERBOSE,
+)
+#: What transformers, vLLM and sentence-transformers load beside the config and the weights.
+NEEDED = re.compile(
+    TOKENIZER.pattern
+    + r"""
+    | (generation|sentence_\w+)_config\.json
+    | (.*[-_.])?mtp([-_.].*)?\.safetensors   # multi-token prediction
     # sentence-transformers and SetFit
     | (modules|config_sentence_transformers|config_setfit)\.json | model_head\.pkl
     """,
@@ -99,12 +107,16 @@ def code_in(folder: Path) -> dict[Path, str]:
     return found
 
 
+def _vocabularies(code: dict[Path, str]) -> list[str]:
+    """The names of the files that the code's tokenizers declare."""
+    declarations = " ".join(_VOCABULARY.findall("\n".join(code.values())))
+    return re.findall(r"""["']([\w.-]+)["']""", declarations)
+
+
 def companions_in(folder: Path) -> list[Path]:
     """The model's own files, other than its config and its weights."""
     entries, modules, code = visible(folder), _modules(folder), code_in(folder)
-    declared = skeleton.extra_files(content_of(folder / CONFIG))
-    for names in _VOCABULARY.findall("\n".join(code.values())):
-        declared += re.findall(r"""["']([\w.-]+)["']""", names)
+    declared = [*skeleton.extra_files(content_of(folder / CONFIG)), *_vocabularies(code)]
     found = set(code) | {
         path
         for path in filter(Path.is_file, entries)
@@ -118,6 +130,19 @@ def companions_in(folder: Path) -> list[Path]:
                 if NEEDED.fullmatch(path.name) or _IN_SUBFOLDER.fullmatch(name):
                     found.add(path)
     return sorted(found)
+
+
+def tokenizer_in(folder: Path) -> list[Path]:
+    """Those of `companions_in` that make its tokenizer or processor, with the folder's code."""
+    code = code_in(folder)
+    declared = _vocabularies(code)
+    tops = {path: path.relative_to(folder).parts[0] for path in companions_in(folder)}
+    found = [
+        path
+        for path, top in tops.items()
+        if TOKENIZER.fullmatch(top) or _SUBFOLDER.fullmatch(top) or top in declared
+    ]
+    return [*found, *code] if found else []
 
 
 def weights_in(folder: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,13 +23,11 @@ Weights = dict[FileTensor, tuple[str, int]]
 
 
 def in_folder(survey: Survey) -> Weights:
-    found = {}
-    for tensor, destination in survey.destinations.items():
-        if survey.roles[tensor] not in (Role.OTHER, Role.BUFFER):
-            number = re.search(r"\.(\d+)\.[^.]+\.weight\Z", tensor.name)
-            is_one_expert = number and survey.roles[tensor] is Role.EXPERT and tensor.experts == 1
-            found[tensor] = destination.name, int(number[1]) if number and is_one_expert else 0
-    return found
+    return {
+        tensor: (destination.name, survey.place_in_stack(tensor)[0])
+        for tensor, destination in survey.destinations.items()
+        if survey.roles[tensor] not in (Role.OTHER, Role.BUFFER)
+    }
 
 
 def _keys(rows: npt.NDArray[Any]) -> npt.NDArray[np.uint64]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.hf import skeleton
+from lowp_sycl.hf import interop, skeleton
 from lowp_sycl.hf.checkpoint_config import Unloadable
 from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.recipe import FileStep
@@ -86,12 +86,8 @@ def rehearse(
                 output_loading_info=True,
             )
     except Exception as error:
-        # These messages only point to a report, which is not shown.
-        if "`CONVERSION`" in str(error):
-            raise Unloadable("it fails to join or split some tensors as it loads") from error
-        if "`ignore_mismatched_sizes`" in str(error):
-            raise Unloadable("some tensors have other shapes than config.json implies") from error
-        raise Unloadable(f"loading it fails with {skeleton.first_line(error)}") from error
+        cause = interop.cause_of(error) or f"loading it fails with {skeleton.first_line(error)}"
+        raise Unloadable(cause) from error
     finally:
         log.enable("compressed_tensors")
     filled = {

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf import interop
 from lowp_sycl.models.rules.modules import tied_places
 
 #: The keys of a config that describe its files, or that could name code on the hub to run.
@@ -66,14 +67,13 @@ def extra_files(config: Mapping[str, Any]) -> list[str]:
     """The names of the files that transformers loads for this architecture alone."""
     if not is_known(config):
         return []
-    kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
-    return [*getattr(kind, "extra_files", ()), *getattr(kind, "extra_config_files", ())]
+    return interop.extra_files(require("transformers").CONFIG_MAPPING[config["model_type"]])
 
 
 def parsed_config(config: Mapping[str, Any]) -> Any:
     """transformers' object for it, as for a model in floats."""
     kind = require("transformers").CONFIG_MAPPING[config["model_type"]]
-    return kind.from_dict(kind._decode_special_floats(_cleaned(config)))
+    return interop.config_from_json(kind, _cleaned(config))
 
 
 def class_of(config: Any) -> Any:
@@ -117,9 +117,8 @@ def build(
     try:
         with quietly(), _only_parameters_on_meta() if dtype else require("torch").device("meta"):
             parsed = parsed_config(config)
-            model_class = model_class or class_of(parsed)
-            make = getattr(model_class, "_from_config", None) or model_class.from_config
-            return make(parsed, **({"dtype": dtype} if dtype else {})).eval()
+            options = {"dtype": dtype} if dtype else {}
+            return interop.from_config(model_class or class_of(parsed), parsed, **options).eval()
     except Exception as error:
         raise LowpValueError(
             f"{where}: transformers cannot build this model ({first_line(error)})"
@@ -139,10 +138,7 @@ class Renamer:
     """transformers' own rules for the names in a model's checkpoints."""
 
     def __init__(self, model: Any) -> None:
-        self._loading = require("transformers.core_model_loading")
-        rules = require("transformers.conversion_mapping").get_model_conversion_mapping(model)
-        self._renamings = [r for r in rules if isinstance(r, self._loading.WeightRenaming)]
-        self.converters = [r for r in rules if isinstance(r, self._loading.WeightConverter)]
+        self._renamings, self.converters = interop.conversion_rules(model)
         self._by_pattern = {p: c for c in self.converters for p in c.source_patterns}
         self._prefix, self._state = (
             model.base_model_prefix,
@@ -152,24 +148,21 @@ class Renamer:
     def destinations(self, names: Any) -> dict[str, Destination]:
         """Of those that the model has a place for, in the order in which they are merged."""
         found = {}
-        for name in sorted(names, key=self._loading.dot_natural_key):
+        for name in interop.in_loading_order(names):
             for rules in (self._renamings, self.converters), ([], []):
-                new, pattern = self._loading.rename_source_key(
-                    name, *rules, self._prefix, self._state
-                )
+                new, pattern = interop.renamed(name, rules, self._prefix, self._state)
                 if new in self._state:
-                    found[name] = Destination(new, self._by_pattern.get(pattern), pattern or "")
+                    found[name] = Destination(new, self._by_pattern.get(pattern), pattern)
                     break
         return found
 
 
 def stacks_experts(converter: Any) -> bool:
     """Whether it only stacks its matrices, and perhaps puts the rows of several stacks together."""
-    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+    steps = interop.operations(converter)
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 def cuts_rows(converter: Any) -> bool:
     """Whether it only deals the rows of one matrix out to several."""
-    steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
-    return steps in ([("Chunk", 0)], [("Split", 0)])
+    return interop.operations(converter) in ([("Chunk", 0)], [("Split", 0)])

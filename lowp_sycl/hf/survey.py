@@ -34,11 +34,11 @@ class Survey(ModuleRecipe[FileTensor]):
 
     is_for_checkpoint = True
 
-    def __init__(self, model: Model, config: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, config: Mapping[str, Any], built: Any = None) -> None:
         super().__init__({})
         self.model, self.config = model, config
         #: The model on the meta device, if transformers knows it.
-        self.skeleton: Any = None
+        self.skeleton: Any = built
         #: Where transformers loads each tensor that it has a place for.
         self.destinations: dict[FileTensor, Destination] = {}
         #: The places and the role of each of the skeleton's tensors, under each of its names.
@@ -52,7 +52,7 @@ class Survey(ModuleRecipe[FileTensor]):
         self.require_matrices(model.path)
 
     def _ask_transformers(self) -> None:
-        self.skeleton = skeleton.build(self.config, self.model.path)
+        self.skeleton = self.skeleton or skeleton.build(self.config, self.model.path)
         self._renamer = skeleton.Renamer(self.skeleton)
         for places, role in modules.roles(self.skeleton):
             self.places |= {place.name: (places, role) for place in places}
@@ -77,6 +77,14 @@ class Survey(ModuleRecipe[FileTensor]):
     def place_of(self, tensor: FileTensor) -> modules.Place:
         name = self.destinations[tensor].name
         return next(place for place in self.places[name][0] if place.name == name)
+
+    def place_in_stack(self, tensor: FileTensor) -> tuple[int, int]:
+        """The number of its expert, and its position among the matrices that are joined there."""
+        _, converter, pattern = self.destinations[tensor]
+        number = re.search(r"\.(\d+)\.[^.]+\.weight\Z", tensor.name)
+        is_one_expert = number and self.roles[tensor] is Role.EXPERT and tensor.experts == 1
+        position = converter.source_patterns.index(pattern) if converter else 0
+        return int(number[1]) if number and is_one_expert else 0, position
 
     def _arranged(
         self, tensor: FileTensor, destination: Destination

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from lowp_sycl._torch import uncompiled
 from lowp_sycl.array.array import Array
 from lowp_sycl.array.creation import asarray
@@ -15,15 +17,17 @@ from lowp_sycl.errors import LowpError, LowpMemoryError, LowpTypeError, warn
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.gguf.imatrix import read_imatrix
 from lowp_sycl.models.mapped import Floats, Model
+from lowp_sycl.models.resident import release
 from lowp_sycl.models.safetensors import stored
 from lowp_sycl.models.safetensors.checkpoint import open_checkpoint
 from lowp_sycl.models.safetensors.coded import CodedTensor
 from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.models.values import on_host
-from lowp_sycl.quant.quantized import Quantized
+from lowp_sycl.quant.quantized import Quantized, assemble
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 _Opened = TypeVar("_Opened")
+_CACHE_LINE_BYTES = 64
 
 
 class MissingFileError(LowpError, FileNotFoundError):
@@ -56,13 +60,18 @@ class Tensors(Mapping[str, Array | Quantized]):
         tensor = self._model.tensors[name]
         try:
             if isinstance(tensor, CodedTensor):
-                return tensor.load(self._queue)
-            host = on_host(tensor, tensor.data, self._model.shape_of(tensor), self._queue)
-            if isinstance(host, Quantized):
-                return host.to(self._queue)
-            return asarray(host, device=self._queue)
+                return self._copied(tensor.on_host())
+            shape = self._model.shape_of(tensor)
+            return self._copied(on_host(tensor, tensor.data, shape, self._queue))
         except LowpMemoryError as error:
             raise LowpMemoryError(f"{tensor.path}: tensor '{name}': {error}") from error
+        finally:
+            release(tensor.data)
+
+    def _copied(self, host: Any) -> Array | Quantized:
+        if isinstance(host, Quantized):
+            return host.to(self._queue)
+        return asarray(host, device=self._queue)
 
     def __contains__(self, name: object) -> bool:
         return name in self._model.tensors
@@ -75,6 +84,20 @@ class Tensors(Mapping[str, Array | Quantized]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors in {str(self._model.path)!r}>"
+
+
+class HostTensors(Tensors):
+    """Its copies are NumPy's arrays. An lp.Array would load dpnp, whose code takes 200 MB."""
+
+    def _copied(self, host: Any) -> Any:
+        if isinstance(host, Quantized):
+            arrays = {field: self._copied(x) for field, x in host._arrays.items()}
+            return assemble(host._layout, arrays, self._queue)
+        memory = np.empty(host.nbytes + _CACHE_LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % _CACHE_LINE_BYTES
+        copy = memory[start : start + host.nbytes].view(host.dtype).reshape(host.shape)
+        copy[...] = host
+        return copy
 
 
 def _checked_path(path: Any) -> Path:

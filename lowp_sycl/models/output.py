@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lowp_sycl.errors import LowpError, LowpValueError
 from lowp_sycl.models.access import widest_mode
@@ -53,6 +54,11 @@ def new_file(path: Path, sources: Iterable[Path]) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_json(path: Path, content: Any, sources: Iterable[Path]) -> None:
+    with new_file(path, sources) as file:
+        file.write(f"{json.dumps(content, indent=2)}\n".encode())
 
 
 @contextlib.contextmanager

@@ -15,10 +15,12 @@ from lowp_sycl.nn.weight import QuantizedWeight  # noqa: E402
 
 #: The names that users find here, and that live in a module of the package below this one.
 _FROM_HF = {"from_pretrained": "pretrained", "load_weights": "loading", "save_pretrained": "saving"}
+_FROM_HF["LowpConfig"] = "quantizer"
 
 if TYPE_CHECKING:
     from lowp_sycl.hf.loading import load_weights
     from lowp_sycl.hf.pretrained import from_pretrained
+    from lowp_sycl.hf.quantizer import LowpConfig
     from lowp_sycl.hf.saving import save_pretrained
 else:
 
@@ -34,6 +36,7 @@ else:
 __all__ = [
     "Embedding",
     "Linear",
+    "LowpConfig",
     "QuantizedWeight",
     "Statistics",
     "calibrate",

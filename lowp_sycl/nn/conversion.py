@@ -1,11 +1,12 @@
-"""quantize_model."""
+"""quantize_model, and the plan that it shares with LowpConfig."""
 
 from __future__ import annotations
 
 import collections
 import fnmatch
+import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -56,8 +57,32 @@ def _override(pattern: Any, spec: Spec | None, argument: str) -> Override:
     return Override(re.compile(rf"\A{regex}"), spec, f"{argument}: {pattern!r}")
 
 
+class Request:
+    """The arguments of quantize_model, checked."""
+
+    def __init__(
+        self, format: Any, skip: Any, formats: Any, calibration: Any, options: dict[str, Any]
+    ) -> None:
+        if "out" in options:
+            raise LowpTypeError("out is for one tensor, not for a model; leave it out")
+        if unknown := options.keys() - inspect.signature(quantize).parameters.keys():
+            raise LowpTypeError(f"lp.quantize has no option {min(unknown)!r}")
+        if not isinstance(calibration, Statistics | None):
+            raise LowpTypeError("calibration must come from nn.calibrate or nn.Statistics.load")
+        if not isinstance(formats, Mapping | None):
+            raise LowpTypeError('formats must be a dict, such as {"*.down_proj": "int8"}')
+        patterns = skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+        self.overrides = [_override(pattern, None, "skip") for pattern in patterns]
+        for pattern, name in (formats or {}).items():
+            self.overrides.append(_override(pattern, _spec(name, {}), "formats"))
+        self.spec, self.calibration, self.options = _spec(format, options), calibration, options
+        self.with_ends = self.spec.is_ggml or str(format).lower() == "ggml_nvfp4"
+
+
 class _Recipe(ModuleRecipe[TensorInfo]):
-    def __init__(self, model: torch.nn.Module, overrides: list[Override]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, overrides: list[Override], done: Collection[str]
+    ) -> None:
         super().__init__({})
         self.overrides = overrides
         self.places: dict[TensorInfo, list[Place]] = {}
@@ -69,7 +94,7 @@ class _Recipe(ModuleRecipe[TensorInfo]):
             self.aliases[tensor] = [place.name for place in places]
             if is_lazy:
                 self.obstacles[tensor] = "a lazy module has not run yet"
-            elif codes_of(held):
+            elif codes_of(held) and tensor.name not in done:
                 self.obstacles[tensor] = "quantized already"
             elif role is not Role.OTHER:
                 self.obstacles[tensor] = layers.obstacle(places)
@@ -139,6 +164,62 @@ def _quantized(
     return weight
 
 
+class ModelPlan:
+    """What becomes of each of a model's weights. It needs no values, so the model may be on the
+    meta device. `done` names the weights that an earlier plan for this request has quantized."""
+
+    def __init__(
+        self, model: torch.nn.Module, request: Request, done: Collection[str] = ()
+    ) -> None:
+        recipe, self._request = _Recipe(model, request.overrides, done), request
+        steps = recipe.uniform(request.spec, request.with_ends)
+        self._notes = recipe.notes(steps)
+        #: The step and the places of each weight to quantize, by its first name.
+        self.steps = {step.tensor.name: step for step in steps if step.target}
+        self.places = {name: recipe.places[step.tensor] for name, step in self.steps.items()}
+        if request.calibration:
+            tensors = (step.tensor for step in self.steps.values())
+            sizes = {t.name: t.experts for t in tensors if recipe.roles[t] is not Role.EMBEDDING}
+            self._notes["rounded plainly (no token reached it)"] = request.calibration.unseen(sizes)
+        shared = () if "tensor_scale" in request.options else joined(steps)
+        self._sharing = {
+            t.name: tuple(t.name for t in tensors) for tensors in shared for t in tensors
+        }
+        #: The weights still to quantize. Those that share nvfp4's tensor scale go together.
+        self.sets = list(
+            dict.fromkeys(
+                self._sharing.get(name, (name,)) for name in self.steps if name not in done
+            )
+        )
+
+    def quantized(self, names: tuple[str, ...]) -> dict[str, QuantizedWeight]:
+        """One of `sets`, from the values that the model holds now."""
+        arguments, device = {}, self._request.options.get("device")
+        if names[0] in self._sharing:
+            each = (self.places[name][0].held.detach() for name in names)
+            peak = max(largest_magnitude(x.to(computed_in(x.dtype)), device) for x in each)
+            # lp.quantize names a value that is not finite.
+            arguments = {"tensor_scale": nvfp4_tensor_scale(peak)} if peak < float("inf") else {}
+        return {
+            name: _quantized(self.places[name], spec, arguments, self._request.calibration)
+            for name in names
+            if (spec := self.steps[name].target)
+        }
+
+    def install(self, weights: Mapping[str, QuantizedWeight]) -> None:
+        for name, weight in weights.items():
+            layers.install(self.places[name], weight)
+
+    def finish(self, caller: str) -> None:
+        """Quantize all of `sets`, or after an error none, and give the one warning."""
+        if empty := next((k for k, places in self.places.items() if places[0].held.is_meta), None):
+            raise LowpValueError(
+                f"{empty} is on the meta device; fill the model first, as nn.load_weights does"
+            )
+        self.install({k: w for names in self.sets for k, w in self.quantized(names).items()})
+        report(caller, self._notes)
+
+
 def quantize_model(
     model: Model,
     format: str,
@@ -159,38 +240,5 @@ def quantize_model(
     matrix that got another format, or could not be quantized. After an error nothing has changed.
     """
     check_model(model)
-    if "out" in options:
-        raise LowpTypeError("out is for one tensor, not for a model; leave it out")
-    if not isinstance(calibration, Statistics | None):
-        raise LowpTypeError("calibration must come from nn.calibrate or nn.Statistics.load")
-    if not isinstance(formats, Mapping | None):
-        raise LowpTypeError('formats must be a dict, such as {"*.down_proj": "int8"}')
-    patterns = skip if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    overrides = [_override(pattern, None, "skip") for pattern in patterns]
-    overrides += [_override(k, _spec(name, {}), "formats") for k, name in (formats or {}).items()]
-    recipe, spec = _Recipe(model, overrides), _spec(format, options)
-    steps = recipe.uniform(spec, with_ends=spec.is_ggml or str(format).lower() == "ggml_nvfp4")
-    notes, chosen = recipe.notes(steps), {s.tensor: s.target for s in steps if s.target}
-    if empty := next((t for t in chosen if recipe.places[t][0].held.is_meta), None):
-        raise LowpValueError(
-            f"{empty.name} is on the meta device; fill the model first, as nn.load_weights does"
-        )
-    if calibration:
-        layer_sizes = {t.name: t.experts for t in chosen if recipe.roles[t] is not Role.EMBEDDING}
-        notes["rounded plainly (no token reached it)"] = calibration.unseen(layer_sizes)
-    arguments: dict[TensorInfo, dict[str, Any]] = collections.defaultdict(dict)
-    for tensors in joined(steps) if "tensor_scale" not in options else ():
-        each = (recipe.places[t][0].held.detach() for t in tensors)
-        peak = max(
-            largest_magnitude(x.to(computed_in(x.dtype)), options.get("device")) for x in each
-        )
-        # lp.quantize names a value that is not finite.
-        scale = {"tensor_scale": nvfp4_tensor_scale(peak)} if peak < float("inf") else {}
-        arguments |= dict.fromkeys(tensors, scale)
-    weights = {
-        t: _quantized(recipe.places[t], own, arguments[t], calibration) for t, own in chosen.items()
-    }
-    for tensor, weight in weights.items():
-        layers.install(recipe.places[tensor], weight)
-    report("quantize_model", notes)
+    ModelPlan(model, Request(format, skip, formats, calibration, options)).finish("quantize_model")
     return model

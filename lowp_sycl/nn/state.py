@@ -34,6 +34,14 @@ _ASSIGNS = "assign_to_params_buffers"
 _BY_NAME = "accelerate.big_modeling", "transformers.integrations.peft"
 
 
+def cannot_save(library: str) -> LowpTypeError:
+    return LowpTypeError(
+        f"{library} could not load lowp_sycl's quantized layers again. For a model of "
+        "transformers, use nn.save_pretrained(model, folder). For another, store its state_dict() "
+        "with lp.save_safetensors, for nn.load_weights"
+    )
+
+
 def _form(key: str) -> _Form:
     """The one that the caller can use. torch does not tell a hook, so this reads the stack."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -46,11 +54,7 @@ def _form(key: str) -> _Form:
         if module in _BY_NAME:
             return _Form.AS_IT_IS
         if frame.f_code.co_name == "save_pretrained":
-            raise LowpTypeError(
-                f"{module.partition('.')[0]} could not load lowp_sycl's quantized layers again. "
-                "For a model of transformers, use nn.save_pretrained(model, folder). For another, "
-                "store its state_dict() with lp.save_safetensors, for nn.load_weights"
-            )
+            raise cannot_save(module.partition(".")[0])
     return _Form.PACKED
 
 

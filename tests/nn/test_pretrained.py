@@ -95,7 +95,7 @@ def test_saving_never_loses_a_model(tmp_path):
         model.save_pretrained(tmp_path / "theirs")
     with pytest.raises(lp.LowpValueError, match="holds another model"):
         nn.save_pretrained(model, tmp_path / "floats")
-    nn.save_pretrained(model, tmp_path / "ours")
+    nn.save_pretrained(nn.quantize_model(model, "q8_0"), tmp_path / "ours")
     with pytest.raises(OSError, match="no file named"):
         transformers.AutoModel.from_pretrained(tmp_path / "ours")
 

@@ -4,7 +4,15 @@
 """
 
 import pytest
-from architectures import CLASSES, CannotBeSmall, through_pytorch, through_the_command, tiny_model
+from architectures import (
+    CLASSES,
+    CannotBeSmall,
+    through_a_folder,
+    through_pytorch,
+    through_the_command,
+    tiny_model,
+    while_loading,
+)
 
 SAMPLE = [
     "llama",
@@ -40,6 +48,8 @@ REASONS = ("its layers are Conv1D", "has no layer to quantize", "holds no weight
 ONLY_FP8 = ("glm5_next", "glm5_next_text", "kimi_linear", "minimax_m3_vl", "olmo_hybrid", "ovis2_5")
 #: Its rules for these vision models fail in any compressed-tensors checkpoint.
 NEVER_PACKED = ("dinov2", "dinov2_with_registers", "tipsv2", "tipsv2_vision_model", "qianfan_ocr")
+#: The command leaves in floats what nn quantizes here, and compressed-tensors cannot hold that.
+OWN_FILE = ("gpt_oss",)
 
 
 def check(kind, folder, model):
@@ -50,6 +60,9 @@ def check(kind, folder, model):
     reasons = ("transformers could not use",) if kind in NEVER_PACKED else REASONS
     assert not refusal or any(reason in refusal for reason in reasons), refusal
     through_pytorch(model, folder / "ours", "q8_0")
+    loaded = while_loading(model, folder / "floats", "int4:32")
+    saved = through_a_folder(loaded, folder / "saved")
+    assert bool(saved.reason) == bool(refusal) or kind in ONLY_FP8 + OWN_FILE, saved
     return refusal
 
 

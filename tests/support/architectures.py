@@ -214,6 +214,39 @@ def quantized_names(model):
     return [name for name, x in model.named_parameters() if isinstance(x, nn.QuantizedWeight)]
 
 
+def assert_same_weights(actual, expected):
+    """Bit for bit, with their formats, types and ties."""
+
+    def described(model):
+        names = {id(x): name for name, x in model.named_parameters()}
+        every = model.named_parameters(remove_duplicate=False)
+        return {name: (names[id(x)], x.dtype, getattr(x, "format", None)) for name, x in every}
+
+    assert described(actual) == described(expected)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def through_a_folder(model, folder, nmse=1e-6):
+    """Returns what nn.save_pretrained does, after checking all who can load the folder."""
+    saved, expected = nn.save_pretrained(model, folder), output_of(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "from_pretrained")
+        again = nn.from_pretrained(folder)
+    assert_same_weights(again, model)
+    assert torch.equal(output_of(again), expected)
+    if saved.layout == "compressed-tensors":
+        assert_same(output_of(_loaded(type(model), folder)), expected, nmse)
+    return saved
+
+
+def while_loading(original, source, format, **options):
+    """Returns the model that LowpConfig gives, after comparing it with quantize_model's."""
+    config = nn.LowpConfig(format, **options)
+    model = _loaded(type(original), source, dtype=original.dtype, quantization_config=config)
+    assert_same_weights(model, nn.quantize_model(copy.deepcopy(original), format, **options))
+    return model
+
+
 def through_pytorch(original, folder, format):
     """Returns the quantized model, after checking it, and what comes back of it from the disk."""
     model, twin = nn.quantize_model(copy.deepcopy(original), format), copy.deepcopy(original)
@@ -221,11 +254,7 @@ def through_pytorch(original, folder, format):
         twin.get_parameter(name).data = lp.dequantize(model.get_parameter(name)).contiguous()
     found = output_of(model)
     assert_same(found, output_of(twin))
-    nn.save_pretrained(model, folder)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "from_pretrained")
-        again = nn.from_pretrained(folder)
-    assert quantized_names(again) == quantized_names(model)
-    assert torch.equal(output_of(again), found)
+    # compressed-tensors decodes fp4 to bfloat16, whose rounding has an NMSE of up to 2^-18 a layer.
+    through_a_folder(model, folder, 1e-4 if format == "nvfp4" else 1e-6)
     assert torch.equal(output_of(nn.load_weights(twin, model.state_dict())), found)
     return model

@@ -57,6 +57,12 @@ def _sets(steps: Collection[Step[Tensor]]) -> Iterable[list[Step[Tensor]]]:
     return sets.values()
 
 
+def mismatched(steps: Collection[Step[Tensor]]) -> list[str]:
+    """The first name of each set whose layers are in several formats."""
+    sets = _sets([step for step in steps if step.tensor.is_matrix])
+    return [own[0].tensor.name for own in sets if len({step.target for step in own}) > 1]
+
+
 def shared_overrides(steps: Collection[Step[Tensor]]) -> Iterator[Step[Tensor]]:
     """The steps that change when an override for one layer of a set applies to all of it."""
     for members in _sets(steps):

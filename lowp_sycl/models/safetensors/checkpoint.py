@@ -216,6 +216,7 @@ def _decoded(model: Model, path: Path, config: Any) -> Model:
     try:
         reader, known = _reader(config, parts)
         unknown = [*keys.unknown(config, known)]
+        exact = dict(json.loads(model.read_metadata().get(compressed.EXACT_KEY, "{}")))
         for name in (f"{module}.comfy_quant" for module in parts.stems(".comfy_quant")):
             own = json.loads(parts.tensors[name].data.tobytes())
             unknown += keys.unknown(own, keys.COMFY_LAYER, f"{name}.")
@@ -228,7 +229,8 @@ def _decoded(model: Model, path: Path, config: Any) -> Model:
             f"lowp_sycl knows it has no place for it; if you know it to be harmless, delete it "
             f"from the config, or else {_INSTEAD}"
         )
-    weights = {part: w for w in reader(parts) for part in w.parts}
+    found = (compressed.as_saved(w, exact.get(w.name)) for w in reader(parts))
+    weights = {part: w for w in found for part in w.parts}
     rest = [
         t for t in model.tensors.values() if t not in weights and not isinstance(t, CodedTensor)
     ]

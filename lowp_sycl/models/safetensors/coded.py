@@ -53,13 +53,17 @@ class CodedTensor(FileTensor):
 
     def load(self, device: DeviceLike) -> Quantized:
         """A copy on the device."""
+        return self.on_host().to(device)
+
+    def on_host(self) -> Quantized:
+        """Its arrays may be views of the file."""
         found = self.read_arrays()
         wanted = self.layout.format.arrays(self.layout, "zero_point" in found)
         arrays = {
             field: found[field].reshape(-1).view(dtype.numpy).reshape(shape)
             for field, (shape, dtype) in wanted.items()
         }
-        return assemble(self.layout, arrays, None).to(device)
+        return assemble(self.layout, arrays, None)
 
     def values(self, first: int, shape: tuple[int, int], device: DeviceLike) -> Host:
         """A chunk's values in float32."""

@@ -9,9 +9,12 @@ transformers read. They differ from ours in three ways:
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lowp_sycl.dtypes.formats import DTYPES
 from lowp_sycl.errors import LowpValueError
@@ -34,6 +37,9 @@ from lowp_sycl.quant.grid import BlockSize
 from lowp_sycl.quant.spec import Spec
 
 METHOD = "compressed-tensors"
+#: In the metadata of nn.save_pretrained's files: JSON with what the layouts lose of each weight.
+#: That is the name of an unsigned format, or nvfp4's tensor scale, whose reciprocal is rounded.
+EXACT_KEY = "lowp_sycl.exact"
 
 #: Our format for each (type, num_bits).
 _SCALED = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "float8_e4m3fn"}
@@ -242,6 +248,28 @@ def _fitting_weight(parts: Parts, name: str, schemes: list[WeightScheme]) -> Cod
         except LowpValueError as error:
             errors.append(error)
     raise errors[0]
+
+
+def as_saved(weight: CodedTensor, note: Any) -> CodedTensor:
+    """With its entry under EXACT_KEY. One that does not fit the tensors is ignored."""
+    layout = weight.layout
+    has_zero_point = any(p.name.endswith("_zero_point") and p.type == "int32" for p in weight.parts)
+    is_unsigned = has_zero_point and note == f"u{layout.format.name}"
+    if not (is_unsigned or isinstance(note, float)):
+        return weight
+
+    def read_arrays() -> dict[str, Host]:
+        arrays = dict(weight.read_arrays())
+        if is_unsigned:
+            bits = DTYPES[note].width
+            arrays["data"] = arrays["data"] ^ packing.sign_bits(bits)
+            arrays["zero_point"] = arrays["zero_point"] ^ 1 << bits - 1
+        elif math.isclose(arrays.get("tensor_scale", math.nan), note, rel_tol=2**-22):
+            arrays["tensor_scale"] = np.array(note, np.float32)
+        return arrays
+
+    own = layout._replace(format=FORMATS[note]) if is_unsigned else layout
+    return CodedTensor.of(weight.name, own, weight.parts, read_arrays)
 
 
 def read(config: Config, parts: Parts) -> Iterator[CodedTensor]:
