@@ -18,9 +18,10 @@ from lowp_sycl.hf import skeleton
 from lowp_sycl.hf.folder_files import ADAPTER_CONFIG
 from lowp_sycl.hf.hub import located
 from lowp_sycl.hf.loading import fill
+from lowp_sycl.hf.quantizer import guard_saving
 from lowp_sycl.hf.saving import GENERATION, TYPES_KEY
 from lowp_sycl.hf.sources import Sources
-from lowp_sycl.models.load import Tensors
+from lowp_sycl.models.load import HostTensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
 from lowp_sycl.nn.codes import FLOATS
@@ -70,7 +71,7 @@ def from_pretrained(
         name = places[0].name
         planned = (own for part, own in wider.items() if re.search(part.replace("*", ".*"), name))
         _retype(places, _dtype_of(types.get(name)) or next(planned, None))
-    sources = Sources(model, Tensors(checkpoint, host_queue()))
+    sources = Sources(model, HostTensors(checkpoint, host_queue()))
     sources.check_complete([places for places in groups if places[0].held.is_meta])
     notes: Notes = collections.defaultdict(list)
     ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
@@ -85,5 +86,6 @@ def from_pretrained(
     if model.can_generate() and (path / GENERATION).exists():
         content = read_config(path / GENERATION)
         model.generation_config = require("transformers").GenerationConfig.from_dict(content)
+    guard_saving(model)
     report("from_pretrained", notes)
     return model if device is None else model.to(device)
