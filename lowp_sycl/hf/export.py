@@ -42,7 +42,7 @@ def _spec(name: str, codes: Codes) -> Spec:
     layout, fields = parsed(codes.description)
     fmt, block = layout.format, None if layout.format.block_size else layout.block_size
     if fmt.name not in WRITTEN:
-        raise Unloadable(f"{name} is in {fmt.name}")
+        raise Unloadable(f"{name} is in {fmt.name}, which we do not write as compressed-tensors")
     # The files have one form for integers with zero points, which the writer takes as unsigned.
     spec = Spec("u" * ("zero_point" in fields) + fmt.name.removeprefix("u"), block)
     is_by_rows = codes.is_stack if len(layout.shape) > 2 else not layout.is_reordered
@@ -54,7 +54,7 @@ def _spec(name: str, codes: Codes) -> Spec:
     if lacks_zero_point or not (
         is_by_rows and spec.name in WRITTEN and spec.fits(layout.shape[-1])
     ):
-        raise Unloadable(f"the scales, zero points or order of {name} ({layout}) are not written")
+        raise Unloadable(f"we write no compressed-tensors with the scales of {name} ({layout})")
     return spec
 
 

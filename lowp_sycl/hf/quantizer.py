@@ -71,7 +71,7 @@ class LowpConfig(_Config):
         """transformers copies it several times, and statistics can be larger than the model."""
         copied = copy.copy(self)
         memo[id(self.calibration)] = self.calibration
-        vars(copied).update(copy.deepcopy(vars(self), memo))
+        copied.__dict__ = copy.deepcopy(self.__dict__, memo)
         return copied
 
 
@@ -203,6 +203,6 @@ def guard_saving(model: Any) -> None:
     model.hf_quantizer = LowpQuantizer(_Config(METHOD))
 
 
-if _registry:
+if hasattr(_registry, "register_quantizer"):
     _registry.register_quantization_config(METHOD)(LowpConfig)
     _registry.register_quantizer(METHOD)(LowpQuantizer)

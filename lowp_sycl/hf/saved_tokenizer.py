@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,10 +17,13 @@ from lowp_sycl.models.safetensors.checkpoint import CONFIG
 from lowp_sycl.nn.notes import Notes
 
 _REMEDY = "pass tokenizer= to store the model's"
+#: Code and a processor's settings, which serve beside any tokenizer.
+_ACCESSORY = re.compile(r".*\.py|.*processor_config\.json")
 
 
-def _default_folder(name: str) -> Path | None:
-    """The folder that has the tokenizer of the model with this `name_or_path`, if it has one."""
+def _default_tokenizer(name: str) -> Any:
+    """That of the model with this `name_or_path`: a tokenizer, the Path of a folder that may have
+    one, or None if it cannot be found."""
     if Path(name).is_dir():
         return Path(name)
     hub, folder = require("huggingface_hub"), None
@@ -56,34 +60,42 @@ def _misfit(folder: Path, size: Any) -> str:
     return "" if fits else f"it has {count:,} tokens, and the model has {size:,}"
 
 
+def _files(tokenizer: Any, scratch: Path) -> tuple[Path, list[Path]]:
+    """A folder, and the tokenizer's files in it."""
+    if isinstance(tokenizer, Path):
+        return tokenizer, tokenizer_in(tokenizer)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(scratch)
+    return scratch, [path for path in visible(scratch, "**/*") if path.is_file()]
+
+
 def store_tokenizer(
-    model: Any, tokenizer: Any, partial: Path, output: Path, origin: Sequence[Path], notes: Notes
+    model: Any, given: Any, partial: Path, output: Path, origin: Sequence[Path], notes: Notes
 ) -> list[Path]:
     """Into `partial`, whose files will move to `output`. Returns those there that it replaces."""
-    present, name = tokenizer_in(output), str(model.name_or_path or "")
-    size, copied = _vocabulary(model.config.to_dict()), []
-    if tokenizer is not None:
-        with tempfile.TemporaryDirectory(dir=partial) as scratch:
-            tokenizer.save_pretrained(source := Path(scratch))
-            if misfit := _misfit(source, size):
-                notes[f"stored, though {misfit}"] = ["tokenizer"]
-            copied = [path for path in visible(source, "**/*") if path.is_file()]
-            copy_files(source, copied, partial, origin)
-    elif name and all(map(is_our_copy, present)):
-        if (found := _default_folder(name)) is None:
-            notes[f"no tokenizer was found ({_REMEDY})"] = [name] * (not present)
-        elif found.resolve() != output.resolve() and (own := tokenizer_in(source := found)):
-            if misfit := _misfit(source, size):
-                notes[f"its tokenizer is not stored, since {misfit} ({_REMEDY})"] = [name]
+    name, size = str(model.name_or_path or ""), _vocabulary(model.config.to_dict())
+    present, tokenizer, is_default = tokenizer_in(output), given, given is None
+    # The default replaces only what an earlier save copied.
+    users = {p for p in {*present, *output.glob("*.py")} if is_default and not is_our_copy(p)}
+    has_own = any(not (_ACCESSORY.fullmatch(p.name) or "chat_template" in p.name) for p in users)
+    if is_default and name and not has_own:
+        tokenizer = _default_tokenizer(name)
+        notes[f"no tokenizer was found ({_REMEDY})"] = [name] * (tokenizer is None and not present)
+    with tempfile.TemporaryDirectory(dir=partial) as scratch:
+        source, files = _files(tokenizer, Path(scratch))
+        new = {output / path.relative_to(source): path for path in files}
+        if source.resolve() == output.resolve():
+            new = {}
+        elif new and (misfit := _misfit(source, size)):
+            if is_default:
+                notes[f"its tokenizer is not stored, since {misfit} ({_REMEDY})"], new = [name], {}
             else:
-                # The user may have put the model's code there.
-                copied = [p for p in own if p.suffix != ".py" or not (output / p.name).exists()]
-                copy_files(source, copied, partial, origin, lambda _: True)
-    if not copied:
-        if present and (misfit := _misfit(output, size)):
-            notes[f"the folder keeps its tokenizer, though {misfit} ({_REMEDY})"] = [str(output)]
-        return []
-    # Files of the earlier tokenizer would be loaded with this one. Its code and a processor's
-    # settings would not.
-    new = {output / path.relative_to(source) for path in copied}
-    return [p for p in present if p in new or not (p.suffix == ".py" or "processor" in p.name)]
+                notes[f"stored, though {misfit}"] = ["tokenizer"]
+        copied = [path for target, path in new.items() if target not in users]
+        copy_files(source, copied, partial, origin, lambda _: is_default)
+    # What is left of an earlier tokenizer would be loaded with the new one.
+    is_replaced = any(not _ACCESSORY.fullmatch(path.name) for path in new)
+    if present and not is_replaced and (misfit := _misfit(output, size)):
+        notes[f"the folder keeps its tokenizer, though {misfit} ({_REMEDY})"] = [str(output)]
+    stale = {path for path in present if is_replaced and not _ACCESSORY.fullmatch(path.name)}
+    return sorted((stale | new.keys()) - users)

@@ -121,7 +121,7 @@ def _rebuilt(model: Any, config: dict[str, Any], path: Path) -> Any:
 
 def _stored_places(model: Any) -> dict[str, Place]:
     """Each tensor that a checkpoint has, under its first name."""
-    found = {}
+    found: dict[str, Place] = {}
     for places in tied_places(model):
         stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
         found |= {_plain(place.name): place for place in stored[:1]}

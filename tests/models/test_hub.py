@@ -136,3 +136,15 @@ def test_a_module_of_sentence_transformers_in_a_bin_file_is_fetched(repositories
     (folder / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
     assert lowp("quantize", "org/model", "out", "int8") == 0
     assert (tmp_path / "out" / "2_Dense" / "pytorch_model.bin").read_text() == "weights"
+
+
+def test_a_saved_model_gets_its_tokenizer_from_the_hub(repositories, tmp_path, monkeypatch):
+    expected = (publish(repositories / "model") / "tokenizer.json").read_bytes()
+    model = transformers.AutoModelForCausalLM.from_pretrained("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="no tokenizer was found"):
+        nn.save_pretrained(model, "uncached")
+    for name, is_offline in ("fetched", False), ("cached", True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        nn.save_pretrained(model, name)
+        assert (tmp_path / name / "tokenizer.json").read_bytes() == expected

@@ -53,7 +53,11 @@ def test_the_guide_to_models_on_a_tiny_one(tmp_path, monkeypatch):
         write_text(tmp_path / name, 300, seed)
     run_commands(code_in("docs/guides/model.md", "sh"))
     exec(code_in("docs/guides/model.md", "python"), {})
-    assert lp.load_checkpoint("saved")["model.embed_tokens.weight"].format == "q4_0"
+    assert lp.load_checkpoint("saved")["model.layers.0.mlp.up_proj.weight"].format == "int4"
+    adapter = lp.load_safetensors("adapter/adapter_model.safetensors")
+    # LoRA's second matrices start at zero.
+    trained = [lp.asnumpy(x).any() for name, x in adapter.items() if "lora_B" in name]
+    assert trained == [True] * 4
 
 
 def test_the_cpp_example_compiles():

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import dpnp
@@ -82,6 +83,20 @@ def test_a_pickled_model_and_a_state_dict_of_version_1():
         state = {key: x for key, x in model.state_dict().items() if x.numel()}
         torch.testing.assert_close(state, stored["state"], rtol=0, atol=0)
     stored["model"].load_state_dict(stored["state"])
+
+
+def test_a_folder_of_save_pretrained(tmp_path):
+    """It can be saved over, too. The logits are those of transformers on its decoded weights."""
+    expected = [1.45031, -1.09559, -0.41137, 0.67005, 3.10279, 0.21167, 1.75002, 0.54677]
+    folder = shutil.copytree(HERE / "folder-0.1.0", tmp_path / "model")
+    for _ in range(2):
+        model = nn.from_pretrained(folder)
+        formats = {x.format for x in model.parameters() if x.ndim == 2}
+        assert formats == {"q8_0", "uint4", "nvfp4"} and model.generation_config.num_beams == 3
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        logits = model(torch.tensor([[3, 0, 7]])).logits[0, -1]
+        torch.testing.assert_close(logits, torch.tensor(expected), rtol=0, atol=1e-3)
+        nn.save_pretrained(model, folder)
 
 
 def test_pickled_weights():

@@ -17,7 +17,7 @@ from lowp_sycl.models.safetensors import stored
 from lowp_sycl.models.safetensors.header import MAX_HEADER_BYTES, METADATA, TYPE_NAMES
 
 MAX_INDEX_BYTES = 64 << 20
-#: What nn.save_pretrained writes. Under the usual name, transformers would take it for its own.
+#: nn.save_pretrained's own layout. Under the usual name, transformers would try to load it.
 OWN_MODEL = "lowp_sycl.safetensors"
 
 
