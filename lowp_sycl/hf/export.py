@@ -33,7 +33,7 @@ from lowp_sycl.nn.packed import SHARED, packed, parsed
 from lowp_sycl.nn.state import storable_codes
 from lowp_sycl.nn.weight import QuantizedWeight
 from lowp_sycl.quant.quantized import Quantized
-from lowp_sycl.quant.spec import Spec
+from lowp_sycl.quant.spec import FLOATS, Spec
 from lowp_sycl.runtime.devices import host_queue
 
 
@@ -45,27 +45,33 @@ def _spec(name: str, codes: Codes) -> Spec:
         raise Unloadable(f"{name} is in {fmt.name}, which we do not write as compressed-tensors")
     # The files have one form for integers with zero points, which the writer takes as unsigned.
     spec = Spec("u" * ("zero_point" in fields) + fmt.name.removeprefix("u"), block)
-    is_by_rows = codes.is_stack if len(layout.shape) > 2 else not layout.is_reordered
+    last_axis = len(layout.shape) - 1
     if isinstance(block, tuple):
-        is_by_rows &= len(layout.shape) == 2 and spec.name == "float8_e4m3fn"
-    elif block or not fmt.block_size:
-        is_by_rows &= layout.axis == (len(layout.shape) - 1 if block else 0)
-    lacks_zero_point = fmt.name.startswith("u") and "zero_point" not in fields
-    if lacks_zero_point or not (
-        is_by_rows and spec.name in WRITTEN and spec.fits(layout.shape[-1])
-    ):
+        has_our_groups = last_axis == 1 and fmt.name == "float8_e4m3fn"
+    else:
+        has_our_groups = bool(fmt.block_size) or layout.axis == (last_axis if block else 0)
+    is_written = (
+        has_our_groups
+        and spec.name in WRITTEN
+        and spec.fits(layout.shape[-1])
+        and not layout.is_reordered
+        and (fmt.block_size or fields["scale"][1].name in FLOATS)
+        and ("zero_point" in fields or not fmt.name.startswith("u"))
+    )
+    if not is_written:
         raise Unloadable(f"we write no compressed-tensors with the scales of {name} ({layout})")
     return spec
 
 
 def _specs(codes: Mapping[str, Codes]) -> dict[str, Spec]:
     specs = {name: _spec(name, own) for name, own in codes.items()}
-    # In a stack, a scale for each row is one for each group of a row's length.
-    stacks = [name for name, own in codes.items() if own.is_stack]
+    # A stack has its scales for each row as groups of a row's length. They count as groups only if
+    # that is the format of other layers, or of some stack with longer rows.
+    stacks = {name: specs[name] for name, own in codes.items() if own.is_stack}
     dense = {spec for name, spec in specs.items() if name not in stacks}
-    if all(specs[k].block_size == codes[k].layout.shape[-1] for k in stacks):
-        for name in stacks if not dense.issuperset(specs[k] for k in stacks) else ():
-            specs[name] = Spec(specs[name].name)
+    is_by_rows = all(spec.block_size == codes[k].layout.shape[-1] for k, spec in stacks.items())
+    if is_by_rows and not dense.issuperset(stacks.values()):
+        specs |= {name: Spec(spec.name) for name, spec in stacks.items()}
     return specs
 
 

@@ -218,4 +218,7 @@ def test_a_real_model_from_the_hub(tmp_path):
     assert through_a_folder(model, tmp_path) == PACKED
     generate = transformers.pipeline("text-generation", str(tmp_path))
     answer = generate("The capital of France is", max_new_tokens=8, do_sample=False)
-    assert "Paris" in answer[0]["generated_text"]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
+    assert answer[0]["generated_text"] == expected

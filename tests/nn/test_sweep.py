@@ -48,8 +48,9 @@ REASONS = ("its layers are Conv1D", "has no layer to quantize", "holds no weight
 ONLY_FP8 = ("glm5_next", "glm5_next_text", "kimi_linear", "minimax_m3_vl", "olmo_hybrid", "ovis2_5")
 #: Its rules for these vision models fail in any compressed-tensors checkpoint.
 NEVER_PACKED = ("dinov2", "dinov2_with_registers", "tipsv2", "tipsv2_vision_model", "qianfan_ocr")
-#: The command leaves in floats what nn quantizes here, and compressed-tensors cannot hold that.
-OWN_FILE = ("gpt_oss",)
+#: Why nn.save_pretrained may write our own file for a model that the command takes. The command
+#: leaves such experts in floats. nn.from_pretrained does not follow a buffer that alone is renamed.
+OWN_FILE = ("only as one stack of floats", "protein_encoder.model.rotary_emb.inv_freq")
 
 
 def check(kind, folder, model):
@@ -62,7 +63,8 @@ def check(kind, folder, model):
     through_pytorch(model, folder / "ours", "q8_0")
     loaded = while_loading(model, folder / "floats", "int4:32")
     saved = through_a_folder(loaded, folder / "saved")
-    assert bool(saved.reason) == bool(refusal) or kind in ONLY_FP8 + OWN_FILE, saved
+    if not (refusal or kind in ONLY_FP8 or any(reason in saved.reason for reason in OWN_FILE)):
+        assert saved == ("compressed-tensors", "")
     return refusal
 
 
