@@ -19,10 +19,11 @@ from lowp_sycl.hf.folder_files import ADAPTER_CONFIG
 from lowp_sycl.hf.gguf import model as gguf
 from lowp_sycl.hf.hub import located
 from lowp_sycl.hf.loading import fill
+from lowp_sycl.hf.quantizer import guard_saving
 from lowp_sycl.hf.saving import GENERATION, TYPES_KEY
 from lowp_sycl.hf.sources import Sources
 from lowp_sycl.models.gguf.file import is_gguf, open_gguf
-from lowp_sycl.models.load import Tensors
+from lowp_sycl.models.load import HostTensors
 from lowp_sycl.models.rules.modules import tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
 from lowp_sycl.nn.codes import FLOATS
@@ -85,7 +86,7 @@ def _from_folder(path: Path, folder: object, model_class: Any, asked: Any, notes
     model = skeleton.build(config, path / CONFIG, model_class, dtype)
     types = json.loads(checkpoint.read_metadata().get(TYPES_KEY, "{}"))
     _set_types(model, dtype, {} if asked else types)
-    sources = Sources(model, Tensors(checkpoint, host_queue()))
+    sources = Sources(model, HostTensors(checkpoint, host_queue()))
     sources.check_complete([places for places in tied_places(model) if places[0].held.is_meta])
     ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     ignored = [*ignored, r"\.inv_freq$", r"\.position_ids$"]
@@ -125,5 +126,6 @@ def from_pretrained(
         model = _from_folder(path, folder, model_class, asked, notes)
     # Pipelines look for further files under this name, and PEFT records it as an adapter's base.
     model.name_or_path = model.config.name_or_path = os.fspath(folder)
+    guard_saving(model)
     report("from_pretrained", notes)
     return model if device is None else model.to(device)

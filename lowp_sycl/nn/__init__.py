@@ -15,6 +15,7 @@ from lowp_sycl.nn.weight import QuantizedWeight  # noqa: E402
 
 #: The names that users find here, and that live in a module of the package below this one.
 _FROM_HF = {
+    "LowpConfig": "quantizer",
     "from_pretrained": "pretrained",
     "load_tokenizer": "tokenizers",
     "load_weights": "loading",
@@ -24,6 +25,7 @@ _FROM_HF = {
 if TYPE_CHECKING:
     from lowp_sycl.hf.loading import load_weights
     from lowp_sycl.hf.pretrained import from_pretrained
+    from lowp_sycl.hf.quantizer import LowpConfig
     from lowp_sycl.hf.saving import save_pretrained
     from lowp_sycl.hf.tokenizers import load_tokenizer
 else:
@@ -40,6 +42,7 @@ else:
 __all__ = [
     "Embedding",
     "Linear",
+    "LowpConfig",
     "QuantizedWeight",
     "Statistics",
     "calibrate",

@@ -165,3 +165,15 @@ def test_a_tokenizer_comes_without_the_weights(repositories, tmp_path):
     publish(repositories / "model")
     assert nn.load_tokenizer("org/model")("w3").input_ids == [3]
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_a_saved_model_gets_its_tokenizer_from_the_hub(repositories, tmp_path, monkeypatch):
+    expected = (publish(repositories / "model") / "tokenizer.json").read_bytes()
+    model = transformers.AutoModelForCausalLM.from_pretrained("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="no tokenizer was found"):
+        nn.save_pretrained(model, "uncached")
+    for name, is_offline in ("fetched", False), ("cached", True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        nn.save_pretrained(model, name)
+        assert (tmp_path / name / "tokenizer.json").read_bytes() == expected

@@ -9,7 +9,7 @@ from typing import Any
 from lowp_sycl.hf.gguf.keys import REQUIRED, Keys
 from lowp_sycl.hf.sources import as_floats
 from lowp_sycl.models.gguf.file import GgufModel
-from lowp_sycl.models.load import Tensors
+from lowp_sycl.models.load import HostTensors
 from lowp_sycl.runtime.devices import host_queue
 
 Config = dict[str, Any]
@@ -50,7 +50,7 @@ class Settings(Keys):
         if (name := f"{name}.weight") not in self.weights:
             return None
         self.weights.remove(name)
-        values = as_floats(Tensors(self.file, host_queue())[name]).float()
+        values = as_floats(HostTensors(self.file, host_queue())[name]).float()
         if values.shape != (count,) or not (values > 0).all():
             raise self.error(f"the tensor {name} must hold {count} positive numbers")
         return list(values.tolist())

@@ -16,8 +16,7 @@ from lowp_sycl.hf.gguf.families import Family
 from lowp_sycl.hf.gguf.keys import quoted
 from lowp_sycl.hf.gguf.settings import Settings
 from lowp_sycl.hf.sources import Source, as_floats
-from lowp_sycl.models.gguf.file import forget_pages
-from lowp_sycl.models.load import Tensors
+from lowp_sycl.models.load import HostTensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.nn.notes import listed
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked
@@ -54,7 +53,7 @@ class Weights:
 
     def __init__(self, model: Any, settings: Settings, family: Family) -> None:
         self._config, self._settings, self._family = model.config, settings, family
-        self._tensors = Tensors(settings.file, host_queue())
+        self._tensors = HostTensors(settings.file, host_queue())
         #: By the name in the model.
         self.found: dict[str, Source] = {}
         #: The model's tensors whose blocks had to be decoded.
@@ -109,7 +108,6 @@ class Weights:
 
     def _read(self, name: str) -> Any:
         x = self._tensors[name]
-        forget_pages(self._settings.file.tensors[name])
         return x if isinstance(x, Quantized) else as_floats(x)
 
     def _value(self, place: Place, name: str, parts: list[str]) -> Any:
