@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -196,8 +197,8 @@ class Call:
                 operands[output.name] = self._writable(storage)
         for name in self._outputs:
             adapter_of(self._arguments[name]).note_write(self._arguments[name])
-        finish = self.adapter.finisher(self.context, plan) if self._borrows else None
-        plan.run(self.context, operands, numbers, finish)
+        submit = functools.partial(plan.run, self.context, operands, numbers, self._borrows)
+        self.adapter.submit_and_wait(self.context, plan, submit) if self._borrows else submit()
         for operand, host in self._staged:
             download(self.context, operand, host.array)
         return results

@@ -87,9 +87,9 @@ class Adapter(abc.ABC):
         """The in-order queue on which its library now works on `x`, if it `has_stream`."""
         return None
 
-    def finisher(self, context: Context, plan: Plan) -> Callable[[], None]:
-        """What waits for a plan whose result is of this kind."""
-        return context.finish
+    def submit_and_wait(self, context: Context, plan: Plan, submit: Callable[[], None]) -> None:
+        """Calls `submit`, which runs a plan whose result is of this kind to its end."""
+        submit()
 
     def holds(self, dtype: DType, queue: Any) -> bool:
         """Whether an array of this kind can have the type."""

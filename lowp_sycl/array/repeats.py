@@ -8,6 +8,7 @@ and submits its plan. Anything that a glance cannot settle is left to a Call.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from lowp_sycl.array.call import Bundle, Call
@@ -65,7 +66,8 @@ class _Repeat(NamedTuple):
             result, places["out"], memory = made
             memories.append(memory)
         if adapter.on_host:
-            plan.submit(context, places, numbers, (arrays, result), adapter.finisher(context, plan))
+            submit = partial(plan.submit, context, places, numbers, (arrays, result), True)
+            adapter.submit_and_wait(context, plan, submit)
         else:
             stream = adapter.stream(result)
             plan.submit(context_of(stream) if stream else context, places, numbers, memories)

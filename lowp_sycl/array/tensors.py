@@ -180,10 +180,10 @@ class TensorAdapter(Adapter):
     def is_watched(self) -> bool:
         return _library().torch.autograd.forward_ad._current_level >= 0 or bool(_torch.transform())
 
-    def finisher(self, context: Context, plan: Plan) -> Callable[[], None]:
-        if plan.nbytes < _LARGE_CALL_BYTES or context.finish != context.queue.wait:
-            return context.finish
-        return functools.partial(openmp.wait_with_threads_asleep, context.finish)
+    def submit_and_wait(self, context: Context, plan: Plan, submit: Callable[[], None]) -> None:
+        if plan.nbytes < _LARGE_CALL_BYTES or not context.caps.shares_host_memory:
+            return submit()
+        openmp.with_threads_asleep(submit)
 
     def holds(self, dtype: DType, queue: Any) -> bool:
         return dtype in _library().theirs

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowp_sycl import _torch
 from lowp_sycl.errors import LowpError
-from lowp_sycl.nn import operators
+from lowp_sycl.nn import gemm, operators
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked, with_shape
 from lowp_sycl.products import api as products
 from lowp_sycl.quant.api import quantize
@@ -92,7 +92,7 @@ class Codes:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._is_untraced(x):
-            return products.linear(x, self.quantized(), bias)
+            return gemm.linear(x, self.quantized(), bias)
         return operators.linear(x, self.description, self.bits, bias)
 
     def by_expert(self, x: Tensor, experts: Tensor) -> Tensor:

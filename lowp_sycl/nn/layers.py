@@ -12,10 +12,9 @@ from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.models.rules.modules import Place
-from lowp_sycl.nn import operators, state
+from lowp_sycl.nn import gemm, operators, state
 from lowp_sycl.nn.codes import FLOATS, Codes, converted, for_kernels
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of, direct_codes, frozen, of_codes
-from lowp_sycl.products.api import linear
 from lowp_sycl.quant.quantized import Quantized
 
 
@@ -101,7 +100,7 @@ class Linear(Layer, torch.nn.Linear):
         x, bias = for_kernels(input), None if bias is None else for_kernels(bias)
         if _is_watched(x, bias):
             return converted(operators.product(x, codes.description, codes.bits, bias), dtype)
-        return converted(linear(x, codes.quantized(), bias), dtype)
+        return converted(gemm.linear(x, codes.quantized(), bias), dtype)
 
     def extra_repr(self) -> str:
         return str(super().extra_repr()) + self._layout_text()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from lowp_sycl.nn import gemm
 from lowp_sycl.nn.packed import parsed, unpacked
 from lowp_sycl.products import api as products
 from lowp_sycl.quant.api import dequantize
@@ -19,7 +20,7 @@ from lowp_sycl.quant.api import dequantize
 
 @torch.library.custom_op("lowp_sycl::linear", mutates_args=())
 def linear(x: Tensor, description: str, bits: list[Tensor], bias: Tensor | None) -> Tensor:
-    return products.linear(x, unpacked(description, bits), bias)
+    return gemm.linear(x, unpacked(description, bits), bias)
 
 
 @linear.register_fake
@@ -29,7 +30,7 @@ def _(x: Tensor, description: str, bits: list[Tensor], bias: Tensor | None) -> T
 
 @torch.library.custom_op("lowp_sycl::linear_backward", mutates_args=())
 def linear_backward(gradient: Tensor, description: str, bits: list[Tensor]) -> Tensor:
-    return products.matmul(gradient, unpacked(description, bits))
+    return gemm.linear_backward(gradient, unpacked(description, bits))
 
 
 @linear_backward.register_fake

@@ -218,9 +218,9 @@ class Plan:
         context: Context,
         operands: Operands,
         numbers: Sequence[Any] = (),
-        finish: Callable[[], None] | None = None,
+        waits: bool = False,
     ) -> None:
-        """Submit the launches, and with `finish` wait for them. `operands` gains the outputs that
+        """Submit the launches, and with `waits` wait for them. `operands` gains the outputs that
         it lacks, and REPORTS if there are any."""
         for name, shape, dtype, _ in self.outputs:
             if name not in operands:
@@ -242,11 +242,10 @@ class Plan:
             operands[REPORTS] = upload(
                 context, np.full(len(self._errors), NOTHING_FOUND, np.uint32)
             )
-        if not finish and loans.any_lent(memories):
-            finish = context.finish
-        keep = [x for x in operands.values() if finish or not x.is_on_stream]
+        waits = waits or loans.any_lent(memories)
+        keep = [x for x in operands.values() if waits or not x.is_on_stream]
         places = {name: x.place for name, x in operands.items()}
-        self.submit(context, places, numbers, keep, finish, operands, recording)
+        self.submit(context, places, numbers, keep, waits, operands, recording)
 
     def submit(
         self,
@@ -254,7 +253,7 @@ class Plan:
         places: dict[str, Place],
         numbers: Sequence[Any],
         keep: object,
-        finish: Callable[[], None] | None = None,
+        waits: bool = False,
         operands: Operands | None = None,
         recording: Any = None,
     ) -> None:
@@ -275,7 +274,7 @@ class Plan:
             if isinstance(step, list):
                 for launch in step:
                     launch.fill(places, numbers)
-                context.submit(step, keep, self.nbytes if step is steps[-1] else 0, finish)
+                context.submit(step, keep, self.nbytes if step is steps[-1] else 0, waits)
                 if recording:
                     recording.add(step, keep)
             else:
@@ -288,7 +287,7 @@ class Plan:
             self._idle.append(steps)
         if starts:
             scratch.give_back(block)
-        if finish and steps:
+        if waits and steps:
             context.settle()
 
     def _copied_steps(self) -> _Steps:

@@ -6,7 +6,6 @@ import textwrap
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from lowp_sycl._constants import ENUMS
 from lowp_sycl._torch import uncompiled
@@ -18,7 +17,7 @@ from lowp_sycl.array.repeats import result_of
 from lowp_sycl.dtypes.formats import FLOAT32, VALUE_TYPES, DType, DTypeLike, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.operand import Shape, download, refuse_if_recording, upload
+from lowp_sycl.ops.operand import download, refuse_if_recording, upload
 from lowp_sycl.ops.plan import Plan, run
 from lowp_sycl.quant import feedback
 from lowp_sycl.quant.faults import Findings
@@ -278,14 +277,14 @@ def _plan_dequantize(plan: Plan, layout: Layout, dtype: DType) -> None:
 
 
 def _plan_dequantize_part(plan: Plan, layout: Layout, first: int) -> None:
-    layout.format.decode(plan, layout, plan.fields("q"), plan.input("out"), first)
+    out = plan.output("out", plan.input("out").shape, plan.input("out").dtype)
+    layout.format.decode(plan, layout, plan.fields("q"), out, first)
 
 
-def dequantize_part(q: Quantized, first: int, shape: Shape) -> npt.NDArray[np.float32]:
-    """The values from C-order index `first` on."""
-    out = np.empty(shape, np.float32)
-    Call(None, {"q": bundled(q)}, out).run(_plan_dequantize_part, q._layout, first)
-    return out
+@uncompiled
+def dequantize_part(q: Quantized, first: int, out: OfKind) -> OfKind:
+    """Fills `out` with the values from C-order index `first` on."""
+    return result_of(None, {"q": bundled(q)}, out, _plan_dequantize_part, (q._layout, first))
 
 
 @uncompiled

@@ -221,14 +221,9 @@ class Context:
             )
 
     def submit(
-        self,
-        launches: Sequence[Launch],
-        keep: object,
-        nbytes: int = 0,
-        finish: Callable[[], None] | None = None,
+        self, launches: Sequence[Launch], keep: object, nbytes: int = 0, waits: bool = False
     ) -> None:
-        """As submission.submit. `finish` is this context's, or does the same."""
-        submission.submit(self.queue, launches, keep, nbytes, finish)
+        submission.submit(self.queue, launches, keep, nbytes, self.finish if waits else None)
 
     def replay(self, launches: Sequence[Launch], keep: object) -> None:
         """As `submit`, and quicker for many launches."""

@@ -1,8 +1,9 @@
 """Keeps PyTorch's idle threads off the cores while a CPU's driver runs a kernel.
 
 After each of its parallel ops, PyTorch's OpenMP threads spin for milliseconds, and the driver's
-threads then get half a core each. So for as long as we wait, they are given a parallel region in
-which they block on a lock. No setting of OpenMP's or PyTorch's changes.
+threads then get half a core each. So they are given a parallel region in which they block on a
+lock. It must start before the launch, so that the driver's threads wake to free cores. No setting
+of OpenMP's or PyTorch's changes.
 """
 
 from __future__ import annotations
@@ -30,12 +31,15 @@ def _functions() -> tuple[Any, ...] | None:
     return *locking, process.GOMP_parallel_start, process.GOMP_parallel_end
 
 
-def wait_with_threads_asleep(wait: Callable[[], None]) -> None:
-    """`wait` must run no Python, and raise nothing."""
+def with_threads_asleep(work: Callable[[], None]) -> None:
     if (functions := _functions()) is None:
-        return wait()
+        return work()
     (close, block, reopen, start, end), lock = functions, _Lock()
     # The other threads of this one's team call `block`. Python looks for interrupts only between
-    # bytecodes, so none can leave the region open.
-    steps = partial(close, lock), partial(start, block, lock, 0), wait, partial(reopen, lock), end
-    deque(map(_call, steps), 0)
+    # bytecodes, and one iterator makes all these calls, so none can leave the region open.
+    steps = partial(close, lock), partial(start, block, lock, 0), work, partial(reopen, lock), end
+    remaining = map(_call, steps)
+    try:
+        deque(remaining, 0)
+    finally:
+        deque(remaining, 0)

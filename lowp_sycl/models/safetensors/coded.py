@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from lowp_sycl.dtypes.formats import DTYPES
@@ -67,7 +68,9 @@ class CodedTensor(FileTensor):
 
     def values(self, first: int, shape: tuple[int, int], device: DeviceLike) -> Host:
         """A chunk's values in float32."""
-        return dequantize_part(_loaded(self, queue_for(device)), first, shape)
+        out = np.empty(shape, np.float32)
+        dequantize_part(_loaded(self, queue_for(device)), first, out)
+        return out
 
 
 #: So that a tensor is loaded once for all its chunks, also when two models are read side by side.

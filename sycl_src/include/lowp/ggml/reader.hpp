@@ -94,16 +94,13 @@ template <class Codec, int Unrolled = 8> struct Reader {
         }
       }
     } else {
-      using U = Lanes<u32, kCpuLanes>;
-      // A narrow lane is loaded in one instruction.
-      using Headers = Lanes<std::conditional_t<Codec::kHasMins, u32, u16>, kCpuLanes>;
+      // Fewer than 16 headers load slowly, so the last 16 overlap those before them.
 #pragma nounroll
-      for (u64 sub = 0; sub < subs; sub += kCpuLanes) {
+      for (u32 next = 0; next < subs; next += kCpuLanes) {
+        const u64 sub = lowp::min(next, lowp::max(subs, kCpuLanes) - kCpuLanes);
         const u8* const block = blocks + sub / kInBlock * Codec::kBytes;
-        const U headers = to<u32>(generate_first<Headers>(subs - sub, [&](u32 k) LOWP_LAMBDA {
-          return Codec::header(block + k / kInBlock * Codec::kBytes, k % kInBlock);
-        }));
-        keep(sub, Codec::affine(PlainWords(), block, Codec::scales(headers), U(0)));
+        keep(sub, Codec::affine(PlainWords(), block, Codec::scales(headers(block, subs)),
+                                Lanes<u32, kCpuLanes>(0)));
       }
     }
   }
@@ -133,6 +130,30 @@ template <class Codec, int Unrolled = 8> struct Reader {
   }
 
 private:
+  /// CPU: the headers of the first 16 of `count` sub-blocks, or of all if they are fewer.
+  LOWP_INLINE static Lanes<u32, kCpuLanes> headers(const u8* blocks, u32 count) {
+    using U = Lanes<u32, kCpuLanes>;
+    constexpr u32 kInBlock = Codec::kSize / Codec::kStepSize, kBytes = Codec::kBytes;
+    // A vector of bytes then has the headers of four blocks, and lies within them.
+    if constexpr (kInBlock == 1 && kBytes >= 16 && kBytes <= 20 &&
+                  requires { requires Codec::kHalfScales && Codec::kHeaderAt == 0; }) {
+      if (count >= kCpuLanes) [[likely]] {
+        const auto eight = [&](const u8* first) LOWP_LAMBDA {
+          constexpr u32 b = kBytes / 4, c = 2 * kBytes / 4, d = 3 * kBytes / 4;
+          return __builtin_shufflevector(lowp::read<U>(first), lowp::read<U>(first + 4 * kBytes), 0,
+                                         b, c, d, 16, 16 + b, 16 + c, 16 + d);
+        };
+        const U words = concatenate(eight(blocks), eight(blocks + 8 * kBytes));
+        return words >> lane_numbers<U>() * kBytes % 4 * 8 & (Codec::kHasMins ? ~0U : 0xFFFFU);
+      }
+    }
+    // A narrow lane is loaded in one instruction.
+    using Headers = Lanes<std::conditional_t<Codec::kHasMins, u32, u16>, kCpuLanes>;
+    return to<u32>(generate_first<Headers>(count, [&](u32 k) LOWP_LAMBDA {
+      return Codec::header(blocks + k / kInBlock * kBytes, k % kInBlock);
+    }));
+  }
+
   LOWP_INLINE static Lanes<float, 16> weights(Quad integers, Affine<float> by) {
     return weights_of<Codec>(to<float>(bytes_of<typename Codec::Integer>(integers)), by);
   }

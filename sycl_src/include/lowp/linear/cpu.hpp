@@ -27,12 +27,11 @@ struct LaneSums {
   Lanes<float, kCpuLanes> noise;
 };
 
-/// A range of columns of the streams, which lies in those of `window`, and
-/// up to kRowsOfX of the window's rows to multiply it with.
+/// A range of columns of the streams, which lies in those of `window`, and the number of the
+/// window's rows to multiply it with.
 struct Slab : Share {
   Share window;
   Streams rows;
-  u32 first_x_row;
   u32 x_rows;
 };
 
@@ -48,14 +47,17 @@ concept Dot = requires(const T dot, typename T::Window window, Values<const char
   dot.add(window, slab, sums);
 };
 
-/// Calls f(Count<B>()) with the rows that a kernel takes for `x_rows`. It may repeat the last one.
-template <class F> LOWP_INLINE void with_rows_of_x(u32 x_rows, F f) {
-  if (x_rows == 1) {
-    f(Count<1>());
-  } else if (x_rows == 2) {
-    f(Count<2>());
-  } else {
-    f(Count<kRowsOfX>());
+/// Calls f(Count<B>(), first) for groups that cover `x_rows`. A group of 3 is taken as one of 4.
+template <class F> LOWP_INLINE void for_each_rows_of_x(u32 x_rows, F f) {
+#pragma nounroll
+  for (u32 first = 0; first < x_rows; first += kRowsOfX) {
+    if (x_rows - first == 1) {
+      f(Count<1>(), first);
+    } else if (x_rows - first == 2) {
+      f(Count<2>(), first);
+    } else {
+      f(Count<kRowsOfX>(), first);
+    }
   }
 }
 
@@ -82,7 +84,7 @@ template <class Reader> struct FloatDot {
   };
 
   LOWP_INLINE void add(const Window& window, Slab slab, LaneSums (*sums)[kStreams]) const {
-    with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
+    for_each_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>, u32 top) LOWP_LAMBDA {
       constexpr u32 R = [] {
         if constexpr (ReadsStreams<Reader>) {
           return B == 1 ? kStreams : lowp::min(Reader::kSums / B, 2);
@@ -94,8 +96,7 @@ template <class Reader> struct FloatDot {
         F lanes[R][B] = {};
         const auto take = [&]<class S>(int r, S span, F weights) LOWP_LAMBDA {
           unrolled<B>([&](int b) LOWP_LAMBDA {
-            const F x =
-                load<kCpuLanes>(window.x[slab.first_x_row + b] + (span.column - slab.window.first));
+            const F x = load<kCpuLanes>(window.x[top + b] + (span.column - slab.window.first));
             const F sum = lowp::fma(weights, x, lanes[r][b]);
             lanes[r][b] =
                 S::is_whole || lane_numbers<Like<i32, F>>() < span.count ? sum : lanes[r][b];
@@ -107,8 +108,9 @@ template <class Reader> struct FloatDot {
           reader.for_each(slab.rows[stream], slab.first, slab.end,
                           [&](auto span, F weights) LOWP_LAMBDA { take(0, span, weights); });
         }
-        unrolled<R * B>(
-            [&](int k) LOWP_LAMBDA { sums[k % B][stream + k / B].sum += lanes[k / B][k % B]; });
+        unrolled<R * B>([&](int k) LOWP_LAMBDA {
+          sums[top + k % B][stream + k / B].sum += lanes[k / B][k % B];
+        });
       }
     });
   }
@@ -158,11 +160,7 @@ template <Dot D> LOWP_INLINE void multiply(const Product& product, const D& dot)
 #pragma nounroll
       for (u32 first = start; first < stop; first += D::kSlabColumns) {
         const Share columns{first, lowp::min(first + D::kSlabColumns, stop)};
-#pragma nounroll
-        for (u32 b = 0; b < x_rows; b += kRowsOfX) {
-          dot.add(window, {columns, {start, stop}, rows, b, lowp::min(x_rows - b, kRowsOfX)},
-                  sums + b);
-        }
+        dot.add(window, {columns, {start, stop}, rows, x_rows}, sums);
       }
 #pragma nounroll
       for (u32 b = 0; b < task.x_rows; ++b) {

@@ -167,15 +167,15 @@ template <IntegerWeights Weights> struct IntegerDot {
       store(mins + columns / kStepSize, F(0));
       // The rows take turns, but are prefetched in their order in memory, which is faster.
       const u32 done = kStreams * (in_window / kStretch) + r * stretches;
-      const u8* ahead =
+      const u8* const first_ahead =
           stretch_at(slab.rows.first, slab.window, done + stretches_ahead(slab.window));
-      with_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>) LOWP_LAMBDA {
+      for_each_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>, u32 top) LOWP_LAMBDA {
+        const u8* ahead = first_ahead;
         F totals[B];
-        unrolled<B>([&](u32 b) LOWP_LAMBDA { totals[b] = sums[b][r].sum; });
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { totals[b] = sums[top + b][r].sum; });
         const u8* stretch = weights.address(slab.rows[r], slab.first);
         const float* own_steps = steps;
-        const auto* x =
-            window.x + slab.first_x_row * Window::kRowGroups + in_window / kStretch * kGroups;
+        const auto* x = window.x + top * Window::kRowGroups + in_window / kStretch * kGroups;
 #pragma nounroll
         for (u32 left = stretches; left > 0; --left) {
           prefetch(ahead, 0, kBytes);
@@ -191,7 +191,7 @@ template <IntegerWeights Weights> struct IntegerDot {
         }
 
         F noise[B];
-        unrolled<B>([&](u32 b) LOWP_LAMBDA { noise[b] = sums[b][r].noise; });
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { noise[b] = sums[top + b][r].noise; });
 #pragma nounroll
         for (u64 sub = 0; sub < columns / kStepSize; sub += kCpuLanes) {
           const F step = load<kCpuLanes>(steps + sub);
@@ -204,15 +204,13 @@ template <IntegerWeights Weights> struct IntegerDot {
           }
           const u64 at = in_window / kStepSize + sub;
           unrolled<B>([&](u32 b) LOWP_LAMBDA {
-            noise[b] = lowp::fma(square, load<kCpuLanes>(window.errors[slab.first_x_row + b] + at),
-                                 noise[b]);
+            noise[b] = lowp::fma(square, load<kCpuLanes>(window.errors[top + b] + at), noise[b]);
             if constexpr (Form::kHasMins || Form::kZero != 0) {
-              totals[b] = lowp::fma(offset, load<kCpuLanes>(window.sums[slab.first_x_row + b] + at),
-                                    totals[b]);
+              totals[b] = lowp::fma(offset, load<kCpuLanes>(window.sums[top + b] + at), totals[b]);
             }
           });
         }
-        unrolled<B>([&](u32 b) LOWP_LAMBDA { sums[b][r] = {totals[b], noise[b]}; });
+        unrolled<B>([&](u32 b) LOWP_LAMBDA { sums[top + b][r] = {totals[b], noise[b]}; });
       });
     }
   }
