@@ -166,15 +166,23 @@ class TensorAdapter(Adapter):
             ) from error
 
     def glance(self, x: OfKind) -> Glance | None:
-        torch, _, _, plain = _library()
-        if type(x) not in plain:
+        library = _library()
+        if type(x) not in library.plain:
             return None
         try:
-            address, layout = x.data_ptr(), (x.shape, x.stride())
+            address, shape, strides = x.data_ptr(), x.shape, x.stride()
         except RuntimeError:
             return None
-        needs_gradient = x.requires_grad and torch.is_grad_enabled()
-        facts = x.is_cpu or x.device, x.dtype, layout, x.is_neg(), needs_gradient, address % 8
+        needs_gradient = x.requires_grad and library.torch.is_grad_enabled()
+        facts = (
+            x.is_cpu or x.device,
+            x.dtype,
+            shape,
+            strides,
+            x.is_neg(),
+            needs_gradient,
+            address % 8,
+        )
         return (facts, (address, 0), None) if address else None
 
     def is_watched(self) -> bool:

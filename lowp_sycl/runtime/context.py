@@ -96,13 +96,13 @@ class Context:
             self.half_path = "native"
         elif chosen.fp16 == "native":
             self.half_path = None
-        is_cpu = caps.device_type == "cpu"
+        self._is_cpu_in_its_shape = caps.device_type == self.launch_shape == "cpu"
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
         # `wait`, without the deferred checks. queue.wait is quicker, but aborts the process on a
         # driver's error, such as a GPU's reset.
         self.finish: Callable[[], None] = queue.wait
-        if not is_cpu or self.launch_shape == "gpu":
+        if not self._is_cpu_in_its_shape:
             self.finish = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
         if shared.anchor is None:
@@ -114,7 +114,7 @@ class Context:
 
     @functools.cached_property
     def in_order(self) -> dpctl.SyclQueue:
-        """The queue of all replays. One for each would leak 10 KiB, once it had been used."""
+        """A queue beside its own. One for each replay would leak 10 KiB, once it had been used."""
         return dpctl.SyclQueue(self.queue.sycl_context, self.queue.sycl_device, property="in_order")
 
     def start_dpnp(self) -> None:
@@ -223,7 +223,12 @@ class Context:
     def submit(
         self, launches: Sequence[Launch], keep: object, nbytes: int = 0, waits: bool = False
     ) -> None:
-        submission.submit(self.queue, launches, keep, nbytes, self.finish if waits else None)
+        """After all earlier work on the queue. `keep`, of `nbytes`, lives until they end."""
+        if waits and self._is_cpu_in_its_shape and submission.is_idle(self.queue):
+            # The driver has less to keep track of there.
+            submission.submit(self.in_order, launches, keep, nbytes, self.in_order.wait)
+        else:
+            submission.submit(self.queue, launches, keep, nbytes, self.finish if waits else None)
 
     def replay(self, launches: Sequence[Launch], keep: object) -> None:
         """As `submit`, and quicker for many launches."""

@@ -219,6 +219,11 @@ def release(wait: bool = False) -> None:
     _retire(newest, 0 if wait else math.inf, math.inf)
 
 
+def is_idle(queue: dpctl.SyclQueue) -> bool:
+    """Whether a call on this queue has no earlier work to follow, ours or dpnp's."""
+    return not (in_flight or interop.order_of(queue).get_submitted_events())
+
+
 def busy_queues() -> list[dpctl.SyclQueue]:
     """The queues that have calls in flight."""
     with _lock:
