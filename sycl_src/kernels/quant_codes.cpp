@@ -58,7 +58,7 @@ LOWP_INLINE void decode_tile(Tile tile, u32 team, u8* data, typename Element::Bi
                              const Scheme<Codec>& scheme) {
   constexpr bool kToOdd = sizeof(*x) == 2;
   if constexpr (is_cpu<Shape>) {
-    const Reader<Codec> reader(tile, data, scheme, kToOdd);
+    const Reader<Codec> reader(tile, data, scheme, kToOdd && !scheme.has_exact_values());
     const auto store_values = [&](auto span, auto values) LOWP_LAMBDA {
       put(x, moved_to(span, span.row * tile.columns + span.column), encode(Element(), values));
     };

@@ -119,12 +119,12 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
     return codes;
   }
 
+  /// `first` is a multiple of 16 sub-blocks.
   LOWP_INLINE void fill(u32 row, u32 first, u32 end, float* steps, float* mins) const {
     using U = Lanes<u32, kCpuLanes>;
     using F = Lanes<float, kCpuLanes>;
     const u32 subs = (end - first) / SubSize;
     const u32 subs_in_run = tile.block / SubSize;
-    const u32 period = lowp::min(subs_in_run, kCpuLanes);
     const u32 row_start = tile.first_scale(row);
     const u32 readable = lowp::max(scales, row_start + tile.runs_in_row());
 #pragma nounroll
@@ -149,12 +149,24 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
       // A partial span is slow, so this reads on into the next rows' scales where it can.
       with_span<cpu>(run, lowp::min(readable - run, kCpuLanes), [&](auto span) LOWP_LAMBDA {
         const auto runs = decoded(span);
+        const auto repeated = [&]<u32 N>(Count<N>) LOWP_LAMBDA {
+          keep(generate<F>([&](u32 k) LOWP_LAMBDA { return runs.step[k / N]; }),
+               generate<F>([&](u32 k) LOWP_LAMBDA { return runs.min[k / N]; }));
+        };
+        // The usual lengths take one instruction, and the driver's general shuffle takes 20.
         if (subs_in_run == 1) {
-          return keep(runs.step, runs.min);
+          repeated(Count<1>());
+        } else if (subs_in_run == 2) {
+          repeated(Count<2>());
+        } else if (subs_in_run == 4) {
+          repeated(Count<4>());
+        } else {
+          // The product and the shift divide numbers below 32 exactly.
+          const u32 period = lowp::min(subs_in_run, kCpuLanes);
+          const U own =
+              (lane_numbers<U>() + (period - left_in_run)) * ceil_div(1024U, period) >> 10;
+          keep(__spirv_ocl_shuffle(runs.step, own), __spirv_ocl_shuffle(runs.min, own));
         }
-        // The product and the shift divide numbers below 32 exactly.
-        const U own = (lane_numbers<U>() + (period - left_in_run)) * ceil_div(1024U, period) >> 10;
-        keep(__spirv_ocl_shuffle(runs.step, own), __spirv_ocl_shuffle(runs.min, own));
       });
     }
   }

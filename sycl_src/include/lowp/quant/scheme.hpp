@@ -233,6 +233,11 @@ public:
     return direct ? exact * by.scale : product_to_odd(exact, F(by.scale));
   }
 
+  /// Whether float32 holds every value exactly: 9 bits of an integer times 11 of a scale.
+  LOWP_INLINE bool has_exact_values() const {
+    return kInteger && options_.short_scales && format_.width() <= 8;
+  }
+
 private:
   LOWP_INLINE bool is_nvfp4() const { return !kInteger && options_.scaling == Scaling::nvfp4; }
   LOWP_INLINE bool has_byte_scales() const { return options_.scaling == Scaling::mx || is_nvfp4(); }
