@@ -1,4 +1,4 @@
-"""nn.Linear on one token beside PyTorch's own layer, and what a tensor adds to a call."""
+"""A large and a tiny nn.Linear on one token beside PyTorch's own layer, and what tensors cost."""
 
 from __future__ import annotations
 
@@ -34,6 +34,18 @@ def layer(rows: int, rounds: int) -> None:
     )
 
 
+def tiny_layers(rounds: int) -> None:
+    """Under some size, PyTorch leaves oneDNN for a loop of its own."""
+    for size, dtype in (64, torch.bfloat16), (128, torch.bfloat16), (128, torch.float32):
+        theirs, x = torch.nn.Linear(size, size, dtype=dtype), torch.randn(1, size).to(dtype)
+        ours = nn.Linear(lp.quantize(theirs.weight, "q4_0", device="cpu"), theirs.bias)
+        own, other = race(
+            {"ours": partial(ours, x), "torch": partial(theirs, x)}, rounds, 500
+        ).values()
+        name = f"nn.Linear, {size} by {size}, {str(dtype).removeprefix('torch.')}"
+        print(f"{name:36} {own * 1e6:6.1f} us", verdict(other / own, "PyTorch", 0.5))
+
+
 def calls(rounds: int) -> None:
     x, y = torch.randn(2, 576).bfloat16()
     cases = {
@@ -57,5 +69,7 @@ if __name__ == "__main__":
     with torch.no_grad():
         if chosen.wants("nn.Linear"):
             layer(max(int(chosen.elements * ROWS_PER_ELEMENT), 1), chosen.rounds)
+        if chosen.wants("tiny"):
+            tiny_layers(3 * chosen.rounds)
         if chosen.wants("calls"):
             calls(chosen.rounds)
