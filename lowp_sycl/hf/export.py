@@ -107,8 +107,6 @@ class Export:
         """`built` is the model that the config builds, on the meta device."""
         self._built, self._places = built, places
         self._codes = {k: own for k, place in places.items() if (own := storable_codes(place))}
-        if not self._codes:
-            raise Unloadable("no weight is quantized")
         specs = _specs(self._codes)
         dtype = getattr(torch, config["dtype"])
         retyped = [k for k, own in self._codes.items() if _decoded_type(own) != dtype]
@@ -123,7 +121,9 @@ class Export:
         # Only while it loads does transformers convert decoded fp4 to the model's type.
         dequantize = any(specs[name].format.block_size for name in retyped)
         try:
-            self.config = loadable_config(survey, self.steps, config, (), dequantize)
+            self.config = dict(config)
+            if self._codes:
+                self.config = loadable_config(survey, self.steps, config, (), dequantize)
         except (Unloadable, LowpValueError) as cause:
             raise Unloadable(f"transformers could not use the checkpoint, since {cause}") from cause
 

@@ -85,6 +85,22 @@ def tie(model: Any) -> None:
         setattr(model.get_submodule(path), attribute, model.get_parameter_or_buffer(source))
 
 
+def wider_types(model: Any, dtype: Any) -> dict[str, Any]:
+    """By a pattern of names: the modules that stay in float32, where float16 would overflow."""
+    return {part.replace("*", ".*"): own for part, own in model._get_dtype_plan(dtype).items()}
+
+
+def ignorable_keys(model: Any) -> list[str]:
+    """Patterns for the tensors that its checkpoints may have, and that it does not use."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def initializers(model: Any) -> dict[str, Callable[[Any], None]]:
+    """By the path of each model inside this one: what gives a module in it its first values."""
+    modules = model.named_modules()
+    return {path: own._init_weights for path, own in modules if hasattr(own, "_init_weights")}
+
+
 def mark_loaded(parameter: Any) -> None:
     """transformers fills every parameter without this mark at random."""
     parameter._is_hf_initialized = True

@@ -11,6 +11,7 @@ import torch
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.dtypes.formats import VALUE_TYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
+from lowp_sycl.hf import interop
 from lowp_sycl.hf.sources import Found, Sources
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
@@ -111,10 +112,10 @@ def _is_stored(place: Place) -> bool:
 def _compute_buffers(model: torch.nn.Module, places: list[Place]) -> None:
     """Fill buffers on the meta device that no checkpoint has, such as a rotation's frequencies.
 
-    A model of transformers computes them in `_init_weights`. That also resets the module's
+    A model of transformers computes them as it initializes a module. That also resets its
     parameters, so this comes before they are loaded.
     """
-    owners = {path: m for path, m in model.named_modules() if hasattr(m, "_init_weights")}
+    owners = interop.initializers(model)
     modules = collections.defaultdict(list)
     for place in places:
         modules[place.path].append(place)
@@ -128,7 +129,7 @@ def _compute_buffers(model: torch.nn.Module, places: list[Place]) -> None:
             blanks = [torch.empty_like(place.held, device="cpu") for place in group]
         for place, blank in zip(group, blanks, strict=True):
             setattr(module, place.attribute, blank)
-        owners[around[-1]]._init_weights(module)
+        owners[around[-1]](module)
         for place, blank in zip(group, blanks, strict=True):
             if place.held is blank and blank._version == 0:
                 setattr(module, place.attribute, blank.to("meta"))

@@ -14,7 +14,7 @@ import torch
 from lowp_sycl._extras import require
 from lowp_sycl.dtypes.formats import DTYPES, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
-from lowp_sycl.hf import skeleton
+from lowp_sycl.hf import interop, skeleton
 from lowp_sycl.hf.folder_files import ADAPTER_CONFIG
 from lowp_sycl.hf.gguf import model as gguf
 from lowp_sycl.hf.hub import located
@@ -28,6 +28,7 @@ from lowp_sycl.models.rules.modules import tied_places
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
 from lowp_sycl.nn.codes import FLOATS
 from lowp_sycl.nn.notes import Notes, report
+from lowp_sycl.nn.origin import note_origin
 from lowp_sycl.runtime.devices import host_queue
 
 _ADD_ADAPTER = "call peft.PeftModel.from_pretrained(model, folder)"
@@ -48,12 +49,9 @@ def _asked_dtype(dtype: Any) -> Any:
 
 
 def _set_types(model: Any, dtype: Any, stored: dict[str, str]) -> None:
-    # transformers keeps some modules in float32, where float16 would overflow.
-    wider = model._get_dtype_plan(dtype)
+    wider = interop.wider_types(model, dtype)
     for place, *_ in tied_places(model):
-        planned = (
-            own for part, own in wider.items() if re.search(part.replace("*", ".*"), place.name)
-        )
+        planned = (own for pattern, own in wider.items() if re.search(pattern, place.name))
         own = _dtype_of(stored.get(place.name)) or next(planned, None)
         if own and place.held.dtype in FLOATS:
             place.held.data = place.held.data.to(own)
@@ -88,8 +86,7 @@ def _from_folder(path: Path, folder: object, model_class: Any, asked: Any, notes
     _set_types(model, dtype, {} if asked else types)
     sources = Sources(model, HostTensors(checkpoint, host_queue()))
     sources.check_complete([places for places in tied_places(model) if places[0].held.is_meta])
-    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    ignored = [*ignored, r"\.inv_freq$", r"\.position_ids$"]
+    ignored = [*interop.ignorable_keys(model), r"\.inv_freq$", r"\.position_ids$"]
     notes["not in the model"] = [
         k for k in sources.unused if not any(re.search(p, k) for p in ignored)
     ]
@@ -126,6 +123,7 @@ def from_pretrained(
         model = _from_folder(path, folder, model_class, asked, notes)
     # Pipelines look for further files under this name, and PEFT records it as an adapter's base.
     model.name_or_path = model.config.name_or_path = os.fspath(folder)
+    note_origin(model, path)
     guard_saving(model)
     report("from_pretrained", notes)
     return model if device is None else model.to(device)

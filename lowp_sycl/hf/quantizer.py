@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from lowp_sycl.models.resident import LaterMappings
 from lowp_sycl.models.safetensors.file import OWN_MODEL, open_safetensors
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn.conversion import ModelPlan, Request
+from lowp_sycl.nn.origin import note_origin
 from lowp_sycl.nn.state import cannot_save
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 
@@ -81,6 +83,7 @@ class _Loading:
 
     def __init__(self, model: Any, request: Request, files: list[Path]) -> None:
         interop.tie(model)
+        self.folder = files[0].parent if files else None
         self._request, self._plan = request, ModelPlan(model, request)
         self._mappings, self._unreleased, self._size = LaterMappings(files), 0, 0
         #: The weights that are still to come, by name, each with those that share its scale.
@@ -184,8 +187,18 @@ class LowpQuantizer(_Quantizer):
         assert loading
         loading.finish(model)
         self.remove_quantization_config(model)
+        note_origin(model, loading.folder)
         guard_saving(model)
         return model
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """For `model.dequantize()`."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*now holds floats")
+            for weight in model.parameters():
+                if isinstance(weight, QuantizedWeight):
+                    weight.data = weight.dequantize()
+        return model.to(dtype)
 
     def is_serializable(self) -> bool:
         """Otherwise transformers raises an error of its own, which names no remedy."""

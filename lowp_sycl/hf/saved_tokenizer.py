@@ -17,26 +17,31 @@ from lowp_sycl.hf.folder_files import TOKENIZER, content_of, tokenizer_in, visib
 from lowp_sycl.hf.tokenizers import load_tokenizer
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
 from lowp_sycl.nn.notes import Notes
+from lowp_sycl.nn.origin import Origin, origin_of
 
 _REMEDY = "pass tokenizer= to store the model's"
 #: Code and a processor's settings, which serve beside any tokenizer.
 _ACCESSORY = re.compile(r".*\.py|.*processor_config\.json")
 
 
-def _default_tokenizer(name: str) -> Any:
-    """That of the model with this `name_or_path`: a tokenizer, the Path of a folder that may have
-    one, or None if it cannot be found."""
-    if Path(name).is_dir() and (Path(name) / CONFIG).exists():
-        return Path(name)
-    if Path(name).exists() or name.endswith(".gguf"):
+def _default_tokenizer(origin: Origin) -> Any:
+    """The model's own: a tokenizer, the Path of a folder that may have one, or None if it cannot be
+    found."""
+    weights = Path(origin.weights)
+    if origin.weights and weights.is_file():
         with contextlib.suppress(LowpError):
-            return load_tokenizer(name)
+            return load_tokenizer(weights)
         return None
-    hub, folder = require("huggingface_hub"), None
+    if origin.weights and tokenizer_in(weights):
+        return weights
+    if origin.root:
+        return Path(origin.root) if Path(origin.root).is_dir() else None
+    hub, folder, name = require("huggingface_hub"), None, origin.name
     # The hub's errors are of many kinds, and none is a reason to leave the model unsaved.
     with contextlib.suppress(Exception):
         # A model that is not in the cache did not come from the hub, whatever its name.
-        cached = Path(hub.try_to_load_from_cache(name, CONFIG)).parent
+        loaded = (p for p in (weights, *weights.parents) if p.parent.name == "snapshots")
+        cached = next(loaded, None) or Path(hub.try_to_load_from_cache(name, CONFIG)).parent
         if not tokenizer_in(cached):
             for file in filter(
                 TOKENIZER.fullmatch, hub.list_repo_files(name, revision=cached.name)
@@ -46,15 +51,24 @@ def _default_tokenizer(name: str) -> Any:
     return folder
 
 
+def _has_other_ids(folder: Path, own: Any) -> bool:
+    """Whether the folder's tokenizer lacks some of `own`'s tokens, or numbers them otherwise."""
+    with contextlib.suppress(LowpError):
+        tokens = (load_tokenizer(own) if isinstance(own, Path) else own).get_vocab()
+        return not tokens.items() <= load_tokenizer(folder).get_vocab().items()
+    return False
+
+
 def _vocabulary(config: dict[str, Any]) -> Any:
     return (config.get("text_config") or config).get("vocab_size")
 
 
-def _misfit(folder: Path, size: Any) -> str:
-    """How the folder's tokenizer differs from a model with `size` tokens, if it does."""
+def _misfit(folder: Path, size: Any) -> tuple[str, bool]:
+    """How the folder's tokenizer differs from a model with `size` tokens, if it does, and whether
+    it then gives ids that the model lacks."""
     before = _vocabulary(content_of(folder / CONFIG))
     if not isinstance(size, int) or before == size:
-        return ""
+        return "", False
     try:
         with skeleton.quietly():
             auto = require("transformers").AutoTokenizer
@@ -63,7 +77,7 @@ def _misfit(folder: Path, size: Any) -> str:
         count = before or size
     # Embeddings are often padded, so a smaller tokenizer is wrong only if they were resized.
     fits = count == size or (count < size and before is None)
-    return "" if fits else f"it has {count:,} tokens, and the model has {size:,}"
+    return "" if fits else f"it has {count:,} tokens, and the model has {size:,}", count > size
 
 
 def _files(tokenizer: Any, scratch: Path) -> tuple[Path, list[Path]]:
@@ -79,21 +93,25 @@ def store_tokenizer(
     model: Any, given: Any, partial: Path, output: Path, origin: Sequence[Path], notes: Notes
 ) -> list[Path]:
     """Into `partial`, whose files will move to `output`. Returns those there that it replaces."""
-    name, size = str(model.name_or_path or ""), _vocabulary(model.config.to_dict())
+    home, size = origin_of(model), _vocabulary(model.config.to_dict())
+    name = home.name
     present, tokenizer, is_default = tokenizer_in(output), given, given is None
     # The default replaces only what an earlier save copied.
     users = {p for p in {*present, *output.glob("*.py")} if is_default and not is_our_copy(p)}
     has_own = any(not (_ACCESSORY.fullmatch(p.name) or "chat_template" in p.name) for p in users)
+    own = _default_tokenizer(home) if is_default and name else None
+    if own is not None and has_own and _has_other_ids(output, own):
+        notes[f"the folder keeps its tokenizer, which is not the model's ({_REMEDY})"] = [name]
     if is_default and name and not has_own:
-        tokenizer = _default_tokenizer(name)
+        tokenizer = own
         notes[f"no tokenizer was found ({_REMEDY})"] = [name] * (tokenizer is None and not present)
     with tempfile.TemporaryDirectory(dir=partial) as scratch:
         source, files = _files(tokenizer, Path(scratch))
         new = {output / path.relative_to(source): path for path in files}
         if source.resolve() == output.resolve():
             new = {}
-        elif new and (misfit := _misfit(source, size)):
-            if is_default:
+        elif new and (misfit := (found := _misfit(source, size))[0]):
+            if is_default and found[1]:
                 notes[f"its tokenizer is not stored, since {misfit} ({_REMEDY})"], new = [name], {}
             else:
                 notes[f"stored, though {misfit}"] = ["tokenizer"]
@@ -101,7 +119,7 @@ def store_tokenizer(
         copy_files(source, copied, partial, origin, lambda _: is_default)
     # What is left of an earlier tokenizer would be loaded with the new one.
     is_replaced = any(not _ACCESSORY.fullmatch(path.name) for path in new)
-    if present and not is_replaced and (misfit := _misfit(output, size)):
+    if present and not is_replaced and (misfit := _misfit(output, size)[0]):
         notes[f"the folder keeps its tokenizer, though {misfit} ({_REMEDY})"] = [str(output)]
     stale = {path for path in present if is_replaced and not _ACCESSORY.fullmatch(path.name)}
     return sorted((stale | new.keys()) - users)

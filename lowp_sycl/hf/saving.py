@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,10 +30,13 @@ from lowp_sycl.models.safetensors import compressed
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, is_scheme_part
 from lowp_sycl.models.safetensors.file import OWN_MODEL, open_safetensors
 from lowp_sycl.nn.notes import Notes, check_model, listed, report
+from lowp_sycl.nn.origin import Origin, origin_of
 from lowp_sycl.nn.state import storable_codes
 
 #: In the file's metadata: JSON with the type in which the model held each tensor, by name.
 TYPES_KEY = "lowp_sycl.dtypes"
+#: There too, if no weight was quantized.
+_FLOATS_KEY = "lowp_sycl.floats"
 GENERATION = "generation_config.json"
 _CHECKPOINT = "model.safetensors"
 #: Two configs of one model may differ in these.
@@ -44,7 +50,7 @@ _COMPILED = "_orig_mod"
 class Saved(NamedTuple):
     """How nn.save_pretrained stored a model."""
 
-    #: "compressed-tensors", which transformers and vLLM load too, or our own "lowp_sycl".
+    #: "compressed-tensors" or "floats", which transformers and vLLM load too, or our "lowp_sycl".
     layout: str
     #: Why it is not compressed-tensors.
     reason: str = ""
@@ -58,7 +64,8 @@ def _is_earlier_save(path: Path) -> bool:
     except (LowpValueError, OSError):
         return False
     # A tool that decodes the weights may hand the metadata on.
-    return TYPES_KEY in file.read_metadata() and any(map(is_scheme_part, file.tensors.values()))
+    metadata, is_packed = file.read_metadata(), any(map(is_scheme_part, file.tensors.values()))
+    return TYPES_KEY in metadata and (is_packed or _FLOATS_KEY in metadata)
 
 
 def _check_folder(path: Path, configs: dict[str, Any]) -> None:
@@ -87,12 +94,15 @@ def _plain(name: str) -> str:
     return name.replace(f"{_COMPILED}.", "")
 
 
-def _origin(model: Any) -> list[Path]:
-    """The local folder that the model was loaded from, if any, and the weights in it."""
-    if not os.path.isdir(model.name_or_path or ""):
-        return []
-    folder = Path(model.name_or_path).resolve()
-    return [folder, *filter(Path.exists, weights_in(folder))]
+@contextlib.contextmanager
+def _guarding_files(origin: Origin) -> Iterator[list[Path]]:
+    """Those whose permissions limit the output's. A new private file stands in for private ones
+    that are gone."""
+    if (files := origin.local_files) or not origin.is_private:
+        yield files
+    else:
+        with tempfile.NamedTemporaryFile() as stand_in:
+            yield [Path(stand_in.name)]
 
 
 def _structure(model: Any) -> set[tuple[str, int]]:
@@ -129,10 +139,17 @@ def _stored_places(model: Any) -> dict[str, Place]:
 
 
 def _write_weights(
-    model: Any, built: Any, config: dict[str, Any], partial: Path, path: Path, notes: Notes
+    model: Any,
+    built: Any,
+    config: dict[str, Any],
+    partial: Path,
+    path: Path,
+    origin: list[Path],
+    notes: Notes,
 ) -> Saved:
     """With the config, into `partial`, whose files will move to `path`."""
-    places, origin = _stored_places(model), _origin(model)
+    places = _stored_places(model)
+    in_floats = not any(map(storable_codes, places.values()))
     types = {name: str(place.held.dtype).removeprefix("torch.") for name, place in places.items()}
     metadata = {TYPES_KEY: json.dumps(types)}
     try:
@@ -143,11 +160,13 @@ def _write_weights(
         export = Export(built, places, config, path)
         write_json(partial / CONFIG, export.config, origin)
         with new_file(partial / _CHECKPOINT, origin) as file:
-            export.write(file, metadata)
+            export.write(file, metadata | ({_FLOATS_KEY: "1"} if in_floats else {}))
         export.verify(partial)
     except (Unloadable, LowpValueError, MissingExtraError) as cause:
         reason = str(cause)
     else:
+        if in_floats:
+            return Saved("floats", "no weight is quantized")
         notes["vLLM needs one format for the layers that it fuses with"] = mismatched(export.steps)
         guard_saving(model)
         return Saved(compressed.METHOD)
@@ -164,19 +183,30 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, tokenizer: An
     """Store a model of transformers, in any formats, with its configs and its tokenizer.
 
     The weights are a compressed-tensors checkpoint if that holds their codes exactly and
-    transformers loads it. Otherwise they are in our own file, and the result says why.
-    `from_pretrained` loads both.
+    transformers loads it, or a plain one if none is quantized. Otherwise they are in our own file,
+    and the result says why. `from_pretrained` loads them all.
 
     `tokenizer` may be a processor too. Without it, a tokenizer that you saved in the folder stays,
     and any other gives way to that of `model.name_or_path`, if that still fits the model.
 
-    The folder keeps its other files. One that holds a model in floats, another architecture or a
-    config of something else is refused. If the model came from a local folder, no one may read the
-    new files who may not read that.
+    The folder keeps its other files. One that holds weights that we did not save, another
+    architecture or an unrelated config is refused. If the model came from local files, no one may read the
+    new files who may not read those.
     """
     check_model(model)
     model = getattr(model, _COMPILED, model)
-    if not hasattr(model, "base_model_prefix") or hasattr(type(model), "peft_config"):
+    if hasattr(type(model), "peft_config"):
+        raise LowpTypeError(
+            "model is PEFT's; its own save_pretrained stores the adapter, and its "
+            "merge_and_unload() gives a model of transformers"
+        )
+    is_foreign = getattr(getattr(model, "hf_quantizer", None), "pre_quantized", False)
+    if is_foreign and any(name.endswith("_scale") for name, _ in model.named_parameters()):
+        raise LowpValueError(
+            "transformers loaded this model from a quantized checkpoint, in its own way; load that "
+            "with nn.from_pretrained"
+        )
+    if not hasattr(model, "base_model_prefix"):
         raise LowpTypeError(
             f"model must be one of transformers, not a {type(model).__name__}; store its "
             "state_dict() with lp.save_safetensors, for nn.load_weights"
@@ -201,15 +231,18 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, tokenizer: An
     }
     configs = {name: json.loads(own.to_json_string()) for name, own in objects.items()}
     _check_folder(path, configs)
-    built, origin, notes = _rebuilt(model, configs[CONFIG], path), _origin(model), Notes()
+    built, notes = _rebuilt(model, configs[CONFIG], path), Notes()
     code = [file.read_text(errors="replace") for file in interop.remote_code(model)]
     configs = {name: without_paths(content, code) for name, content in configs.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     old = [path / name for name in (CONFIG, GENERATION, OWN_MODEL, _CHECKPOINT)]
-    with whole_folder(path, [], True, old, origin) as partial:
+    with (
+        _guarding_files(origin_of(model)) as origin,
+        whole_folder(path, [], True, old, origin) as partial,
+    ):
         old += store_tokenizer(model, tokenizer, partial, path, origin, notes)
         if GENERATION in configs:
             write_json(partial / GENERATION, configs[GENERATION], origin)
-        saved = _write_weights(model, built, configs[CONFIG], partial, path, notes)
+        saved = _write_weights(model, built, configs[CONFIG], partial, path, origin, notes)
     report("save_pretrained", notes)
     return saved

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowp_sycl._extras import require
-from lowp_sycl.errors import LowpValueError
+from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.hf import skeleton
 from lowp_sycl.hf.gguf.tokenizer import tokenizer_of
 from lowp_sycl.hf.hub import is_repository, located
@@ -32,6 +32,11 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
         tokenizer = nn.load_tokenizer("model.gguf")
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     """
+    if not isinstance(path, str | os.PathLike):
+        raise LowpTypeError(
+            f"path must be a string or a Path, such as a model's name_or_path, not a "
+            f"{type(path).__name__}"
+        )
     given, failure = Path(path), None
     require("transformers")
     # This comes first, so that no weights are downloaded for a tokenizer that has its own files.

@@ -18,16 +18,18 @@ from lowp_sycl.models.recipe import Override, Role, Step
 from lowp_sycl.models.rules import modules
 from lowp_sycl.models.rules.fused import joined
 from lowp_sycl.models.rules.huggingface import ModuleRecipe
+from lowp_sycl.models.rules.mixtures import MIXTURES
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.statistics import Statistics
 from lowp_sycl.nn import layers
 from lowp_sycl.nn.codes import computed_in
 from lowp_sycl.nn.notes import Notes, check_model, report
+from lowp_sycl.nn.origin import note_origin
 from lowp_sycl.nn.stacking import stacked
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 from lowp_sycl.quant.api import largest_magnitude, quantize
 from lowp_sycl.quant.format import checked_block_size
-from lowp_sycl.quant.formats import with_blocks
+from lowp_sycl.quant.formats import FORMATS, with_blocks
 from lowp_sycl.quant.mx import nvfp4_tensor_scale
 from lowp_sycl.quant.spec import Spec
 
@@ -35,6 +37,11 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _spec(format: Any, options: dict[str, Any]) -> Spec:
+    if (mixture := MIXTURES.get(str(format).upper())) and str(format).lower() not in FORMATS:
+        raise LowpValueError(
+            f"format: {mixture.name} is a type of GGUF file, which `lowp-sycl quantize` writes; "
+            "give one format, such as q4_k, and those of other layers in formats="
+        )
     options = dict(options)
     fmt, axis, block = with_blocks(
         format, options.pop("axis", None), options.pop("block_size", None)
@@ -241,4 +248,5 @@ def quantize_model(
     """
     check_model(model)
     ModelPlan(model, Request(format, skip, formats, calibration, options)).finish("quantize_model")
+    note_origin(model)
     return model

@@ -96,13 +96,16 @@ class Context:
             self.half_path = "native"
         elif chosen.fp16 == "native":
             self.half_path = None
-        self._is_cpu_in_its_shape = caps.device_type == self.launch_shape == "cpu"
+        is_cpu = caps.device_type == self.launch_shape == "cpu"
+        #: Whether a call that waits may run on `in_order`, which a CPU's driver has done sooner. A
+        #: queue that is in order itself may hold earlier work of which nobody has told us.
+        self._may_go_beside = is_cpu and not queue.is_in_order
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
         # `wait`, without the deferred checks. queue.wait is quicker, but aborts the process on a
         # driver's error, such as a GPU's reset.
         self.finish: Callable[[], None] = queue.wait
-        if not self._is_cpu_in_its_shape:
+        if not is_cpu:
             self.finish = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
         if shared.anchor is None:
@@ -224,8 +227,7 @@ class Context:
         self, launches: Sequence[Launch], keep: object, nbytes: int = 0, waits: bool = False
     ) -> None:
         """After all earlier work on the queue. `keep`, of `nbytes`, lives until they end."""
-        if waits and self._is_cpu_in_its_shape and submission.is_idle(self.queue):
-            # The driver has less to keep track of there.
+        if waits and self._may_go_beside and submission.is_idle(self.queue):
             submission.submit(self.in_order, launches, keep, nbytes, self.in_order.wait)
         else:
             submission.submit(self.queue, launches, keep, nbytes, self.finish if waits else None)

@@ -275,3 +275,17 @@ def test_loading_takes_about_the_files_size(tmp_path):
     done = run_python(str(script))
     # The tensor that is being copied, a sixth of the file, is there twice.
     assert int(done.stdout) < 1.3 * path.stat().st_size, done.stderr
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_it_is_saved_with_its_tokenizer_and_no_wider_access(is_folder, tmp_path):
+    (tmp_path / "in").mkdir()
+    (path := write_model(tmp_path / "in" / "private.gguf")).chmod(0o600)
+    model = nn.from_pretrained(path.parent if is_folder else path)
+    nn.save_pretrained(model, saved := tmp_path / "saved")
+    assert np.array_equal(logits(nn.from_pretrained(saved)), logits(model))
+    for tokenize in lambda t: t("Hello, 42 worlds").input_ids, lambda t: t.chat_template:
+        assert tokenize(nn.load_tokenizer(saved)) == tokenize(nn.load_tokenizer(path))
+    for file in saved.iterdir():
+        assert not file.stat().st_mode & 0o077
+        assert bytes(tmp_path) not in file.read_bytes()

@@ -1,8 +1,13 @@
 """nn.save_pretrained: which layout it writes, what comes back, and the tokenizer."""
 
+import copy
+import json
+import pickle
+import shutil
 import stat
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -74,7 +79,6 @@ def test_the_tensors_are_those_of_the_command(tmp_path, kind, format):
     ("kind", "format", "options", "words"),
     [
         ("llama", "q8_0", {}, "is in q8_0"),
-        ("llama", "int8", {"skip": "*"}, "no weight is quantized"),
         ("llama", "int8", {"axis": 1}, "scales"),
         ("llama", "float8_e4m3fn", {"scale": 0.01}, "scales"),
         ("gpt2", "int8", {}, "Conv1D"),
@@ -182,13 +186,93 @@ def test_a_tokenizer_that_no_longer_fits(source, tmp_path):
     with pytest.warns(UserWarning, match="stored, though it has 100 tokens"):
         nn.save_pretrained(model, tmp_path / "small", tokenizer=tokenizer)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    with pytest.warns(UserWarning, match="not stored, since it has 90 tokens"):
+    with pytest.warns(UserWarning, match="stored, though it has 90 tokens"):
         nn.save_pretrained(model, out)
-    assert not TOKENIZER & contents_of(out).keys()
-    with pytest.warns(UserWarning, match="keeps its tokenizer, though it has 90"):
-        nn.save_pretrained(model, earlier)
+    assert contents_of(out).keys() >= TOKENIZER
     nn.save_pretrained(model, out, tokenizer=tokenizer)
     assert len(AutoTokenizer.from_pretrained(out)) == 100
+    model.resize_token_embeddings(80)
+    with pytest.warns(UserWarning, match="not stored, since it has 90 tokens"):
+        nn.save_pretrained(model, cut := tmp_path / "cut")
+    assert not TOKENIZER & contents_of(cut).keys()
+    with pytest.warns(UserWarning, match="keeps its tokenizer, though it has 90"):
+        nn.save_pretrained(model, earlier)
+
+
+LOADERS = {
+    "quantize_model": quantized,
+    "from_pretrained": nn.from_pretrained,
+    "LowpConfig": lambda name, **options: AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=nn.LowpConfig("int8"), **options
+    ),
+}
+
+
+def with_other_ids(folder):
+    """A model whose tokenizer has two tokens exchanged."""
+    file = save_with_tokenizer(tiny_llama(torch.float32), folder) / "tokenizer.json"
+    content = json.loads(file.read_bytes())
+    ids = content["model"]["vocab"]
+    ids["w3"], ids["w4"] = ids["w4"], ids["w3"]
+    file.write_text(json.dumps(content))
+    return folder
+
+
+def is_private(folder):
+    return not (folder / "model.safetensors").stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_its_source_is_remembered_from_loading(source, tmp_path, monkeypatch, loader):
+    source.chmod(0o700)
+    monkeypatch.chdir(tmp_path)
+    model = copy.deepcopy(LOADERS[loader](source.name))
+    assert bytes(tmp_path) not in pickle.dumps(model)
+    monkeypatch.chdir(with_other_ids(tmp_path / "elsewhere" / source.name).parent)
+    nn.save_pretrained(model, out := tmp_path / "out")
+    assert is_private(out) and nn.load_tokenizer(out)("w3").input_ids == [3]
+    shutil.rmtree(source)
+    with pytest.warns(UserWarning, match="no tokenizer was found"):
+        nn.save_pretrained(model, late := tmp_path / "late")
+    assert is_private(late)
+
+
+def test_a_subfolders_model_has_that_folders_tokenizer_and_access(source, tmp_path):
+    with_other_ids(source / "sub").chmod(0o700)
+    nn.save_pretrained(LOADERS["LowpConfig"](source, subfolder="sub"), out := tmp_path / "out")
+    assert is_private(out) and nn.load_tokenizer(out)("w3").input_ids == [4]
+
+
+def test_a_kept_tokenizer_of_another_model_is_named(source, tmp_path):
+    nn.save_pretrained(
+        quantized(source), out := tmp_path / "out", tokenizer=nn.load_tokenizer(source)
+    )
+    with pytest.warns(UserWarning, match="which is not the model's"):
+        nn.save_pretrained(quantized(with_other_ids(tmp_path / "other")), out)
+
+
+def test_a_model_in_floats_gets_a_plain_checkpoint(source, tmp_path):
+    model, out = LOADERS["LowpConfig"](source), tmp_path / "out"
+    nn.save_pretrained(model, out)
+    with pytest.raises(lp.LowpValueError, match=r"with nn\.from_pretrained"):
+        nn.save_pretrained(AutoModelForCausalLM.from_pretrained(out), tmp_path / "again")
+    weight = model.model.layers[0].mlp.up_proj.weight
+    values = weight.dequantize()
+    assert model.dequantize() is model
+    assert type(weight) is torch.nn.Parameter and torch.equal(weight, values)
+    for _ in range(2):
+        assert nn.save_pretrained(model, out) == ("floats", "no weight is quantized")
+    for load in AutoModelForCausalLM.from_pretrained, nn.from_pretrained:
+        assert torch.equal(output_of(load(out)), output_of(model))
+
+
+def test_usual_mistakes_are_named(source, tmp_path):
+    with pytest.raises(lp.LowpValueError, match="Q4_K_M is a type of GGUF file"):
+        nn.LowpConfig("Q4_K_M")
+    with pytest.raises(lp.LowpTypeError, match="name_or_path"):
+        nn.load_tokenizer(model := quantized(source))
+    with pytest.raises(lp.LowpTypeError, match="merge_and_unload"):
+        nn.save_pretrained(peft.get_peft_model(model, peft.LoraConfig()), tmp_path / "out")
 
 
 def test_a_processor(source, tmp_path):

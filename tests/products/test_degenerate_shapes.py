@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lowp_sycl as lp
-from lowp_sycl.products import onemkl, weights
+from lowp_sycl.products import onemkl
 from lowp_sycl.runtime.context import overridden
 
 RANDOM = np.random.default_rng(0)
@@ -58,10 +58,7 @@ def test_every_variant_and_layout(launch_shape, variant, dtype, replan):
 
 
 @pytest.mark.parametrize("variant", ["onemkl_float32", "onemkl_float16"])
-def test_quantized_weights_and_operands_that_onemkl_reads_in_place(variant, in_gpu_shape, replan):
-    """A CPU device shares the host's memory, so it would copy what a card does not."""
-    for module in onemkl, weights:
-        replan(module, "suits_onemkl", lambda plan, x, dtype: x.dtype is dtype and x.is_dense)
+def test_quantized_weights_and_operands_that_onemkl_reads_in_place(variant, in_gpu_shape):
     dtype = variant.removeprefix("onemkl_")
     for n, k, m in itertools.product((1, 3), (1, 10), (1, 3, 7)):
         x, w = integers((n, k), dtype), integers((m, k), dtype)

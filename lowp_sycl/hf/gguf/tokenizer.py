@@ -169,6 +169,8 @@ def tokenizer_of(file: GgufModel) -> Any:
     # Given to the constructor, an ordinary token in one of these roles would be matched whole.
     for role in {"bos", "eos", "unk", "pad"} & v.ids.keys():
         setattr(tokenizer, f"{role}_token", v.tokens[v.ids[role]])
+    # Batches need one, and the model's generation config pads in the same way.
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     adds_bos = v.get("add_bos_token", bool, v.kind == "llama" or pre in _LIKE_LLAMA3)
     adds_eos = v.get("add_eos_token", bool, False)
     for role, adds in ("bos", adds_bos or v.kind == "gemma4"), ("eos", adds_eos):
