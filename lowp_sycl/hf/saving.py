@@ -190,8 +190,8 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], *, tokenizer: An
     and any other gives way to that of `model.name_or_path`, if that still fits the model.
 
     The folder keeps its other files. One that holds weights that we did not save, another
-    architecture or an unrelated config is refused. If the model came from local files, no one may read the
-    new files who may not read those.
+    architecture or an unrelated config is refused. If the model came from local files, no one may
+    read the new files who may not read those.
     """
     check_model(model)
     model = getattr(model, _COMPILED, model)

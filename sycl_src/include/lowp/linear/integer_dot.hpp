@@ -158,19 +158,22 @@ template <IntegerWeights Weights> struct IntegerDot {
     // task's weights end, it reads a copy.
     const u8* const end = weights.address(slab.rows.last, slab.end);
     u8 copy[kBytes];
+    alignas(64) float all_steps[kStreams][kSlabColumns / kStepSize + kCpuLanes];
+    alignas(64) float all_mins[kStreams][kSlabColumns / kStepSize + kCpuLanes];
+    for_each_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>, u32 top) LOWP_LAMBDA {
 #pragma nounroll
-    for (u64 r = 0; r < kStreams; ++r) {
-      alignas(64) float steps[kSlabColumns / kStepSize + kCpuLanes];
-      alignas(64) float mins[kSlabColumns / kStepSize + kCpuLanes];
-      weights.fill(slab.rows[r], slab.first, slab.end, steps, mins);
-      store(steps + columns / kStepSize, F(0));
-      store(mins + columns / kStepSize, F(0));
-      // The rows take turns, but are prefetched in their order in memory, which is faster.
-      const u32 done = kStreams * (in_window / kStretch) + r * stretches;
-      const u8* const first_ahead =
-          stretch_at(slab.rows.first, slab.window, done + stretches_ahead(slab.window));
-      for_each_rows_of_x(slab.x_rows, [&]<u32 B>(Count<B>, u32 top) LOWP_LAMBDA {
-        const u8* ahead = first_ahead;
+      for (u64 r = 0; r < kStreams; ++r) {
+        float* const steps = all_steps[r];
+        float* const mins = all_mins[r];
+        if (top == 0) {
+          weights.fill(slab.rows[r], slab.first, slab.end, steps, mins);
+          store(steps + columns / kStepSize, F(0));
+          store(mins + columns / kStepSize, F(0));
+        }
+        // The rows take turns, but are prefetched in their order in memory, which is faster.
+        const u32 done = kStreams * (in_window / kStretch) + r * stretches;
+        const u8* ahead =
+            stretch_at(slab.rows.first, slab.window, done + stretches_ahead(slab.window));
         F totals[B];
         unrolled<B>([&](u32 b) LOWP_LAMBDA { totals[b] = sums[top + b][r].sum; });
         const u8* stretch = weights.address(slab.rows[r], slab.first);
@@ -211,8 +214,8 @@ template <IntegerWeights Weights> struct IntegerDot {
           });
         }
         unrolled<B>([&](u32 b) LOWP_LAMBDA { sums[top + b][r] = {totals[b], noise[b]}; });
-      });
-    }
+      }
+    });
   }
 
   /// Makes those of the `totals` of some `rows` of weights again that are not sound. Up to

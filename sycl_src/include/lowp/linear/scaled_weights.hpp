@@ -149,17 +149,16 @@ template <class Codec, u32 Width, u32 SubSize> struct ScaledIntegers {
       // A partial span is slow, so this reads on into the next rows' scales where it can.
       with_span<cpu>(run, lowp::min(readable - run, kCpuLanes), [&](auto span) LOWP_LAMBDA {
         const auto runs = decoded(span);
-        const auto repeated = [&]<u32 N>(Count<N>) LOWP_LAMBDA {
-          keep(generate<F>([&](u32 k) LOWP_LAMBDA { return runs.step[k / N]; }),
-               generate<F>([&](u32 k) LOWP_LAMBDA { return runs.min[k / N]; }));
+        const auto doubled = [](F v) LOWP_LAMBDA {
+          return __builtin_shufflevector(v, v, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
         };
         // The usual lengths take one instruction, and the driver's general shuffle takes 20.
         if (subs_in_run == 1) {
-          repeated(Count<1>());
+          keep(runs.step, runs.min);
         } else if (subs_in_run == 2) {
-          repeated(Count<2>());
+          keep(doubled(runs.step), doubled(runs.min));
         } else if (subs_in_run == 4) {
-          repeated(Count<4>());
+          keep(doubled(doubled(runs.step)), doubled(doubled(runs.min)));
         } else {
           // The product and the shift divide numbers below 32 exactly.
           const u32 period = lowp::min(subs_in_run, kCpuLanes);
