@@ -191,7 +191,7 @@ class TensorAdapter(Adapter):
     def submit_and_wait(self, context: Context, plan: Plan, submit: Callable[[], None]) -> None:
         if plan.nbytes < _LARGE_CALL_BYTES or not context.caps.shares_host_memory:
             return submit()
-        openmp.with_threads_asleep(submit)
+        openmp.with_threads_asleep(submit, _library().torch.get_num_threads())
 
     def holds(self, dtype: DType, queue: Any) -> bool:
         return dtype in _library().theirs

@@ -31,14 +31,15 @@ def _functions() -> tuple[Any, ...] | None:
     return *locking, process.GOMP_parallel_start, process.GOMP_parallel_end
 
 
-def with_threads_asleep(work: Callable[[], None]) -> None:
-    if (functions := _functions()) is None:
+def with_threads_asleep(work: Callable[[], None], team: int) -> None:
+    """`team` is the number of threads that PyTorch's ops take in this thread."""
+    if team == 1 or (functions := _functions()) is None:
         return work()
     (close, block, reopen, start, end), lock = functions, _Lock()
     # The other threads of this one's team call `block`. Python looks for interrupts only between
     # bytecodes, and one iterator makes all these calls, so none can leave the region open.
-    steps = partial(close, lock), partial(start, block, lock, 0), work, partial(reopen, lock), end
-    remaining = map(_call, steps)
+    before = partial(close, lock), partial(start, block, lock, team)
+    remaining = map(_call, (*before, work, partial(reopen, lock), end))
     try:
         deque(remaining, 0)
     finally:

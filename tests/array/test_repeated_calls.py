@@ -1,6 +1,7 @@
 """A call that has been made before: its plan is reused, but not what may have changed."""
 
 import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import dpctl
@@ -124,6 +125,22 @@ def test_torch_keeps_its_threads():
     for _ in range(3):
         assert lp.neg(x + x).sum() == -(1 << 19)
     assert (ctypes.CDLL(None).omp_get_level(), torch.get_num_threads()) == (0, threads)
+
+
+def test_a_thread_gets_no_team_that_torch_would_not_give_it():
+    def threads_added():
+        before = set(os.listdir("/proc/self/task"))
+        lp.neg(x)
+        return set(os.listdir("/proc/self/task")) - before
+
+    x, threads = torch.ones(1 << 18), torch.get_num_threads()
+    lp.neg(x)
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert not pool.submit(threads_added).result()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_quantized_weights_of_one_layout_are_told_apart():
