@@ -352,6 +352,9 @@ MANY_RECORDINGS = """if True:
                 with lp.record() as step:
                     calls()
                 step()
+            # How many results are in flight or kept for reuse depends on the device's pace. This
+            # frees those, and leaves the checks of indices due.
+            lp.release_memory()
             sizes.append(int(open("/proc/self/statm").read().split()[1]) >> 8)
         return sizes[1] - sizes[0]
 
