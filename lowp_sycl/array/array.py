@@ -14,7 +14,7 @@ from lowp_sycl._torch import uncompiled
 # Importing `tensors` adds its adapters, which an unpickled Array may be the first to need.
 from lowp_sycl.array import by_dpnp, indexing, tensors, transfer  # noqa: F401
 from lowp_sycl.array.casts import cast
-from lowp_sycl.array.kinds import DPNP, Adapter, Glance, OfKind, device_glance
+from lowp_sycl.array.kinds import Adapter, DpnpAdapter, Glance, OfKind, device_glance
 from lowp_sycl.array.operators import Operators
 from lowp_sycl.array.storage import OnDevice, OnHost, moved
 from lowp_sycl.dtypes.formats import DTypeLike, resolve
@@ -159,11 +159,11 @@ class Array(Operators):
         queue = self._bits.sycl_queue
         if dtype is not None:
             target = resolve(dtype)
-        elif DPNP.holds(self._type, queue):
+        elif DpnpAdapter.holds(self._type, queue):
             target = self._type
         else:
             target = resolve("float32") if self._type.is_float else by_dpnp.widened(self._type)
-        if not DPNP.holds(target, queue):
+        if not DpnpAdapter.holds(target, queue):
             where = probe(queue.sycl_device).name
             raise LowpTypeError(f"dtype: dpnp cannot hold {target} on {where}; use astype")
         held: Array = self if target is self._type else self.astype(target)
@@ -223,7 +223,7 @@ class Array(Operators):
 
     def __dlpack__(self, **options: Any) -> Any:
         """dpnp's export of the same memory, once the device has finished with it."""
-        if not DPNP.holds(self._type, self._bits.sycl_queue):
+        if not DpnpAdapter.holds(self._type, self._bits.sycl_queue):
             raise LowpBufferError(
                 f"dpnp cannot export {self._type} from this device through DLPack; use "
                 "lp.to_torch, lp.asnumpy or .to_dpnp() for the values, or .bits for the bits"

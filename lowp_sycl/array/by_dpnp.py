@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl.array import transfer
-from lowp_sycl.array.kinds import DPNP, storage_of
+from lowp_sycl.array.kinds import DpnpAdapter, storage_of
 from lowp_sycl.array.storage import OnDevice
 from lowp_sycl.dtypes.formats import BOOL, BY_NUMPY, FLOAT32, FLOAT64, DType, resolve
 from lowp_sycl.errors import LowpTypeError, LowpValueError
@@ -37,7 +37,7 @@ def widened(dtype: DType) -> DType:
 
 
 def _values(x: Any, dtype: DType, context: Context) -> Any:
-    if not DPNP.holds(dtype, context.queue):
+    if not DpnpAdapter.holds(dtype, context.queue):
         raise LowpTypeError(
             f"this would be computed in {dtype}, which {context.caps.name} lacks; convert the "
             'arrays with lp.cast(x, "float32")'

@@ -198,7 +198,10 @@ class Call:
         for name in self._outputs:
             adapter_of(self._arguments[name]).note_write(self._arguments[name])
         submit = functools.partial(plan.run, self.context, operands, numbers, self._borrows)
-        self.adapter.submit_and_wait(self.context, plan, submit) if self._borrows else submit()
+        if self._borrows:
+            self.adapter.submit_and_wait(self.context, plan, submit)
+        else:
+            submit()
         for operand, host in self._staged:
             download(self.context, operand, host.array)
         return results

@@ -91,10 +91,6 @@ class Adapter(abc.ABC):
         """Calls `submit`, which runs a plan whose result is of this kind to its end."""
         submit()
 
-    def holds(self, dtype: DType, queue: Any) -> bool:
-        """Whether an array of this kind can have the type."""
-        return True
-
     def write(self, x: OfKind, name: str) -> Storage:
         """As `read`, but never a copy."""
         return self.read(x, name)
@@ -216,10 +212,11 @@ class DpnpAdapter(Adapter):
     def usm_type(self, x: OfKind) -> str:
         return interop.usm_type(x if isinstance(x, dpnp.usm_ndarray) else x.get_array())
 
-    def holds(self, dtype: DType, queue: Any) -> bool:
+    @classmethod
+    def holds(cls, dtype: DType, queue: Any) -> bool:
         if dtype is FLOAT16:
             return context_of(queue).caps.fp16
-        return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in self._ALWAYS_HELD
+        return context_of(queue).caps.fp64 if dtype is FLOAT64 else dtype.name in cls._ALWAYS_HELD
 
     def make(self, storage: OnDevice) -> OfKind:
         if self.holds(storage.dtype, storage.queue):
@@ -227,7 +224,7 @@ class DpnpAdapter(Adapter):
         return ADAPTERS["lowp_sycl"].make(storage)
 
 
-NUMPY, DPNP = ADAPTERS["numpy"], ADAPTERS["dpnp"]
+NUMPY = ADAPTERS["numpy"]
 
 
 def device_glance(array: Any, kind: Hashable) -> Glance:

@@ -90,9 +90,10 @@ def _repeat_of(
         return None
     if any(operands[name].address != sum(place) for name, place in places.items()):
         return None
-    if not call.adapter.holds(output.dtype, call.queue) and call.adapter.has_stream:
-        return None
     inputs, out = [], operands["out"]
+    # The result is an Array, which is finished only after a wait.
+    if call.adapter.has_stream and not out.is_on_stream:
+        return None
     for name in arrays.keys() - {"out"} if "out" in arrays else ():
         x = operands[name]
         is_alike = (x.shape, x.strides, x.dtype.itemsize) == (

@@ -193,9 +193,6 @@ class TensorAdapter(Adapter):
             return submit()
         openmp.with_threads_asleep(submit, _library().torch.get_num_threads())
 
-    def holds(self, dtype: DType, queue: Any) -> bool:
-        return dtype in _library().theirs
-
     def new_placed(
         self, x: OfKind, context: Context, shape: Shape, dtype: DType
     ) -> tuple[OfKind, Place, Any]:

@@ -105,10 +105,6 @@ def _assign(places: list[Place], values: torch.Tensor, in_place: bool, copies: b
         setattr(place.module, place.attribute, values)
 
 
-def _is_stored(place: Place) -> bool:
-    return place.attribute not in place.module._non_persistent_buffers_set
-
-
 def _compute_buffers(model: torch.nn.Module, places: list[Place]) -> None:
     """Fill buffers on the meta device that no checkpoint has, such as a rotation's frequencies.
 
@@ -164,7 +160,7 @@ def fill(model: torch.nn.Module, sources: Found, copies: bool, notes: Notes) -> 
     """Without `copies`, the model may keep the memory that the sources give."""
     groups = tied_places(model)
     changes = _changes(groups, sources, notes)
-    unstored = [p for places in groups for p in places if not _is_stored(p) and p.held.is_meta]
+    unstored = [p for places in groups for p in places if not p.is_stored and p.held.is_meta]
     _compute_buffers(model, [place for place in unstored if place.name not in sources.found])
     for places, new, in_place in changes:
         if isinstance(new, QuantizedWeight):
@@ -189,7 +185,7 @@ def load_weights(model: Model, tensors: Mapping[str, Any], *, strict: bool = Tru
     check_model(model)
     _tie(model)
     sources = Sources(model, tensors)
-    needed = [places for places in tied_places(model) if any(map(_is_stored, places))]
+    needed = [places for places in tied_places(model) if any(p.is_stored for p in places)]
     if strict:
         sources.check_complete(needed)
     notes: Notes = collections.defaultdict(list)

@@ -133,7 +133,7 @@ def _stored_places(model: Any) -> dict[str, Place]:
     """Each tensor that a checkpoint has, under its first name."""
     found: dict[str, Place] = {}
     for places in tied_places(model):
-        stored = [p for p in places if p.attribute not in p.module._non_persistent_buffers_set]
+        stored = [p for p in places if p.is_stored]
         found |= {_plain(place.name): place for place in stored[:1]}
     return found
 

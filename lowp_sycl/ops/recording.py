@@ -110,7 +110,10 @@ class Recording:
                 if reports.tables:
                     reports.claim()
                 for step in block.steps:
-                    reports.context.replay(step, self) if isinstance(step, list) else step()
+                    if isinstance(step, list):
+                        reports.context.replay(step, self)
+                    else:
+                        step()
             if loans.any_lent(block.memories.values()):
                 reports.context.wait()
 

@@ -63,7 +63,7 @@ class Weights:
         self._names = gguf.get_tensor_name_map(architecture, settings.layers)
         unused, missing = set(settings.weights), []
         for place, *_ in tied_places(model):
-            if place.attribute in place.module._non_persistent_buffers_set:
+            if not place.is_stored:
                 continue
             name = self._name(place.name, model.base_model_prefix)
             bias = _OPTIONAL_BIAS.fullmatch(name)

@@ -30,6 +30,11 @@ class Place(NamedTuple):
         return f"{self.path}.{self.attribute}" if self.path else self.attribute
 
     @property
+    def is_stored(self) -> bool:
+        """Whether a checkpoint has it. Some buffers are computed instead."""
+        return self.attribute not in self.module._non_persistent_buffers_set
+
+    @property
     def held(self) -> Any:
         return getattr(self.module, self.attribute)
 
