@@ -12,6 +12,7 @@ from lowp_sycl.errors import LowpError
 from lowp_sycl.ops.operand import Operand, upload
 from lowp_sycl.ops.plan import NOTHING_FOUND
 from lowp_sycl.runtime.context import Context, deferred
+from lowp_sycl.runtime.submission import wait_for_queue
 
 #: The words of one allocation in which kernels report.
 _WORDS = 256
@@ -45,7 +46,7 @@ class Reports:
         found = deferred.checks.setdefault(self, [])
         if found is not self._found:
             if self._found is not None:
-                self.context.finish()
+                wait_for_queue(self.context.queue)
                 self._read()
             self._found = found
 
@@ -81,5 +82,5 @@ class Reports:
     def limit_deferred() -> None:
         if len(deferred.checks) > _MAX_DEFERRED:
             for reports in list(deferred.checks):
-                reports.context.finish()
+                wait_for_queue(reports.context.queue)
                 reports._settle()

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dpctl
@@ -102,11 +102,6 @@ class Context:
         self._may_go_beside = is_cpu and not queue.is_in_order
         self.scratch = recycling.Scratch(_MAX_SCRATCH_BYTES)
         self.reach_bytes = modules.reach_bytes(caps)
-        # `wait`, without the deferred checks. queue.wait is quicker, but aborts the process on a
-        # driver's error, such as a GPU's reset.
-        self.finish: Callable[[], None] = queue.wait
-        if not is_cpu:
-            self.finish = functools.partial(submission.wait_for_queue, queue)
         self.shared = shared = _shared_by(queue.sycl_context, queue.sycl_device, chosen)
         if shared.anchor is None:
             # The first use of dpctl's extension, under the lock for the reason in `start_dpnp`.
@@ -227,20 +222,16 @@ class Context:
         self, launches: Sequence[Launch], keep: object, nbytes: int = 0, waits: bool = False
     ) -> None:
         """After all earlier work on the queue. `keep`, of `nbytes`, lives until they end."""
-        if waits and self._may_go_beside and submission.is_idle(self.queue):
-            submission.submit(self.in_order, launches, keep, nbytes, self.in_order.wait)
-        else:
-            submission.submit(self.queue, launches, keep, nbytes, self.finish if waits else None)
+        goes_beside = waits and self._may_go_beside and submission.is_idle(self.queue)
+        submission.submit(
+            self.in_order if goes_beside else self.queue, launches, keep, nbytes, waits
+        )
 
     def replay(self, launches: Sequence[Launch], keep: object) -> None:
         """As `submit`, and quicker for many launches."""
         if len(launches) <= 3:
             return self.submit(launches, keep)
         submission.submit(self.queue, launches, keep, 0, in_order=self.in_order)
-        if self.caps.device_type == "cpu":
-            # A CPU's driver leaves one core to the thread that waits, and has it work only on the
-            # queue that it waits for. No later wait would be for this one.
-            self.in_order.wait()
 
     def copy_bytes(self, target: Any, source: Any, nbytes: int) -> None:
         """Copy between USM and a dense NumPy array of bytes, complete on return. It waits for no
@@ -258,7 +249,7 @@ class Context:
 
     def wait(self) -> None:
         """Return when everything that is on the queue now has finished."""
-        self.finish()
+        submission.wait_for_queue(self.queue)
         self.settle()
 
     def settle(self) -> None:

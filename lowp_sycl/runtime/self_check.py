@@ -21,6 +21,7 @@ from lowp_sycl.errors import DeviceError, LowpError, LowpMemoryError
 from lowp_sycl.runtime import modules, process, submission
 from lowp_sycl.runtime.probe import Capabilities, probe
 from lowp_sycl.runtime.settings import Settings
+from lowp_sycl.runtime.waits import run_to_end
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
@@ -174,7 +175,7 @@ def _exchange(queue: dpctl.SyclQueue, kernel: modules.Kernel, table: Row) -> Row
     if not np.array_equal(back, table):
         raise DeviceError("memory that was copied to it came back changed")
     group = 1 << (min(kernel.max_group, _ITEMS).bit_length() - 1)
-    submission.run_to_end(queue.submit_async, kernel.sycl, [memory, NO_OFFSET], [_ITEMS], [group])
+    run_to_end(queue, queue.submit_async, kernel.sycl, [memory, NO_OFFSET], [_ITEMS], [group])
     submission.copy(queue, back_bytes, memory, table.nbytes)
     return back
 

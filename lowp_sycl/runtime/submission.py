@@ -18,7 +18,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,6 +27,7 @@ import dpctl
 from lowp_sycl.errors import DeviceError, LowpValueError
 from lowp_sycl.runtime import interop, process
 from lowp_sycl.runtime.launch import Launch, enqueue
+from lowp_sycl.runtime.waits import has_ended, run_to_end, wait_for
 
 #: With more than this many calls in flight, or bytes in their arrays, the caller waits.
 MAX_CALLS = 32
@@ -39,7 +40,6 @@ InFlight = tuple[dpctl.SyclEvent, dpctl.SyclQueue, object, int, int, object]
 #: The block that notes this thread's launches, if it is true. See ops/recording.py.
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
-_COMPLETE = dpctl.event_status_type.complete
 _lock = threading.RLock()
 _serial_numbers = itertools.count()
 #: Oldest first.
@@ -71,27 +71,35 @@ def failure(queue: dpctl.SyclQueue, cause: Exception) -> DeviceError:
     )
 
 
+def _latest_events(queue: dpctl.SyclQueue, order: Any) -> list[dpctl.SyclEvent]:
+    """Those that end our work on the queue, and dpnp's in this `order`. It needs the lock."""
+    events: list[dpctl.SyclEvent] = order.get_submitted_events()
+    for call in reversed(in_flight):
+        if call[1] is queue or call[1] == queue:
+            # Another thread may have an order of its own.
+            if call[5] is not order:
+                events.append(call[0])
+            break
+    return events
+
+
 def wait_for_queue(queue: dpctl.SyclQueue) -> None:
-    """queue.wait, but a driver's error is a DeviceError."""
+    """Return when all that is on the queue now has ended. A driver's error is a DeviceError."""
     try:
-        interop.wait_or_raise(queue.submit_barrier())
+        with _lock:
+            events = _latest_events(queue, interop.order_of(queue))
+        # A CPU's driver leaves one core to a thread that waits for a kernel. At a barrier, which
+        # covers the work that nobody has told us of, that core would stay idle.
+        for event in events:
+            wait_for(queue, event)
+        wait_for(queue, queue.submit_barrier())
     except (RuntimeError, dpctl.SyclKernelSubmitError) as error:
         raise failure(queue, error) from error
 
 
-def run_to_end(start: Callable[..., dpctl.SyclEvent], *arguments: Any) -> None:
-    """Call a queue's `start`, and wait for its event. A driver's error is a RuntimeError.
-
-    Both happen inside one unpacking, so no interrupt can come between them and free the memory.
-    """
-    started, awaited = itertools.tee(itertools.starmap(start, [arguments]))
-    ((event, _),) = zip(started, map(dpctl.SyclEvent.wait, awaited), strict=True)
-    interop.wait_or_raise(event)
-
-
 def copy(queue: dpctl.SyclQueue, target: Any, source: Any, nbytes: int) -> None:
     try:
-        run_to_end(interop.unwatched(queue.memcpy_async), target, source, nbytes)
+        run_to_end(queue, interop.unwatched(queue.memcpy_async), target, source, nbytes)
     except RuntimeError as error:
         # A GPU's driver may find that it has no room only when memory is first used.
         raise DeviceError(
@@ -105,14 +113,13 @@ def submit(
     launches: Sequence[Launch],
     keep: object,
     nbytes: int,
-    finish: Callable[[], None] | None = None,
+    waits: bool = False,
     in_order: dpctl.SyclQueue | None = None,
 ) -> None:
     """Runs the launches after all earlier work on the queue. `keep` is held for them.
 
-    With `finish`, which waits for the queue, they have ended on return. Otherwise they are in
-    flight, and count as `nbytes`. With `in_order`, all but the last go to that queue, which needs
-    no events between them.
+    If it `waits`, they have ended on return. Otherwise they are in flight, and count as `nbytes`.
+    With `in_order`, all but the last go to that queue, which needs no events between them.
     """
     if in_flight:
         release()
@@ -121,26 +128,23 @@ def submit(
         with _lock:
             process.enter()
             order = interop.order_of(queue)
-            earlier = order.get_submitted_events()
-            for call in reversed(in_flight):
-                if call[1] is queue or call[1] == queue:
-                    # Another thread may have an order of its own.
-                    if call[5] is not order:
-                        earlier.append(call[0])
-                    break
+            earlier = _latest_events(queue, order)
             _unsettled[key] = queue, keep
             if in_order:
                 earlier = [_event(enqueue(in_order, launches[:-1], earlier))]
-            last = enqueue(queue, launches[-1:] if in_order else launches, earlier)
-            if not finish:
+            last = _event(enqueue(queue, launches[-1:] if in_order else launches, earlier))
+            if not waits:
                 total_bytes = nbytes + (in_flight[-1][4] if in_flight else 0)
-                call = _event(last), queue, keep, next(_serial_numbers), total_bytes, order
+                call = last, queue, keep, next(_serial_numbers), total_bytes, order
                 in_flight.append(call)
                 is_crowded = len(in_flight) > MAX_CALLS or total_bytes - in_flight[0][4] > MAX_BYTES
-                order.add_to_submitted_events(call[0])
-        if finish:
-            interop.delete_event(last)
-            finish()
+                order.add_to_submitted_events(last)
+        if waits:
+            wait_for(queue, last)
+        elif in_order and queue.sycl_device.is_cpu:
+            # A CPU's driver leaves one core to the thread that waits, and has it work only on the
+            # queue that it waits for. No later wait would be for this one.
+            wait_for(in_order, *earlier)
         del _unsettled[key]
     except Exception as error:
         # Kernels may be running, of which dpnp has not been told.
@@ -150,7 +154,7 @@ def submit(
                 wait_for_queue(queue)
                 del _unsettled[key]
         if type(error) is RuntimeError:
-            # dpctl's order manager asks the driver about the earlier launches.
+            # From the wait, or from dpctl's order manager, which asks about the earlier launches.
             raise failure(queue, error) from error
         raise
     except BaseException:
@@ -164,7 +168,7 @@ def submit(
                 finally:
                     del _unsettled[key]
         raise
-    if finish:
+    if waits:
         return
     if process.exiting_thread is not None:
         _retire(call, 0, 0)
@@ -188,16 +192,16 @@ def _retire(newest: InFlight, max_calls: float, max_bytes: float) -> None:
             oldest = in_flight[0]
         except IndexError:
             return
-        event, _, _, serial_number, total_bytes, _ = oldest
+        event, queue, _, serial_number, total_bytes, _ = oldest
         if serial_number > newest[3]:
             return
         failed = None
         try:
             if newest[3] - serial_number >= max_calls or newest[4] - total_bytes > max_bytes:
-                interop.wait_or_raise(event)
-            elif event.execution_status != _COMPLETE:
+                wait_for(queue, event)
+            elif not has_ended(event):
                 return
-        except (RuntimeError, ValueError) as error:
+        except RuntimeError as error:
             # Left in flight, it would fail every later call, on other devices too.
             failed = error
             _unsettled[serial_number] = oldest[1:3]
@@ -205,7 +209,7 @@ def _retire(newest: InFlight, max_calls: float, max_bytes: float) -> None:
             if in_flight and in_flight[0] is oldest:
                 in_flight.popleft()
         if failed:
-            raise failure(oldest[1], failed) from failed
+            raise failure(queue, failed) from failed
         if oldest is newest:
             return
 

@@ -11,7 +11,7 @@ from toolkit import run_python
 
 import lowp_sycl as lp
 from lowp_sycl.ops import plan
-from lowp_sycl.runtime import recycling, submission
+from lowp_sycl.runtime import interop, recycling, submission, waits
 from lowp_sycl.runtime.context import context_for
 
 INTERRUPTS = """if True:
@@ -98,17 +98,94 @@ def run_threads(*jobs):
 @pytest.mark.parametrize("make", [np.array, dpnp.asarray])
 def test_two_threads_both_advance_and_little_is_in_flight(make):
     x, calls, most = make(np.ones(1 << 17, "f4")), [0, 0], [0]
+    started = threading.Barrier(2)
 
     def work(k):
-        while sum(calls) < 1500:
+        started.wait()
+        while sum(calls) < 6000:
             lp.sin(x)
             calls[k] += 1
             most[0] = max(most[0], len(submission.in_flight))
 
     lp.sin(x)
     run_threads(lambda: work(0), lambda: work(1))
-    assert min(calls) > 150
+    assert min(calls) > 600
     assert most[0] <= submission.MAX_CALLS + 2
+
+
+def calls_that_wait(queue):
+    host = np.ones(1 << 10, "f4")
+    x = lp.asarray(host, device=queue)
+    with lp.record() as step:
+        for _ in range(5):
+            lp.neg(x, out=x)
+    step()
+    lp.synchronize(queue)
+    np.testing.assert_array_equal(lp.asnumpy(x), host)
+    np.testing.assert_array_equal(lp.neg(host, device=queue), -host)
+
+
+def test_no_call_waits_for_a_whole_queue():
+    class Queue(dpctl.SyclQueue):
+        def wait(self):
+            pytest.fail("Intel's CPU driver may crash in this, if another thread uses the queue")
+
+    calls_that_wait(Queue(context_for(None).queue.sycl_device))
+
+
+def test_a_thread_polls_while_another_waits_on_another_cpu_queue(monkeypatch):
+    queue, other = dpctl.SyclQueue("cpu"), dpctl.SyclQueue("cpu")
+    calls_that_wait(queue)
+    monkeypatch.setitem(waits._waiting, object(), other)
+    monkeypatch.setattr(interop, "wait_or_raise", lambda _: pytest.fail("this may deadlock"))
+    calls_that_wait(queue)
+
+
+WAITS = """if True:
+    import itertools, sys, threading, dpctl, numpy as np, lowp_sycl as lp
+    from lowp_sycl.runtime.context import context_for
+
+    host = np.zeros(1 << 16, "f4")
+    x = lp.asarray(host)
+
+    def replay():
+        y = lp.asarray(host)
+        with lp.record() as step:
+            for _ in range(6):
+                lp.neg(y, out=y)
+        return step
+
+    def own_queue():
+        y = lp.asarray(host, device=dpctl.SyclQueue(context_for(None).queue.sycl_device))
+        return lambda: lp.asnumpy(lp.sin(y))
+
+    jobs = {
+        "numpy": lambda: lambda: lp.sin(host),
+        "synchronize": lambda: lambda: (lp.sin(x), lp.synchronize()),
+        "replay": replay,
+        "own_queue": own_queue,
+    }
+    calls = itertools.count()
+
+    def repeat(job):
+        while next(calls) < 100_000:
+            job()
+
+    threads = [threading.Thread(target=repeat, args=[jobs[name]()]) for name in sys.argv[1:]]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "jobs", ["synchronize synchronize", "numpy replay", "own_queue own_queue synchronize replay"]
+)
+def test_threads_that_wait_at_once_neither_crash_nor_hang(jobs):
+    done = run_python("-c", WAITS, *jobs.split())
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_bytes_in_flight_are_bounded(monkeypatch):
