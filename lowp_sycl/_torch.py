@@ -27,15 +27,20 @@ def dtype_name(x: Any) -> str | None:
     return str(x).removeprefix("torch.") if is_dtype else None
 
 
+def is_forward_mode() -> bool:
+    """Whether any tensor may have a tangent."""
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
+
+
 def has_tangent(tensor: Any) -> bool:
     """Whether forward-mode autograd follows it. Inside an operator, that has been seen to."""
+    if not is_forward_mode():
+        return False
     torch = sys.modules["torch"]
-    state, forward = torch._C, torch.autograd.forward_ad
-    autograd = state.DispatchKey.AutogradFunctionality
+    autograd = torch._C.DispatchKey.AutogradFunctionality
     return (
-        forward._current_level >= 0
-        and not state._dispatch_tls_is_dispatch_key_excluded(autograd)
-        and forward.unpack_dual(tensor).tangent is not None
+        not torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
+        and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
     )
 
 

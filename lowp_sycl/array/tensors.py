@@ -186,7 +186,7 @@ class TensorAdapter(Adapter):
         return (facts, (address, 0), None) if address else None
 
     def is_watched(self) -> bool:
-        return _library().torch.autograd.forward_ad._current_level >= 0 or bool(_torch.transform())
+        return _torch.is_forward_mode() or bool(_torch.transform())
 
     def submit_and_wait(self, context: Context, plan: Plan, submit: Callable[[], None]) -> None:
         if plan.nbytes < _LARGE_CALL_BYTES or not context.caps.shares_host_memory:

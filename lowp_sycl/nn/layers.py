@@ -108,7 +108,7 @@ class Linear(Layer, torch.nn.Linear):
 
 def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
     """Whether torch must see the product. Its dispatch costs as much as a small layer's kernel."""
-    if torch.compiler.is_compiling() or _torch.transform() or operators.is_forward_mode():
+    if torch.compiler.is_compiling() or _torch.transform() or _torch.is_forward_mode():
         return True
     needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
     return bool(type(x) is not Tensor or x.is_meta or (needs_gradient and torch.is_grad_enabled()))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from lowp_sycl._torch import is_forward_mode
 from lowp_sycl.nn import gemm
 from lowp_sycl.nn.packed import parsed, unpacked
 from lowp_sycl.products import api as products
@@ -86,10 +87,6 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, of_x: Tensor, _: None, __: None, of_bias: Any, *___: Any) -> Tensor:
         return product(of_x, ctx.description, list(ctx.saved_tensors), of_bias, ctx.is_transposed)
-
-
-def is_forward_mode() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 def transforms() -> set[str]:

@@ -25,7 +25,6 @@ from lowp_sycl import _torch
 from lowp_sycl.errors import LowpBufferError, LowpTypeError, LowpValueError, warn
 from lowp_sycl.nn.codes import FLOATS, PRODUCTS, Codes
 from lowp_sycl.nn.memory import Memory, Part, Window, viewed
-from lowp_sycl.nn.operators import is_forward_mode
 from lowp_sycl.nn.packed import packed, parsed
 from lowp_sycl.quant.quantized import Quantized
 
@@ -368,7 +367,7 @@ def direct_codes(x: Any) -> Codes | None:
         return None
     if torch.jit.is_tracing():
         x._memory.is_traced = True
-    return None if is_forward_mode() and _torch.has_tangent(x) else codes
+    return None if _torch.has_tangent(x) else codes
 
 
 def frozen(weight: Tensor) -> Any:
