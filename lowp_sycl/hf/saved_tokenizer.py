@@ -26,14 +26,16 @@ _ACCESSORY = re.compile(r".*\.py|.*processor_config\.json")
 
 def _default_tokenizer(origin: Origin) -> Any:
     """The model's own: a tokenizer, the Path of a folder that may have one, or None if it cannot be
-    found."""
-    weights = Path(origin.weights)
-    if origin.weights and weights.is_file():
+    found, or told from another's."""
+    weights = Path(origin.weights or origin.root)
+    if weights.is_file():
         with contextlib.suppress(LowpError):
             return load_tokenizer(weights)
         return None
     if origin.weights and tokenizer_in(weights):
         return weights
+    if folders := list(filter(tokenizer_in, origin.candidates)):
+        return None if any(_has_other_ids(folders[0], own) for own in folders[1:]) else folders[0]
     if origin.root:
         return Path(origin.root) if Path(origin.root).is_dir() else None
     hub, folder, name = require("huggingface_hub"), None, origin.name

@@ -20,7 +20,8 @@ class Origin(NamedTuple):
     name: str
     #: The absolute path that the name stands for. It is empty for a model from the hub.
     root: str
-    #: The folder or the GGUF with the weights: the root, a subfolder, or the hub's cache.
+    #: The folder or the GGUF with the weights: the root, a subfolder, or the hub's cache. It is
+    #: empty if transformers loaded them alone, since it keeps no note of a `subfolder=`.
     weights: str
     #: Whether some users could not read the local files.
     is_private: bool = False
@@ -33,12 +34,19 @@ class Origin(NamedTuple):
         return tuple, ()
 
     @property
-    def local_files(self) -> list[Path]:
-        """Those that are still there, with their folder."""
-        if not self.root or not (path := Path(self.weights)).exists():
+    def candidates(self) -> list[Path]:
+        """Where local weights may have been loaded from, as far as that is still there."""
+        if not self.root or not (path := Path(self.weights or self.root)).exists():
             return []
-        found = (file for suffix in _SUFFIXES for file in path.glob(f"*{suffix}"))
-        return [path, *filter(Path.exists, found)] if path.is_dir() else [path]
+        patterns = () if self.weights else ("*/config.json", "*/*/config.json")
+        return [path, *(config.parent for pattern in patterns for config in path.glob(pattern))]
+
+    @property
+    def local_files(self) -> list[Path]:
+        """The candidates, and the model's files in them."""
+        paths = self.candidates
+        found = (file for path in paths for end in _SUFFIXES for file in path.glob(f"*{end}"))
+        return [*paths, *filter(Path.exists, found)]
 
 
 def origin_of(model: Any, weights: Path | None = None) -> Origin:
@@ -47,7 +55,7 @@ def origin_of(model: Any, weights: Path | None = None) -> Origin:
     if isinstance(noted, Origin) and noted.name == name and weights is None:
         return noted
     root = os.path.realpath(name) if os.path.exists(name) else ""
-    origin = Origin(name, root, os.path.abspath(weights) if weights else root)
+    origin = Origin(name, root, os.path.abspath(weights) if weights else "")
     mode = widest_mode(Path("/output"), origin.local_files)
     return origin._replace(is_private=not mode & stat.S_IROTH)
 

@@ -243,6 +243,26 @@ def test_a_subfolders_model_has_that_folders_tokenizer_and_access(source, tmp_pa
     assert is_private(out) and nn.load_tokenizer(out)("w3").input_ids == [4]
 
 
+def test_a_subfolder_that_transformers_did_not_note(source, tmp_path):
+    def saved(root, out):
+        model = AutoModelForCausalLM.from_pretrained(root, subfolder="sub")
+        nn.save_pretrained(nn.quantize_model(model, "int8"), out)
+        assert is_private(out)
+        return out
+
+    with_other_ids(tmp_path / "alone" / "sub").chmod(0o700)
+    assert nn.load_tokenizer(saved(tmp_path / "alone", tmp_path / "a"))("w3").input_ids == [4]
+    with_other_ids(source / "sub").chmod(0o700)
+    with pytest.warns(UserWarning, match="no tokenizer was found"):
+        assert not TOKENIZER & contents_of(saved(source, tmp_path / "b")).keys()
+
+
+def test_saving_twice_inside_the_source(source):
+    for _ in range(2):
+        assert nn.save_pretrained(quantized(source), out := source / "out") == PACKED
+        assert nn.load_tokenizer(out)("w3").input_ids == [3]
+
+
 def test_a_kept_tokenizer_of_another_model_is_named(source, tmp_path):
     nn.save_pretrained(
         quantized(source), out := tmp_path / "out", tokenizer=nn.load_tokenizer(source)
