@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from lowp_sycl.runtime import accesses, interop
@@ -17,14 +18,23 @@ class _Loan:
     """Lives as long as any view of one allocation does."""
 
 
-_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+# Each weak reference here pops its own entry. weakref's finalizers and dictionaries would do that
+# in Python, where a KeyboardInterrupt is lost.
+
+#: By the allocation's address.
+_loans: dict[int, weakref.ref[_Loan]] = {}
+#: Each view, and the loan that it keeps alive.
+_views: dict[object, tuple[weakref.ref[Any], _Loan]] = {}
 
 
 def lend(memory: Any, view: Any) -> None:
     """`view` is an object that the other library keeps alive, and that keeps `memory` alive."""
     accesses.note([accesses.whole(memory)])
-    loan = _loans.setdefault(interop.address_of(memory), _Loan())
-    weakref.finalize(view, id, loan).atexit = False
+    address, key, new, loan = interop.address_of(memory), object(), _Loan(), None
+    # Another thread may drop the last view of an earlier loan just now.
+    while loan is None:
+        loan = _loans.setdefault(address, weakref.ref(new, partial(_loans.pop, address)))()
+    _views[key] = weakref.ref(view, partial(_views.pop, key)), loan
 
 
 def any_lent(memories: Iterable[Any]) -> bool:

@@ -13,6 +13,7 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,9 @@ class _Owner:
 
     def __init__(self, block: npt.NDArray[np.uint8]) -> None:
         self.block, self.__array_interface__ = block, block.__array_interface__
-        weakref.finalize(self, idle_blocks.append, block).atexit = False
+        # The callback runs no Python, in which a KeyboardInterrupt would be lost. It gets the
+        # reference as an argument, which `next` takes for its unused default.
+        self._watch = weakref.ref(self, partial(next, map(idle_blocks.append, [block])))
 
 
 def empty_host(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> npt.NDArray[Any]:

@@ -1,5 +1,7 @@
 """The launch path under interrupts, threads and many queues."""
 
+import gc
+import sys
 import threading
 import weakref
 
@@ -11,7 +13,7 @@ from toolkit import run_python
 
 import lowp_sycl as lp
 from lowp_sycl.ops import plan
-from lowp_sycl.runtime import interop, recycling, submission, waits
+from lowp_sycl.runtime import interop, loans, recycling, submission, waits
 from lowp_sycl.runtime.context import context_for
 
 INTERRUPTS = """if True:
@@ -84,6 +86,23 @@ INTERRUPTS = """if True:
 def test_thousands_of_interrupts_leave_no_trace():
     done = run_python("-c", INTERRUPTS)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")
+
+
+def test_dropping_results_and_views_runs_no_python():
+    """A KeyboardInterrupt would be lost there."""
+    x, called = lp.zeros(4, "float32"), []
+    held = [lp.neg(np.ones(1 << 21, "f4")), lp.to_torch(x), lp.to_torch(x)]
+    lp.synchronize()
+    recycling.idle_blocks.clear()
+    memory = [x.to_dpnp().get_array().usm_data]
+    held.pop()
+    assert loans.any_lent(memory)
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    held.clear()
+    sys.setprofile(None)
+    assert not called
+    assert len(recycling.idle_blocks) == 1 and not loans.any_lent(memory)
 
 
 def run_threads(*jobs):
