@@ -68,6 +68,5 @@ def run_to_end(
     try:
         started.extend(itertools.starmap(start, [arguments]))
         wait_for(queue, *started)
-    except BaseException:
+    finally:
         deque(awaited, 0)
-        raise
