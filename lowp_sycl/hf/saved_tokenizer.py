@@ -32,9 +32,7 @@ def _default_tokenizer(origin: Origin) -> Any:
         with contextlib.suppress(LowpError):
             return load_tokenizer(weights)
         return None
-    if origin.weights and tokenizer_in(weights):
-        return weights
-    if folders := list(filter(tokenizer_in, origin.candidates)):
+    if folders := list(filter(tokenizer_in, [weights] if origin.weights else origin.candidates)):
         return None if any(_has_other_ids(folders[0], own) for own in folders[1:]) else folders[0]
     if origin.root:
         return Path(origin.root) if Path(origin.root).is_dir() else None
