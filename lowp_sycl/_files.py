@@ -36,15 +36,18 @@ def read_table(name: str) -> list[tuple[str, list[str]]]:
     return [(macro, [word.strip() for word in words.split(",")]) for macro, words in rows]
 
 
+def encoding_of(start: bytes) -> str:
+    """Of a user's text. Windows PowerShell's > writes UTF-16."""
+    return "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """A user's text file, with line feeds for its ends of lines."""
     with open(path, "rb") as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise LowpValueError(f"{path} is past the limit of {max_bytes >> 20} MiB")
-    # Windows PowerShell's > writes UTF-16.
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+        return io.TextIOWrapper(io.BytesIO(content), encoding_of(content)).read()
     except UnicodeDecodeError as error:
         raise LowpValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from error

@@ -16,7 +16,11 @@ os.environ.setdefault("CL_CONFIG_USE_VECTORIZER", "False")
 
 import lowp_sycl as lp  # noqa: E402
 from lowp_sycl.array import repeats  # noqa: E402
+from lowp_sycl.jobs import progress  # noqa: E402
 from lowp_sycl.runtime.context import Context, Shared, overridden  # noqa: E402
+
+# What a command prints must not depend on how busy the machine is.
+progress.LOG_SECONDS = float("inf")
 
 
 @pytest.fixture(scope="session")

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 
-from lowp_sycl.cli.text import as_pattern
-from lowp_sycl.errors import LowpError, LowpValueError
+from lowp_sycl._text import as_pattern
+from lowp_sycl.errors import LowpValueError
 
 DEFAULT_SLOWDOWN = 1.5
-
-
-def output_path(text: str) -> Path:
-    """Path alone would drop a final slash, and so make a file of a folder's name."""
-    if os.path.basename(text) in ("", ".", ".."):
-        # Not a ValueError, whose message argparse would replace.
-        raise LowpError(f"'{text}' names a folder; give the output a file's name")
-    return Path(text)
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from lowp_sycl._extras import imported
-from lowp_sycl.cli.text import for_terminal
+from lowp_sycl._text import for_terminal
 from lowp_sycl.errors import LowpError
 
 UNUSABLE = 2

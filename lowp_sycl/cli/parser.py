@@ -10,21 +10,27 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import lowp_sycl
+from lowp_sycl._text import for_terminal
 from lowp_sycl.cli import flags
-from lowp_sycl.cli.text import for_terminal
-from lowp_sycl.errors import LowpValueError
+from lowp_sycl.jobs.options import DEFAULT_CHUNKS, DEFAULT_FORMATS, output_path
 
-DEFAULT_FORMATS = "q8_0,q6_k,q5_k,q5_0,q4_k,q4_0,iq4_xs,q3_k,q2_k"
-DEFAULT_CHUNKS = 128
 _ABOUT_QUANTIZE = """Quantize a GGUF model, or the folder of a Hugging Face model.
 In a GGUF, a name such as Q4_K_M or IQ4_XS gives each tensor
 the type and the bytes that llama-quantize (build 9222, without FMA) gives it with the same options;
 docs/models.md lists the exceptions."""
+_DATA = (
+    "DATA: text, JSONL, CSV or parquet files, folders, or OWNER/NAME[:SUBSET[:SPLIT]] on the hub"
+)
 _MODES = {
     "test": "compare the kernels' results with a reference",
     "perf": "time the kernels",
     "support": "show which cases a device runs, and by which path",
 }
+
+
+def _add_column(parser: argparse.ArgumentParser) -> None:
+    text = "the column of a table that holds its texts or chats; repeat it to join several"
+    parser.add_argument("--column", metavar="NAME", action="append", default=[], help=text)
 
 
 def _add_compare(commands: Any) -> None:
@@ -53,9 +59,7 @@ def _add_compare(commands: Any) -> None:
     )
     flags.add_imatrix(parser)
     add("--output", choices=["console", "csv", "json"], default="console")
-    add(
-        "--plot", metavar="FILE.png", type=flags.output_path, help="draw the error against the size"
-    )
+    add("--plot", metavar="FILE.png", help="draw the error against the size")
     add("--force", action="store_true", help="replace an existing plot")
     flags.add_device(parser)
     parser.set_defaults(module="compare")
@@ -78,9 +82,8 @@ def _add_quantize(commands: Any) -> None:
     parser = commands.add_parser("quantize", help=summary, description=_ABOUT_QUANTIZE)
     add = parser.add_argument
     add(
-        "input",
+        "model",
         metavar="IN",
-        type=Path,
         help="an F32, F16 or BF16 GGUF, a part of one, a folder, or a name on the hub",
     )
     add("output", metavar="OUT", help="a GGUF file, or a folder for a folder")
@@ -95,18 +98,20 @@ def _add_quantize(commands: Any) -> None:
     add("--bits", metavar="BITS", help="choose the types for at most so many bits per weight")
     add("--size", metavar="SIZE", help="choose the types for a file of at most, say, 7.5GiB")
     add("--pure", action="store_true", help="give every matrix the mixture's main type")
-    text = "run the model on this text, and fit the codes to its activations"
-    add("--calibrate", metavar="TEXT", type=Path, help=text)
-    text = f"the most chunks of 512 tokens to calibrate on (default: {DEFAULT_CHUNKS})"
+    text = f"fit the codes to the model's activations, on text that it writes and on any {_DATA}"
+    add("--calibrate", metavar="DATA", nargs="*", action="extend", type=Path, help=text)
+    text = f"N chunks of 512 tokens of its text, and up to N of DATA (default: {DEFAULT_CHUNKS})"
     add("--chunks", metavar="N", type=flags.count, help=text)
-    text = "keep what --calibrate found, for other formats"
-    add("--save-statistics", metavar="FILE", type=flags.output_path, help=text)
-    add("--statistics", metavar="FILE", type=Path, help="use such a file in place of --calibrate")
-    text = "to calibrate a GGUF: the Hugging Face model that it was converted from"
-    add("--original", metavar="FOLDER", type=Path, help=text)
+    _add_column(parser)
+    add("--seed", type=int, help="of its own text, and of the choice from DATA (default: 0)")
+    text = "also keep the activations' statistics, which serve any format quickly"
+    add("--save-statistics", metavar="FILE", help=text)
+    add("--statistics", metavar="FILE", help="use such a file in place of --calibrate")
+    text = "to calibrate a GGUF that cannot be run: the model that it was converted from"
+    add("--original", metavar="FOLDER", help=text)
     flags.add_imatrix(parser)
     # Both kinds of rule go into one list, since the first match wins.
-    rules: dict[str, Any] = {"action": "append", "dest": "rules", "default": []}
+    rules: dict[str, Any] = {"action": "append", "dest": "tensor_type", "default": []}
     text = "the type of the tensors in whose names REGEX is found; the first match wins"
     add("--tensor-type", metavar="REGEX=FORMAT", help=text, **rules)
     add("--tensor-type-file", metavar="FILE", type=Path, help="a file of such rules", **rules)
@@ -124,23 +129,11 @@ def _add_quantize(commands: Any) -> None:
     parser.set_defaults(module="quantize")
 
 
-def _check_quantize(arguments: argparse.Namespace) -> None:
-    sources = arguments.calibrate, arguments.statistics, arguments.imatrix
-    if sources.count(None) < 2:
-        raise LowpValueError("give only one of --calibrate, --statistics and --imatrix")
-    if arguments.calibrate is None and (arguments.chunks or arguments.save_statistics):
-        raise LowpValueError("--chunks and --save-statistics need --calibrate TEXT")
-    if arguments.original and sources[:2] == (None, None):
-        raise LowpValueError("--original needs --calibrate TEXT or --statistics FILE")
-    if arguments.dry_run and arguments.save_statistics:
-        raise LowpValueError("--dry-run writes nothing, so it goes with no --save-statistics")
-    if arguments.input.is_dir():
-        # A folder takes fewer flags, and has its own check.
-        return
-    if [arguments.format, arguments.bits, arguments.size].count(None) != 2:
-        raise LowpValueError("give one of FORMAT (such as Q4_K_M), --bits and --size")
-    if arguments.pure and arguments.format is None:
-        raise LowpValueError("--pure asks for one type, so it goes with no --bits or --size")
+def _find_format(arguments: argparse.Namespace) -> None:
+    """--calibrate takes all the words that follow it, and FORMAT may be the last of them."""
+    is_missing = [arguments.format, arguments.bits, arguments.size] == [None] * 3
+    if is_missing and arguments.calibrate and not arguments.calibrate[-1].exists():
+        arguments.format = str(arguments.calibrate.pop())
 
 
 def _add_evaluate(commands: Any) -> None:
@@ -149,7 +142,11 @@ def _add_evaluate(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="a folder, a GGUF or a name on the hub")
     add("--against", metavar="ORIGINAL", type=Path, required=True, help="what it was made from")
-    add("--text", metavar="TEXT", type=Path, required=True, help="a file that did not calibrate it")
+    text = f"{_DATA}, that did not calibrate it"
+    add("--text", metavar="DATA", nargs="+", action="extend", type=Path, required=True, help=text)
+    _add_column(parser)
+    text = "measure a checkpoint that also quantizes its activations, without doing that"
+    add("--weights-only", action="store_true", help=text)
     add("--chunks", metavar="N", type=flags.count, help="use only the first N chunks of 512 tokens")
     add("--output", choices=["console", "json"], default="console")
     flags.add_device(parser)
@@ -159,7 +156,7 @@ def _add_evaluate(commands: Any) -> None:
 def _add_report(commands: Any) -> None:
     description = "write the probe, the comparison and the timings as one HTML page"
     parser = commands.add_parser("report", help=description, description=description)
-    parser.add_argument("file", type=flags.output_path, metavar="FILE.html")
+    parser.add_argument("file", type=output_path, metavar="FILE.html")
     flags.add_selection(parser)
     flags.add_timing(parser)
     flags.add_exhaustive(parser)
@@ -212,5 +209,5 @@ def parse(words: list[str]) -> argparse.Namespace:
         add(commands)
     arguments = parser.parse_args(words, argparse.Namespace(words=words))
     if arguments.command == "quantize":
-        _check_quantize(arguments)
+        _find_format(arguments)
     return arguments

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from lowp_sycl._text import for_csv, for_terminal
 from lowp_sycl.check import text
 from lowp_sycl.check.device_facts import self_check_in_words
 from lowp_sycl.check.results import (
@@ -20,7 +21,6 @@ from lowp_sycl.check.results import (
     inexact_notice,
     summary,
 )
-from lowp_sycl.cli.text import for_csv, for_terminal
 
 
 def _say(line: str) -> None:

@@ -22,10 +22,16 @@ from lowp_sycl.models.safetensors.file import open_safetensors
 #: An extended attribute of the documents and tokenizers that we copy. It tells a later run that
 #: the user has not edited the file.
 _DIGEST = "user.lowp_sycl.sha256"
+CARD = "README.md"
 
 
 def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _mark(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.setxattr(path, _DIGEST, _digest(path))
 
 
 def is_our_copy(path: Path) -> bool:
@@ -61,8 +67,7 @@ def copy_files(
             with open(path, "rb") as source, new_file(copy, readers) as target:
                 shutil.copyfileobj(source, target)
         if is_marked(path.name):
-            with contextlib.suppress(OSError):
-                os.setxattr(copy, _DIGEST, _digest(copy))
+            _mark(copy)
 
 
 def old_model(output: Path) -> list[Path]:
@@ -103,9 +108,21 @@ class Companions:
         for file in filter(Path.exists, data):
             self.paths = [path for path in self.paths if not path.samefile(file)]
 
+    @property
+    def _card(self) -> Path:
+        """It need not exist."""
+        own = (
+            path
+            for path in self.paths
+            if str(path.relative_to(self._folder)).lower() == CARD.lower()
+        )
+        return next(own, self._folder / CARD)
+
     def targets(self, output: Path) -> dict[Path, Path]:
-        """For each file to copy, its place in `output`. The user's documents there stay."""
-        places = {path: output / path.relative_to(self._folder) for path in self.paths}
+        """For each file to copy, and the model card, its place in `output`. The user's documents
+        there stay."""
+        paths = *self.paths, self._card
+        places = {path: output / path.relative_to(self._folder) for path in paths}
         return {path: target for path, target in places.items() if not _is_users(target)}
 
     def foreign_documents(self, output: Path) -> list[str]:
@@ -124,6 +141,12 @@ class Companions:
             elif path not in known and os.path.realpath(path) != os.path.realpath(output):
                 yield f"{path.relative_to(self._folder)}{'/' * path.is_dir()}"
 
-    def copy(self, partial: Path, output: Path) -> None:
-        """Into `partial`, whose files will move to `output`."""
-        copy_files(self._folder, self.targets(output), partial)
+    def copy(self, partial: Path, output: Path, new_card: Callable[[bytes], bytes]) -> None:
+        """Into `partial`, whose files will move to `output`. `new_card` is given the old one."""
+        targets, card = self.targets(output), self._card
+        copy_files(self._folder, [path for path in targets if path != card], partial)
+        if card in targets:
+            source = card if card in self.paths else self._folder / CONFIG
+            with new_file(partial / card.name, [source]) as file:
+                file.write(new_card(card.read_bytes() if card in self.paths else b""))
+            _mark(partial / card.name)

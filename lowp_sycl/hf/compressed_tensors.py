@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
+from lowp_sycl._text import listed
 from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.dtypes.formats import DTYPES, FLOAT32, UINT8, DType
 from lowp_sycl.errors import LowpValueError
@@ -21,8 +22,8 @@ from lowp_sycl.hf.rehearsal import rehearse
 from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models.mapped import Chunk, Model, Progress
 from lowp_sycl.models.output import new_file, write_json
-from lowp_sycl.models.recipe import FileStep, Role, nbytes
-from lowp_sycl.models.run import Quantizer, Result, run
+from lowp_sycl.models.recipe import FileStep, Role
+from lowp_sycl.models.run import Quantizer, run
 from lowp_sycl.models.safetensors import checkpoint, packing
 from lowp_sycl.models.safetensors.checkpoint import CONFIG
 from lowp_sycl.models.safetensors.coded import Host
@@ -31,7 +32,7 @@ from lowp_sycl.models.safetensors.header import FILE_TYPES, Header
 from lowp_sycl.models.safetensors.parts import WIDE_FLOATS
 from lowp_sycl.models.sinks.writer import writing
 from lowp_sycl.ops.operand import Shape
-from lowp_sycl.quant.spec import Spec
+from lowp_sycl.quant.spec import Result, Spec
 
 INDEX = "model.safetensors.index.json"
 _ORIGINAL = "quantizing twice loses more than once, so start from the model that it was made from"
@@ -60,7 +61,7 @@ def _entries(step: FileStep) -> dict[str, tuple[Shape, DType]]:
         found = {"": (layout.shape, element), "_scale": scale}
     else:
         found = {"_packed": (layout.data_shape, UINT8), "_scale": scale}
-        if step.target.name == "nvfp4":
+        if step.target.has_tensor_scale:
             found["_global_scale"] = (1,), FLOAT32
     return {name + suffix: entry for suffix, entry in found.items()}
 
@@ -77,6 +78,7 @@ class Shard:
         self.nbytes = self.header.file_size
         #: Those of the tensor in hand. They are packed down the columns, so only as a whole.
         self._zero_points: list[Host] = []
+        self._codes = {step: next(iter(_entries(step))) for step in steps}
 
     @contextlib.contextmanager
     def writing(self, file: BinaryIO) -> Iterator[None]:
@@ -113,7 +115,7 @@ class Shard:
                 rows = packing.in_whole_words(packing.packed(columns, element.width))
                 once["_zero_point"] = np.ascontiguousarray(rows).view(np.int32).T
         pieces = {"_scale": arrays["scale"], **(once if is_last else {})}
-        return {next(iter(_entries(step))): data} | {tensor.name + k: x for k, x in pieces.items()}
+        return {self._codes[step]: data} | {tensor.name + k: x for k, x in pieces.items()}
 
 
 def check_floats(folder: Path, model: Model | None) -> None:
@@ -128,11 +130,9 @@ def check_floats(folder: Path, model: Model | None) -> None:
 
 def survey_of(folder: Path) -> Survey:
     """Of a model in floats."""
-    model = open_safetensors(folder)
-    if not (folder / CONFIG).exists():
-        raise LowpValueError(f"{folder} has no {CONFIG}; give a Hugging Face model's folder")
+    model, config = open_safetensors(folder), checkpoint.config_in(folder)
     check_floats(folder, model)
-    return Survey(model, checkpoint.read_config(folder / CONFIG))
+    return Survey(model, config)
 
 
 def loadable_config(
@@ -178,13 +178,16 @@ class Conversion:
                 f"{model.path}: transformers could not use this model in {spec}, since {cause}; "
                 + self._remedy(spec)
             ) from cause
-        sources, self.shards = sorted({step.tensor.path for step in self.steps}), []
+        #: The files that the output must not replace.
+        self.inputs = [*model.files, model.path / CONFIG, *self.companions.paths]
+
+    def shards(self, metadata: Mapping[str, str] | None = None) -> list[Shard]:
+        sources, shards = sorted({step.tensor.path for step in self.steps}), []
         for number, source in enumerate(sources, 1):
             part = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
             own = [step for step in self.steps if step.tensor.path == source]
-            self.shards.append(Shard(output / f"model{part}.safetensors", own))
-        #: The files that the output must not replace.
-        self.inputs = [*model.files, model.path / CONFIG, *self.companions.paths]
+            shards.append(Shard(self._output / f"model{part}.safetensors", own, metadata))
+        return shards
 
     def _check_steps(self, spec: Spec) -> None:
         for step in self.steps:
@@ -232,9 +235,8 @@ class Conversion:
 
     def notices(self) -> Iterator[str]:
         for reason in dict.fromkeys(step.reason for step in self.steps if step.reason):
-            first, *others = (step.tensor.name for step in self.steps if step.reason == reason)
-            more = f" and {len(others):,} more stay" if others else " stays"
-            yield f"{first}{more} in floats: {reason}"
+            names = [step.tensor.name for step in self.steps if step.reason == reason]
+            yield f"{listed(names, 1)} {'stay' if names[1:] else 'stays'} in floats: {reason}"
         aliases = self._survey.aliases
         spread = {
             step.override.option: step.tensor.name
@@ -251,14 +253,18 @@ class Conversion:
         for path in self.companions.left:
             yield f"{path.name} links to a file outside the model, and is not copied"
 
-    def write(self, folder: Path, quantizer: Quantizer, progress: Progress) -> None:
+    def write(
+        self, folder: Path, shards: list[Shard], quantizer: Quantizer, progress: Progress
+    ) -> None:
         model = self._survey.model
-        self.companions.copy(folder, self._output)
         write_json(folder / CONFIG, self.config, [model.path / CONFIG])
-        if len(self.shards) > 1:
-            places = {name: s.path.name for s in self.shards for name in s.header.offsets}
-            index = {"metadata": {"total_size": sum(map(nbytes, self.steps))}, "weight_map": places}
+        if len(shards) > 1:
+            places = {name: s.path.name for s in shards for name in s.header.offsets}
+            index = {
+                "metadata": {"total_size": sum(step.nbytes for step in self.steps)},
+                "weight_map": places,
+            }
             write_json(folder / INDEX, index, [model.path / CONFIG])
-        for shard in self.shards:
+        for shard in shards:
             with new_file(folder / shard.path.name, model.files) as file, shard.writing(file):
                 run([shard.steps], quantizer, shard, progress)

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from lowp_sycl._extras import require
 from lowp_sycl.errors import LowpValueError
@@ -47,10 +48,19 @@ def _explained(error: Exception) -> str:
     return f"there is no such file or folder, and the hub does not give that model ({cause})"
 
 
-def _downloaded(name: str) -> Path:
+def _snapshot(name: str, is_quiet: bool, **patterns: Any) -> Path:
+    bars = require("huggingface_hub.utils")
+    with contextlib.ExitStack() as stack:
+        if is_quiet and not bars.are_progress_bars_disabled():
+            bars.disable_progress_bars()
+            stack.callback(bars.enable_progress_bars)
+        return Path(require("huggingface_hub").snapshot_download(name, **patterns))
+
+
+def _downloaded(name: str, is_quiet: bool) -> Path:
     hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
     try:
-        return Path(hub.snapshot_download(name, ignore_patterns=_UNWANTED.split()))
+        return _snapshot(name, is_quiet, ignore_patterns=_UNWANTED.split())
     except Exception as error:
         # transformers caches only the files that it needs, which is no whole snapshot.
         if isinstance(error, errors.LocalEntryNotFoundError | errors.RepositoryNotFoundError):
@@ -60,13 +70,11 @@ def _downloaded(name: str) -> Path:
         raise LowpValueError(f"{name}: {_explained(error)}") from error
 
 
-def _downloaded_gguf(name: str, file: str) -> Path:
+def _downloaded_gguf(name: str, file: str, is_quiet: bool) -> Path:
     """With the other parts, if it is split."""
     pattern = _PART.sub(r"-?????\1", glob.escape(file))
     try:
-        path = Path(
-            require("huggingface_hub").snapshot_download(name, allow_patterns=pattern), file
-        )
+        path = _snapshot(name, is_quiet, allow_patterns=pattern) / file
     except Exception as error:
         raise LowpValueError(f"{name}/{file}: {_explained(error)}") from error
     if not path.exists():
@@ -96,27 +104,34 @@ def is_repository(model: Path) -> bool:
     return bool(_NAME.fullmatch(str(model))) and not model.parent.exists()
 
 
-def located(model: Path, or_gguf: bool = False) -> Path:
+def located(model: Path, or_gguf: bool = False, is_quiet: bool = False) -> Path:
     """The path itself if it exists. Otherwise the hub's model or GGUF of that name, in the local
-    cache. With `or_gguf`, a folder or repository without other weights stands for its GGUF."""
+    cache. With `or_gguf`, a folder or repository without other weights stands for its GGUF.
+    A download that `is_quiet` shows no progress."""
     if model.exists():
         if or_gguf and model.is_dir() and not any(model.glob("*.safetensors*")):
             return model / (_only_gguf(model, os.listdir(model)) or "")
         return model
     if (named := _GGUF.fullmatch(str(model))) and not Path(model.parts[0]).exists():
-        return _downloaded_gguf(named[1], named[2])
+        return _downloaded_gguf(named[1], named[2], is_quiet)
     if not is_repository(model):
         raise LowpValueError(f"{model}: there is no such file or folder")
-    folder = _downloaded(str(model))
+    folder = _downloaded(str(model), is_quiet)
     has_parts = any((folder / name).exists() for name in (PIPELINE_INDEX, "router_config.json"))
     if any(folder.glob("*.safetensors*")) or has_parts:
         return folder
     if or_gguf and (file := _only_gguf(model, _listing(str(model), folder))):
-        return _downloaded_gguf(str(model), file)
+        return _downloaded_gguf(str(model), file, is_quiet)
     raise LowpValueError(
         f"{model}: the repository has no .safetensors weights; {TO_SAFETENSORS}. For a GGUF, give "
         f"{model}/FILE.gguf"
     )
+
+
+def origin_of(folder: Path) -> tuple[str, str] | None:
+    """The name and the revision of a model whose folder is in the hub's cache."""
+    found = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})\Z", str(folder.resolve()))
+    return (found[1].replace("--", "/"), found[2]) if found else None
 
 
 def uncached(model: Path, folder: Path) -> list[str]:

@@ -73,7 +73,7 @@ def _prepared(places: list[Place], source: Any, notes: Notes) -> torch.Tensor:
     if isinstance(source, Quantized):
         cause = layers.obstacle(places)
         if not (isinstance(old, torch.nn.Parameter) and places[0].is_for_products):
-            cause = f"no quantized weight serves a {type(places[0].module).__name__}"
+            cause = f"a {type(places[0].module).__name__} cannot use a quantized weight"
         if not cause and (q := _in_shape(source, _wanted_shape(places[0], source))) is not None:
             weight = QuantizedWeight.of(q, old.dtype)
             return weight if old.is_meta else weight.to(old.device)

@@ -1,4 +1,8 @@
-"""Which of a model's weights each tensor of a file holds, so that it gets the right statistics."""
+"""Which of a model's weights each tensor of a file holds, and which of its rows.
+
+llama.cpp's converter renames tensors. It may split, join, round or scale them, and reorder their
+rows or their columns. None of that changes a value's sign, so rows are known by their signs.
+"""
 
 from __future__ import annotations
 
@@ -9,64 +13,86 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from lowp_sycl.hf.streaming import Streamed
 from lowp_sycl.hf.survey import Survey
 from lowp_sycl.models import values
-from lowp_sycl.models.mapped import FileTensor, MatrixView
+from lowp_sycl.models.mapped import FileTensor
 from lowp_sycl.models.recipe import Role
 from lowp_sycl.models.rules.mixtures import layer_of
-from lowp_sycl.models.safetensors.coded import elements
-from lowp_sycl.models.safetensors.parts import WIDE_FLOATS
+from lowp_sycl.models.statistics import Link
+from lowp_sycl.nn.watching import weights_of
 from lowp_sycl.runtime.devices import DeviceLike
 
-#: For each tensor: the weight's name in the model, and the number of the tensor's first expert.
-Weights = dict[FileTensor, tuple[str, int]]
+Matrix = npt.NDArray[Any]
+#: The most that rounding a weight to 16 bits, or to 8, may have changed it, as a share of its norm.
+_ROUNDING = 0.02
 
 
-def in_folder(survey: Survey) -> Weights:
+def in_folder(survey: Survey) -> dict[FileTensor, Link]:
     return {
-        tensor: (destination.name, survey.place_in_stack(tensor)[0])
+        tensor: Link(survey.places[destination.name][0][0].name, survey.place_in_stack(tensor)[0])
         for tensor, destination in survey.destinations.items()
         if survey.roles[tensor] not in (Role.OTHER, Role.BUFFER)
     }
 
 
-def _keys(rows: npt.NDArray[Any]) -> npt.NDArray[np.uint64]:
+def _keys(rows: Matrix) -> npt.NDArray[np.uint64]:
     """The signs of each row's first 64 values."""
     signs = np.zeros((len(rows), 64), bool)
     signs[:, : rows.shape[1]] = np.signbit(rows[:, :64])
     return np.packbits(signs, axis=1).view(np.uint64)[:, 0]
 
 
-def _first_matrix(survey: Survey, tensor: FileTensor) -> npt.NDArray[Any]:
-    """As (outputs, inputs)."""
-    if isinstance(tensor, MatrixView):
-        return tensor.elements
-    matrix: npt.NDArray[Any] = elements(tensor).reshape(-1, *tensor.shape[-2:])[0]
-    return matrix.T if len(tensor.shape) == 3 and survey.place_of(tensor).is_transposed else matrix
+def rows_in(matrix: Matrix, part: Matrix, first: int = 0) -> tuple[Matrix, float] | None:
+    """The rows of `matrix` that `part` is a multiple of, and that factor. Of rows with the same
+    signs, those from `first` on in their own order are preferred."""
+    known, wanted = _keys(matrix), _keys(part)
+    order = np.argsort(known, kind="stable")
+    rows = order[np.searchsorted(known, wanted, sorter=order).clip(max=len(known) - 1)]
+    in_order = np.arange(first, first + len(part)).clip(max=len(known) - 1)
+    rows = np.where(known[in_order] == wanted, in_order, rows)
+    found = matrix[rows]
+    size, found_size = (float(np.sqrt(np.einsum("ij,ij", x, x))) for x in (part, found))
+    if not (size and found_size):
+        return None
+    factor = 1.0 if abs(size / found_size - 1) < _ROUNDING / 4 else size / found_size
+    error = part - factor * found
+    return (rows, factor) if np.einsum("ij,ij", error, error) <= (_ROUNDING * size) ** 2 else None
 
 
-def in_gguf(tensors: Iterable[FileTensor], survey: Survey, device: DeviceLike) -> Weights:
-    """`survey` is of the folder that the GGUF was converted from.
+def _first_rows(tensor: FileTensor, count: int, device: DeviceLike) -> Matrix:
+    chunk = tensor.chunk(0, (min(count, tensor.shape[-2]), tensor.row_size))
+    return np.asarray(values.read(chunk, device), np.float32)
 
-    llama.cpp's converter renames tensors, and may split, join, round or scale them and reorder
-    their rows. None of that changes the signs within a row. So a tensor belongs to the weight that
-    has a row with the signs of its first.
-    """
-    signs, by_key = {}, collections.defaultdict(list)
-    for tensor in tensors:
-        if tensor.size and values.is_readable(tensor):
-            first = np.asarray(values.read(tensor.chunk(0, (1, tensor.row_size)), device))
-            signs[tensor] = np.signbit(first[0])
-            by_key[int(_keys(first)[0])].append(tensor)
-    wanted, found = np.array(list(by_key), np.uint64), {}
-    for source, (name, expert) in in_folder(survey).items():
-        if expert or source.type not in WIDE_FLOATS or not source.size:
-            continue
-        keys = _keys(matrix := _first_matrix(survey, source))
+
+def in_gguf(
+    tensors: Iterable[FileTensor], streamed: Streamed, device: DeviceLike
+) -> dict[FileTensor, Link]:
+    """`streamed` is the GGUF itself, or the folder that it was converted from."""
+    tops = {t: _first_rows(t, 64, device) for t in tensors if t.size and values.is_readable(t)}
+    by_row, by_columns = collections.defaultdict(list), collections.defaultdict(list)
+    for tensor, top in tops.items():
+        by_row[int(_keys(top[:1])[0])].append(tensor)
+        if len(distinct := np.unique(_keys(top.T))) == tensor.row_size:
+            by_columns[distinct.tobytes()].append(tensor)
+    signs = {tensor: np.signbit(top[0]) for tensor, top in tops.items()}
+    columns = {tensor: _keys(top.T) for tensor, top in tops.items()}
+    del tops
+    wanted, found = np.array(list(by_row), np.uint64), {}
+    for places in weights_of(streamed.model):
+        name, stack = places[0].name, streamed.read_matrices(places).numpy()
+        matrix, links = stack[0] if stack.ndim == 3 else stack, {}
+        own = _keys(matrix[:64].T)
+        for tensor in by_columns.get(np.sort(own).tobytes(), ()):
+            order = np.argsort(own)[np.argsort(np.argsort(columns[tensor]))]
+            links[tensor] = Link(name, 0, tuple(order.tolist()))
+        keys = _keys(matrix)
         for row in np.flatnonzero(np.isin(keys, wanted)):
-            for tensor in by_key[int(keys[row])]:
-                # Some models repeat a layer's weights in another.
-                is_better = tensor not in found or f".{layer_of(tensor.name)}." in name
-                if is_better and np.array_equal(signs[tensor], np.signbit(matrix[row])):
-                    found[tensor] = name, 0
+            for tensor in by_row[int(keys[row])]:
+                if np.array_equal(signs[tensor], np.signbit(matrix[row])):
+                    links[tensor] = Link(name)
+        for tensor, link in links.items():
+            # Some models repeat a layer's weights in another.
+            if tensor not in found or f".{layer_of(tensor.name)}." in name:
+                found[tensor] = link
     return found

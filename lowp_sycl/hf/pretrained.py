@@ -25,7 +25,7 @@ from lowp_sycl.hf.sources import Sources
 from lowp_sycl.models.gguf.file import is_gguf, open_gguf
 from lowp_sycl.models.load import HostTensors
 from lowp_sycl.models.rules.modules import tied_places
-from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
+from lowp_sycl.models.safetensors.checkpoint import CONFIG, config_in, open_checkpoint, read_config
 from lowp_sycl.nn.codes import FLOATS
 from lowp_sycl.nn.notes import Notes, report
 from lowp_sycl.nn.origin import note_origin
@@ -73,11 +73,7 @@ def _from_folder(path: Path, folder: object, model_class: Any, asked: Any, notes
         raise LowpValueError(
             f"{folder} is an adapter; load its base model, and then {_ADD_ADAPTER}"
         )
-    if not (path / CONFIG).exists():
-        raise LowpValueError(
-            f"{path} has no {CONFIG}; give a Hugging Face model's folder, or a GGUF"
-        )
-    config, checkpoint = read_config(path / CONFIG), open_checkpoint(path)
+    config, checkpoint = config_in(path), open_checkpoint(path)
     stored = (_dtype_of(tensor.type) for tensor in checkpoint.tensors.values())
     dtype = asked or _dtype_of(config.get("dtype") or config.get("torch_dtype"))
     dtype = dtype or next(filter(None, stored), torch.float32)

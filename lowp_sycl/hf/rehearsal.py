@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowp_sycl._extras import require
+from lowp_sycl._text import listed
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.hf import interop, skeleton
 from lowp_sycl.hf.checkpoint_config import Unloadable
@@ -96,8 +97,7 @@ def rehearse(
     absent = survey.places.keys() - filled
     unplaced = {t.name.rpartition(".")[2] for t in survey.roles if t not in survey.destinations}
     if lacking := sorted(k for k in absent & set(report["missing_keys"]) if _is_needed(survey, k)):
-        more = f" and {len(lacking) - 1:,} more" * (len(lacking) > 1)
-        raise _incomplete(survey, f"'{lacking[0]}'{more}")
+        raise _incomplete(survey, listed((f"'{name}'" for name in lacking), 1))
     if missing := sorted(set(report["missing_keys"]) - absent):
         raise Unloadable(f"it would find no values for '{missing[0]}'")
     if unexpected := [k for k in report["unexpected_keys"] if k.rpartition(".")[2] not in unplaced]:

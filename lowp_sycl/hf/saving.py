@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowp_sycl._extras import MissingExtraError
+from lowp_sycl._text import listed
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.hf import interop, skeleton
 from lowp_sycl.hf.checkpoint_config import Unloadable
@@ -29,7 +30,7 @@ from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors import compressed
 from lowp_sycl.models.safetensors.checkpoint import CONFIG, is_scheme_part
 from lowp_sycl.models.safetensors.file import OWN_MODEL, open_safetensors
-from lowp_sycl.nn.notes import Notes, check_model, listed, report
+from lowp_sycl.nn.notes import Notes, check_model, report
 from lowp_sycl.nn.origin import Origin, origin_of
 from lowp_sycl.nn.state import storable_codes
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -161,6 +162,12 @@ def stacks_experts(converter: Any) -> bool:
     """Whether it only stacks its matrices, and perhaps puts the rows of several stacks together."""
     steps = interop.operations(converter)
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def target_names(converter: Any, name: str) -> list[str]:
+    """The names of all its results, where `name` is that of the first."""
+    first, *_ = ends = [re.sub(r"[\\$^]", "", end) for end in converter.target_patterns]
+    return [name.replace(first, end) for end in ends]
 
 
 def cuts_rows(converter: Any) -> bool:

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import torch
 
+from lowp_sycl._text import listed
 from lowp_sycl.array.tensors import to_torch
 from lowp_sycl.errors import LowpTypeError, LowpValueError
 from lowp_sycl.hf import skeleton
 from lowp_sycl.hf.survey import SPLIT_EXPERTS
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import FP8_SCALES
-from lowp_sycl.nn.notes import listed
 from lowp_sycl.nn.packed import DESCRIPTION_KEY, stored, unpacked
 from lowp_sycl.nn.stacking import stacked
 from lowp_sycl.quant.api import dequantize
@@ -137,8 +137,7 @@ class Sources:
             if skeleton.stacks_experts(converter):
                 self.found[name] = self._stacker(name, converter.source_patterns, inputs)
                 continue
-            first = converter.target_patterns[0]
-            for target in (name.replace(first, other) for other in converter.target_patterns):
+            for target in skeleton.target_names(converter, name):
                 self.found[target] = functools.partial(self._converted, name, inputs, target)
         self._join_split_experts(renamer)
 

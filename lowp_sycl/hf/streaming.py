@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,11 +19,40 @@ from lowp_sycl.hf.sources import Source, Sources
 from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
-from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
-from lowp_sycl.runtime.devices import capabilities, host_queue
+from lowp_sycl.models.safetensors.checkpoint import config_in, open_checkpoint
+from lowp_sycl.runtime.devices import host_queue, queue_for
 
+Value = TypeVar("Value")
 #: A model that takes less than this share of the memory is read only once.
 RESIDENT_SHARE = 0.2
+CPU = torch.device("cpu")
+
+
+def torch_device(queue: Any) -> torch.device:
+    """PyTorch's name for the queue's GPU. Where it has none, its CPU."""
+    own = queue.sycl_device
+    for number in range(torch.xpu.device_count() if own.is_gpu else 0):
+        theirs = queue_for(device := torch.device("xpu", number)).sycl_device
+        # Level Zero and OpenCL each list the same cards, in the same order.
+        ordinals = {each.filter_string.rpartition(":")[2] for each in (own, theirs)}
+        if own.name == theirs.name and len(ordinals) == 1:
+            return device
+    return CPU
+
+
+def on_best_device(work: Callable[[torch.device], Value], queue: Any, notices: list[str]) -> Value:
+    """The result of `work` on the queue's GPU, or on the CPU if that has too little memory."""
+    if (device := torch_device(queue)) != CPU:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return work(device)
+        notices.append(f"{device} has too little memory for the model, so the CPU ran it")
+    return work(CPU)
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "xpu":
+        return int(torch.xpu.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _layers(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
@@ -35,69 +65,113 @@ def _layers(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torc
             yield from _layers(child, f"{path}{name}.")
 
 
+@contextlib.contextmanager
+def wrapped(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In the block, the module's `forward` is `wrapper`, whose first argument is the real one."""
+    forward = module.forward
+    module.forward = functools.partial(wrapper, forward)
+    try:
+        yield
+    finally:
+        module.forward = forward
+
+
 class Streamed:
     """A model of transformers, each of whose layers is read when it is called."""
 
-    def __init__(self, model: Any, sources: Mapping[str, Source], where: Path, queue: Any) -> None:
-        """It runs on PyTorch's XPU if there is one, and `queue` is a GPU's."""
-        self.model, self._sources, self._where = model, sources, where
-        #: Called whenever weights have come into memory.
-        self.on_load: Callable[[], None] = lambda: None
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._device = "cpu"
-        if torch.xpu.is_available() and queue.sycl_device.is_gpu:
-            self._device, memory = "xpu", capabilities(queue).global_memory_bytes
-        is_small = 4 * model.num_parameters() < RESIDENT_SHARE * memory
+    def __init__(
+        self, model: Any, sources: Mapping[str, Source], where: Path, device: torch.device
+    ) -> None:
+        self.model, self._sources, self.where, self.device = model, sources, where, device
+        #: Called whenever weights have come into memory, or left it.
+        self.on_move: Callable[[], None] = lambda: None
+        #: By the prefix of their names.
+        self.layers = dict(_layers(model))
+        is_small = 4 * model.num_parameters() < RESIDENT_SHARE * memory_of(device)
         # RWKV would rescale its weights before they are there. Only float16 needs that.
         model.config.rescale_every = 0
-        groups = tied_places(model)
-        for prefix, layer in () if is_small else _layers(model):
-            own = [
-                g for g in groups if g[0].held.is_meta and all(p.name.startswith(prefix) for p in g)
-            ]
+        #: The tensors that stay in memory once the model runs, until they are there.
+        self._resident = tied_places(model)
+        #: Those of each layer that is not in memory.
+        self._absent: dict[str, list[list[Place]]] = {}
+        for prefix, layer in () if is_small else self.layers.items():
+            groups = [g for g in self._resident if all(p.name.startswith(prefix) for p in g)]
+            self._absent[prefix] = own = [places for places in groups if places[0].held.is_meta]
             taken = set(map(id, own))
-            groups = [places for places in groups if id(places) not in taken]
-            empties = [places[0].held for places in own]
-            layer.register_forward_pre_hook(functools.partial(self._enter, own))
-            layer.register_forward_hook(functools.partial(self._leave, own, empties))
-        for places in groups:
-            self._load(places)
+            self._resident = [places for places in self._resident if id(places) not in taken]
+            layer.forward = functools.partial(self._call_layer, prefix, layer.forward)
 
-    def _load(self, places: list[Place]) -> None:
+    @property
+    def predicts_tokens(self) -> bool:
+        is_paired = getattr(self.model.config, "is_encoder_decoder", False)
+        return self.model.can_generate() and not is_paired
+
+    def read(self, places: list[Place]) -> torch.Tensor:
+        """The values that the files have for a tensor of the model, on the host."""
         place = next((place for place in places if place.name in self._sources), places[0])
-        values = old = place.held
         if place.name in self._sources:
             check_shape(place, source := self._sources[place.name]())
-            values = float_values(place, source)
-        elif old.is_meta:
-            raise LowpValueError(f"{self._where} has no values for {place.name}")
-        values = values.to(self._device)
-        _put(places, torch.nn.Parameter(values, False) if old.is_meta else values)
+            return float_values(place, source)
+        if place.held.is_meta:
+            raise LowpValueError(f"{self.where} has no values for {place.name}")
+        return place.held
 
-    def _enter(self, groups: list[list[Place]], *_: Any) -> None:
+    def read_matrices(self, places: list[Place]) -> torch.Tensor:
+        """The same, as (..., outputs, inputs)."""
+        return self.read(places).mT if places[0].is_transposed else self.read(places)
+
+    def _load(self, groups: list[list[Place]]) -> None:
         for places in groups:
-            self._load(places)
-        self.on_load()
+            values, is_weight = self.read(places).to(self.device), places[0].held.is_meta
+            _put(places, torch.nn.Parameter(values, False) if is_weight else values)
+        if groups:
+            self.on_move()
 
-    def _leave(self, groups: list[list[Place]], empties: list[Any], *_: Any) -> None:
-        for places, empty in zip(groups, empties, strict=True):
-            _put(places, empty)
+    @contextlib.contextmanager
+    def holding(self, prefix: str) -> Iterator[None]:
+        """In the block, that layer is in memory, and so is all that belongs to no layer."""
+        resident, self._resident = self._resident, []
+        self._load(resident)
+        groups = self._absent.pop(prefix, [])
+        empties = [places[0].held for places in groups]
+        try:
+            self._load(groups)
+            yield
+        finally:
+            for places, empty in zip(groups, empties, strict=True):
+                _put(places, empty)
+            self._absent[prefix] = groups
+            if groups:
+                self.on_move()
+
+    def _call_layer(self, prefix: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.holding(prefix):
+            return forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a call of the model, whose errors become ours."""
+        try:
+            with torch.inference_mode(False), torch.no_grad(), skeleton.quietly(), self.holding(""):
+                yield
+        except (LowpError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CannotRun(
+                f"{self.where} cannot be run on text ({skeleton.first_line(error)})"
+            ) from error
 
     def __call__(self, tokens: torch.Tensor) -> Any:
         """The model's output for a batch of token ids."""
-        inputs = {"input_ids": tokens.to(self._device)}
+        inputs: dict[str, Any] = {"input_ids": tokens.to(self.device)}
         if getattr(self.model.config, "is_encoder_decoder", False):
             inputs["decoder_input_ids"] = inputs["input_ids"]
-        try:
-            with torch.no_grad(), skeleton.quietly():
-                return self.model(
-                    **inputs, **({"use_cache": False} if self.model.can_generate() else {})
-                )
-        except LowpError:
-            raise
-        except Exception as error:
-            cause = skeleton.first_line(error)
-            raise LowpValueError(f"{self._where} cannot be run on text ({cause})") from error
+        with self.running():
+            return self.model(**inputs, **{"use_cache": False} if self.model.can_generate() else {})
+
+
+class CannotRun(LowpValueError):
+    """The model's own code fails on token ids."""
 
 
 def _put(places: list[Place], tensor: torch.Tensor) -> None:
@@ -105,12 +179,10 @@ def _put(places: list[Place], tensor: torch.Tensor) -> None:
         setattr(place.module, place.attribute, tensor)
 
 
-def open_streamed(path: Path, queue: Any) -> Streamed:
-    """A folder or a GGUF, with its own settings."""
+def open_streamed(path: Path, device: torch.device = CPU) -> Streamed:
+    """A folder or a GGUF, with its own settings. No weight is read yet."""
     if path.is_dir():
-        if not (path / CONFIG).exists():
-            raise LowpValueError(f"{path} has no {CONFIG}; give a Hugging Face model's folder")
-        model = skeleton.build(read_config(path / CONFIG), path, dtype=torch.float32)
+        model = skeleton.build(config_in(path), path, dtype=torch.float32)
         found = Sources(model, Tensors(open_checkpoint(path), host_queue())).found
     else:
         model, weights = gguf.build(open_gguf(path), torch.float32)
@@ -120,4 +192,4 @@ def open_streamed(path: Path, queue: Any) -> Streamed:
         for place in others if first.name in found else ():
             if place.name in found:
                 _put([place], torch.nn.Parameter(torch.empty_like(first.held)))
-    return Streamed(model, found, path, queue)
+    return Streamed(model, found, path, device)

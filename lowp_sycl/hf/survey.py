@@ -107,8 +107,7 @@ class Survey(ModuleRecipe[FileTensor]):
         is_floats = len(tensor.shape) == 2 and tensor.type in WIDE_FLOATS
         if not (is_floats and converter and skeleton.cuts_rows(converter)):
             return []
-        first, *_ = ends = [re.sub(r"[\\$^]", "", end) for end in converter.target_patterns]
-        wanted = [destination.name.replace(first, end) for end in ends]
+        wanted = skeleton.target_names(converter, destination.name)
         found = self._renamer.destinations(wanted)
         if len(found) < len(wanted) or any(found[name] != Destination(name) for name in wanted):
             return []

@@ -141,6 +141,11 @@ class Chunk:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def expert(self) -> int:
+        """Of its first element."""
+        return self.first // math.prod(self.tensor.shape[-2:]) % self.tensor.experts
+
 
 Progress = Callable[[Chunk], None]
 """Called with each chunk when it is done."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.mapped import FileTensor, Floats, TensorInfo
 from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.quant.spec import Spec
@@ -62,20 +61,19 @@ class Step(Generic[Tensor]):
         return str(self.target or self.tensor.type)
 
     @property
+    def nbytes(self: Step[FileTensor]) -> int:
+        """The size of the tensor's codes and scales after the step."""
+        tensor, target = self.tensor, self.target
+        if target is None:
+            return tensor.nbytes
+        return target.nbytes(tensor.shape, tensor.type) + 4 * tensor.experts * target.has_factor
+
+    @property
     def falls_back(self) -> bool:
         return self.wanted is not None and str(self.wanted) != self.type
 
 
 FileStep = Step[FileTensor]
-
-
-def nbytes(step: FileStep) -> int:
-    """The size of the tensor's codes and scales after the step."""
-    tensor, target = step.tensor, step.target
-    if target is None:
-        return tensor.nbytes
-    tensor_scales = 4 * tensor.experts if target.name == nvfp4.TYPE else 0
-    return target.nbytes(tensor.shape, tensor.type) + tensor_scales
 
 
 class Guide(Protocol):
@@ -104,6 +102,11 @@ class Recipe(abc.ABC, Generic[Tensor]):
     @property
     def weights(self) -> list[Tensor]:
         return [tensor for tensor, role in self.roles.items() if role is not Role.BUFFER]
+
+    @property
+    def size(self) -> int:
+        """How many values the weights have."""
+        return sum(tensor.size for tensor in self.weights)
 
     @property
     def matrices(self) -> list[Tensor]:

@@ -5,37 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
-
-from lowp_sycl.array.casts import cast
-from lowp_sycl.array.functions import scale
 from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models import values
-from lowp_sycl.models.gguf import nvfp4
 from lowp_sycl.models.mapped import Chunk, FileTensor, Progress
 from lowp_sycl.models.recipe import FileStep, Guide
 from lowp_sycl.models.rules.fused import joined
-from lowp_sycl.quant.api import dequantize, quantize
 from lowp_sycl.quant.ggml.faults import BadBlockError
-from lowp_sycl.quant.mx import nvfp4_tensor_scale
-from lowp_sycl.quant.spec import Spec
+from lowp_sycl.quant.spec import Result, Spec
 from lowp_sycl.runtime.devices import DeviceLike
-
-
-class Result(NamedTuple):
-    #: A Quantized, or for a float type an array.
-    value: Any
-    #: NVFP4's tensor scale, which a GGUF keeps beside the blocks.
-    factor: float | None = None
-
-    def decoded(self, device: DeviceLike) -> Any:
-        """What a reader gets, as lp.error takes it."""
-        if self.factor is None:
-            return self.value
-        return scale(dequantize(self.value), self.factor, device=device)
 
 
 class Sink(Protocol):
@@ -49,7 +29,7 @@ class Quantizer:
     def __init__(self, steps: Sequence[FileStep], guide: Guide, device: DeviceLike) -> None:
         self.guide, self.device = guide, device
         self._sharing = {tensor: tensors for tensors in joined(steps) for tensor in tensors}
-        self._peak = functools.cache(lambda tensor: values.peak(tensor, device))
+        self.peak = functools.cache(lambda tensor: values.peak(tensor, device))
 
     def chunks(self, tensor: FileTensor, specs: Sequence[Spec], is_guided: bool) -> Iterable[Chunk]:
         """A tensor is cut only between values that share no scale."""
@@ -58,34 +38,30 @@ class Quantizer:
         return values.chunks(tensor, self.device, importance, math.lcm(*heights) if heights else 0)
 
     def result(self, chunk: Chunk, x: OfKind, spec: Spec) -> Result:
-        tensor, device, factor = chunk.tensor, self.device, None
-        if spec.is_float:
-            rounded = cast(x, spec.name, device=device)
-            if (index := values.first_not_finite(rounded, device)) is not None:
-                values.check_finite(chunk, x, device)
-                raise values.bad_value(chunk, x, index, spec.name)
-            return Result(rounded)
-        arguments, given = spec.arguments(chunk.shape, tensor.type), x
-        if spec.name == "nvfp4":
-            peak = max(map(self._peak, self._sharing.get(tensor, [tensor])))
-            arguments["tensor_scale"] = nvfp4_tensor_scale(peak)
-        elif spec.name == nvfp4.TYPE:
-            factor, given = nvfp4.scale_for(self._peak(tensor)), cast(x, "float32", device=device)
-            scale(given, 1 / factor, out=given, device=device)
-        expert = chunk.first // math.prod(tensor.shape[-2:]) % tensor.experts
-        if hessian := self.guide.hessian(tensor, expert):
-            arguments["hessian"] = hessian
-        elif chunk.importance is not None:
-            arguments["importance"] = chunk.importance
-        elif spec.format.needs_importance:
-            # Recipes let only the embeddings and the output come here. Their columns count alike.
-            arguments["importance"] = np.ones(chunk.shape[1], np.float32)
+        tensor, device = chunk.tensor, self.device
+        sharing = self._sharing.get(tensor, [tensor]) if spec.has_tensor_scale else ()
+        peak = max(map(self.peak, sharing), default=None)
+        hessian = None if spec.is_float else self.guide.hessian(tensor, chunk.expert)
         try:
-            return Result(quantize(given, spec.name, **arguments, device=device), factor)
+            # Of the tensors that need importance, recipes let only the embeddings and the output
+            # come here without any.
+            result = spec.quantize(
+                x,
+                tensor.type,
+                peak=peak,
+                importance=chunk.importance,
+                hessian=hessian,
+                is_calibrated=True,
+                device=device,
+            )
         except LowpValueError as error:
             values.check_finite(chunk, x, device)
             index = error.index if isinstance(error, BadBlockError) else 0
             raise values.bad_value(chunk, x, index, str(spec)) from error
+        if spec.is_float and (bad := values.first_not_finite(result.value, device)) is not None:
+            values.check_finite(chunk, x, device)
+            raise values.bad_value(chunk, x, bad, spec.name)
+        return result
 
 
 def run(

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.models.mapped import FileTensor, Floats
+from lowp_sycl.models.mapped import FileTensor, Floats, TensorInfo
 from lowp_sycl.models.safetensors import stored
 from lowp_sycl.models.safetensors.coded import elements
 from lowp_sycl.models.safetensors.file import open_safetensors
@@ -21,6 +22,19 @@ from lowp_sycl.quant.hessian import Hessian
 from lowp_sycl.runtime.devices import DeviceLike
 
 KEY, VERSION = "lowp_sycl.statistics", 1
+#: How many of a weight's signs are kept, to know its model again.
+SIGNS = 1024
+#: Unrelated weights agree in half of their signs, give or take 0.016. A fine-tune keeps most.
+_RELATED_SHARE = 0.6
+
+
+class Link(NamedTuple):
+    """Which of a model's weights a file's tensor holds, or holds some rows of."""
+
+    name: str
+    first_expert: int = 0
+    #: For each of the tensor's columns, the weight's. None if they are in the same order.
+    columns: tuple[int, ...] | None = None
 
 
 class Statistics:
@@ -32,6 +46,7 @@ class Statistics:
         samples: Sequence[int],
         slots: Mapping[str, Sequence[int | None]],
         tokens: int,
+        signs: Mapping[str, int] | None = None,
     ) -> None:
         #: Layers with the same input share one.
         self.matrices = matrices
@@ -42,36 +57,29 @@ class Statistics:
         self.slots = slots
         #: How many went through the model.
         self.tokens = tokens
+        #: By a linear layer's name, a bit for each of SIGNS values of its weight.
+        self.signs = signs or {}
 
     def __repr__(self) -> str:
         return f"<Statistics of {len(self.slots)} weights, from {self.tokens:,} tokens>"
 
-    def slot(self, name: str, expert: int, columns: int) -> int | None:
-        slots = self.slots.get(name, ())
-        slot = slots[expert] if expert < len(slots) else None
-        if slot is not None and len(self.matrices[slot]) != columns:
+    def slots_of(self, link: Link, tensor: TensorInfo) -> list[int | None]:
+        """For each of the tensor's experts."""
+        own = self.slots.get(link.name, ())[link.first_expert :][: tensor.experts]
+        sizes = {len(self.matrices[slot]) for slot in own if slot is not None}
+        if wrong := sizes - {tensor.row_size}:
             raise LowpValueError(
-                f"the statistics of {name} are for rows of {len(self.matrices[slot])}, not "
-                f"{columns}; calibrate this model"
+                f"the statistics of {link.name} are for rows of {min(wrong)}, not "
+                f"{tensor.row_size}; calibrate this model"
             )
-        return slot
+        return [*own, *[None] * (tensor.experts - len(own))]
 
-    def hessian(self, slot: int, device: DeviceLike) -> Hessian:
-        return Hessian(self.matrices[slot], device, self.samples[slot])
-
-    def unseen(self, experts: Mapping[str, int]) -> list[str]:
-        """The matrices that have no Hessian, given how many each weight has."""
-        if experts and self.slots.keys().isdisjoint(experts):
+    def check_names(self, names: Collection[str]) -> None:
+        if names and self.slots.keys().isdisjoint(names):
             raise LowpValueError(
-                f"the statistics have none of this model's weights, such as {min(experts)}; "
+                f"the statistics have none of this model's weights, such as {min(names)}; "
                 "calibrate this model"
             )
-        return [
-            f"{name}[{expert}]" if count > 1 else name
-            for name, count in experts.items()
-            for expert in range(count)
-            if [*self.slots.get(name, ()), *[None] * count][expert] is None
-        ]
 
     def save(self, path: str | os.PathLike[str], sources: Sequence[Path] = ()) -> None:
         """As one safetensors file, which appears whole or not at all. No one may read it who may
@@ -81,6 +89,7 @@ class Statistics:
             "tokens": self.tokens,
             "samples": self.samples,
             "weights": self.slots,
+            "signs": {name: f"{bits:x}" for name, bits in self.signs.items()},
         }
         tensors = {str(slot): matrix for slot, matrix in enumerate(self.matrices)}
         stored.save(Path(path), tensors, {KEY: json.dumps(content)}, sources)
@@ -99,51 +108,90 @@ class Statistics:
             samples = [max(int(content["samples"][slot]), 1) for slot in range(len(matrices))]
             if any(x.ndim != 2 for x in matrices) or not all(map(known.issuperset, slots.values())):
                 raise ValueError("its matrices do not fit its list of weights")
-            return cls(matrices, samples, slots, int(content["tokens"]))
+            signs = {name: int(bits, 16) for name, bits in content.get("signs", {}).items()}
+            return cls(matrices, samples, slots, int(content["tokens"]), signs)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise LowpValueError(f"{path} holds no calibration statistics ({cause})") from error
 
 
+def unreached(tensor: TensorInfo, slots: Sequence[int | None]) -> list[str]:
+    """The names of its matrices that no token reached."""
+    is_stack = tensor.experts > 1
+    return [tensor.name + f"[{k}]" * is_stack for k, slot in enumerate(slots) if slot is None]
+
+
+class Kinship:
+    """Refuses statistics of another model than this one, or than one that it was tuned from."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._signs = statistics.signs
+        # A tuned model may have a new layer or two.
+        self._chances = min(len(self._signs), 3)
+
+    def wants(self, name: str) -> bool:
+        """It takes the model's weights in turn, until one shows that the model is related."""
+        return name in self._signs
+
+    def check(self, name: str, signs: int | None) -> None:
+        if signs is None:
+            return
+        if 1 - (signs ^ self._signs[name]).bit_count() / SIGNS >= _RELATED_SHARE:
+            self._signs = {}
+        elif (chances := self._chances - 1) > 0:
+            self._chances = chances
+        else:
+            raise LowpValueError(
+                "the statistics are from another model: its weights have nothing in common with "
+                "this one's; calibrate this model"
+            )
+
+
+class Factored:
+    """Gives the Hessians, and keeps the last two, so that layers with one input share a factor."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._recent: dict[object, Hessian] = {}
+
+    def of(self, link: Link, expert: int, device: DeviceLike) -> Hessian | None:
+        statistics = self._statistics
+        slots = statistics.slots.get(link.name, ())[link.first_expert + expert :]
+        if not slots or (slot := slots[0]) is None:
+            return None
+        if (key := (slot, link.columns, device)) not in self._recent:
+            matrix = statistics.matrices[slot]
+            matrix = matrix[np.ix_(link.columns, link.columns)] if link.columns else matrix
+            self._recent = dict(list(self._recent.items())[-1:])
+            self._recent[key] = Hessian(matrix, device, statistics.samples[slot])
+        return self._recent[key]
+
+
 class Calibration:
     """Statistics for the tensors of a file: a Guide for the loop in run.py."""
 
-    def __init__(
-        self,
-        statistics: Statistics,
-        weights: Mapping[FileTensor, tuple[str, int]],
-        device: DeviceLike,
-    ) -> None:
-        """`weights` has the name in the model of each tensor, and its first expert's number."""
-        self._statistics, self._weights, self._device = statistics, weights, device
-        self.is_informed = True
-        #: The last few, since a layer's matrices with one input need not follow each other.
-        self._recent: dict[int, Hessian] = {}
+    is_informed = True
 
-    def _slots(self, tensor: FileTensor) -> list[int | None]:
-        name, first = self._weights.get(tensor, ("", 0))
-        experts = range(first, first + tensor.experts)
-        return [self._statistics.slot(name, expert, tensor.row_size) for expert in experts]
+    def __init__(
+        self, statistics: Statistics, links: Mapping[FileTensor, Link], device: DeviceLike
+    ) -> None:
+        self._statistics, self._links, self._device = statistics, links, device
+        self._hessians = Factored(statistics)
+
+    def slots(self, tensor: FileTensor) -> list[int | None]:
+        return self._statistics.slots_of(self._links.get(tensor, Link("")), tensor)
 
     def has(self, tensor: FileTensor) -> bool:
-        return any(slot is not None for slot in self._slots(tensor))
-
-    def unseen(self, tensor: FileTensor) -> list[str]:
-        """The names of its matrices that no token reached."""
-        slots, is_stack = self._slots(tensor), tensor.experts > 1
-        return [tensor.name + f"[{k}]" * is_stack for k, slot in enumerate(slots) if slot is None]
+        return any(slot is not None for slot in self.slots(tensor))
 
     def of(self, tensor: FileTensor) -> Floats | None:
         if not self.has(tensor):
             return None
         matrices, ones = self._statistics.matrices, np.ones(tensor.row_size, np.float32)
-        rows = [ones if slot is None else matrices[slot].diagonal() for slot in self._slots(tensor)]
-        return np.array([row if row.any() else ones for row in rows], np.float32)
+        rows = [ones if slot is None else matrices[slot].diagonal() for slot in self.slots(tensor)]
+        found = np.array([row if row.any() else ones for row in rows], np.float32)
+        return found[:, columns] if (columns := self._links[tensor].columns) else found
 
     def hessian(self, tensor: FileTensor, expert: int) -> Hessian | None:
-        if (slot := self._slots(tensor)[expert]) is None:
-            return None
-        if slot not in self._recent:
-            self._recent = dict(list(self._recent.items())[-1:])
-            self._recent[slot] = self._statistics.hessian(slot, self._device)
-        return self._recent[slot]
+        link = self._links.get(tensor)
+        return link and self._hessians.of(link, expert, self._device)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 import fnmatch
-import inspect
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -20,18 +19,18 @@ from lowp_sycl.models.rules.fused import joined
 from lowp_sycl.models.rules.huggingface import ModuleRecipe
 from lowp_sycl.models.rules.mixtures import MIXTURES
 from lowp_sycl.models.rules.modules import Place
-from lowp_sycl.models.statistics import Statistics
+from lowp_sycl.models.statistics import Factored, Kinship, Link, Statistics, unreached
 from lowp_sycl.nn import layers
+from lowp_sycl.nn.calibration import signs_of
 from lowp_sycl.nn.codes import computed_in
 from lowp_sycl.nn.notes import Notes, check_model, report
 from lowp_sycl.nn.origin import note_origin
 from lowp_sycl.nn.stacking import stacked
 from lowp_sycl.nn.weight import QuantizedWeight, codes_of
-from lowp_sycl.quant.api import largest_magnitude, quantize
+from lowp_sycl.quant.api import largest_magnitude
 from lowp_sycl.quant.format import checked_block_size
 from lowp_sycl.quant.formats import FORMATS, with_blocks
-from lowp_sycl.quant.mx import nvfp4_tensor_scale
-from lowp_sycl.quant.spec import Spec
+from lowp_sycl.quant.spec import Keywords, Spec
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -51,7 +50,7 @@ def _spec(format: Any, options: dict[str, Any]) -> Spec:
     if fmt.block_size or axis not in ((1, -1) if isinstance(block, int) else (None, 0)):
         options, block = {**options, "axis": axis, "block_size": block}, None
     # ggml's scales alone span too little. These are the same numbers under a tensor scale.
-    return Spec("nvfp4" if fmt.name == "ggml_nvfp4" else fmt.name, block, tuple(options.items()))
+    return Spec("nvfp4" if fmt.name == "ggml_nvfp4" else fmt.name, block, cast(Keywords, options))
 
 
 def _override(pattern: Any, spec: Spec | None, argument: str) -> Override:
@@ -72,7 +71,7 @@ class Request:
     ) -> None:
         if "out" in options:
             raise LowpTypeError("out is for one tensor, not for a model; leave it out")
-        if unknown := options.keys() - inspect.signature(quantize).parameters.keys():
+        if unknown := options.keys() - Keywords.__optional_keys__:
             raise LowpTypeError(f"lp.quantize has no option {min(unknown)!r}")
         if not isinstance(calibration, Statistics | None):
             raise LowpTypeError("calibration must come from nn.calibrate or nn.Statistics.load")
@@ -82,7 +81,7 @@ class Request:
         self.overrides = [_override(pattern, None, "skip") for pattern in patterns]
         for pattern, name in (formats or {}).items():
             self.overrides.append(_override(pattern, _spec(name, {}), "formats"))
-        self.spec, self.calibration, self.options = _spec(format, options), calibration, options
+        self.spec, self.calibration = _spec(format, options), calibration
         self.with_ends = self.spec.is_ggml or str(format).lower() == "ggml_nvfp4"
 
 
@@ -95,7 +94,7 @@ class _Recipe(ModuleRecipe[TensorInfo]):
         self.places: dict[TensorInfo, list[Place]] = {}
         for places, role in modules.roles(model):
             held, is_lazy = places[0].held, torch.nn.parameter.is_lazy(places[0].held)
-            shape = () if is_lazy else tuple(_matrices(places[0]).shape)
+            shape = () if is_lazy else tuple(places[0].matrices.shape)
             tensor = TensorInfo(places[0].name, str(held.dtype).removeprefix("torch."), shape)
             self.roles[tensor], self.places[tensor] = role, places
             self.aliases[tensor] = [place.name for place in places]
@@ -107,7 +106,7 @@ class _Recipe(ModuleRecipe[TensorInfo]):
                 self.obstacles[tensor] = layers.obstacle(places)
             elif tensor.is_matrix and not isinstance(places[0].module, torch.nn.Embedding):
                 kind = type(places[0].module).__name__
-                self.obstacles[tensor] = f"no quantized weight serves a {kind}"
+                self.obstacles[tensor] = f"a {kind} cannot use a quantized weight"
 
     def notes(self, steps: list[Step[TensorInfo]]) -> Notes:
         notes: Notes = collections.defaultdict(list)
@@ -135,39 +134,30 @@ class _Recipe(ModuleRecipe[TensorInfo]):
         return notes
 
 
-def _matrices(place: Place) -> torch.Tensor:
-    """The values as (..., outputs, inputs)."""
-    values = place.held.detach()
-    return values.mT if place.is_transposed and values.ndim > 1 else values
-
-
 def _quantized(
-    places: list[Place], spec: Spec, arguments: dict[str, Any], calibration: Statistics | None
+    place: Place, spec: Spec, peak: float | None, hessians: Factored | None
 ) -> QuantizedWeight:
-    held, name = places[0].held, places[0].name
-    values, dtype = (
-        _matrices(places[0]).to(computed_in(held.dtype)),
-        str(held.dtype).removeprefix("torch."),
-    )
+    held, dtype = place.held, str(place.held.dtype).removeprefix("torch.")
+    values = place.matrices.to(computed_in(held.dtype))
 
     def of(x: torch.Tensor, expert: int = 0) -> Any:
-        own = spec.arguments(tuple(x.shape), dtype) | arguments
-        if calibration and (slot := calibration.slot(name, expert, x.shape[-1])) is not None:
-            own["hessian"] = calibration.hessian(
-                slot, Call(own.get("device"), {"x": x}, as_data=True).context.queue
-            )
-        elif spec.format.needs_importance:
-            own.setdefault("importance", torch.ones(x.shape[-1]) if calibration else None)
-        return quantize(x, spec.name, **own)
+        hessian = None
+        if hessians:
+            queue = Call(spec.options.get("device"), {"x": x}, as_data=True).context.queue
+            hessian = hessians.of(Link(place.name), expert, queue)
+        is_calibrated = hessians is not None
+        return spec.quantize(
+            x, dtype, peak=peak, hessian=hessian, is_calibrated=is_calibrated
+        ).value
 
     try:
         q = None
-        if calibration and values.ndim == 3:
+        if hessians and values.ndim == 3:
             q = stacked([[of(matrix, expert)] for expert, matrix in enumerate(values)])
         weight: QuantizedWeight = QuantizedWeight.of(q or of(values), held.dtype).to(held.device)
     except (LowpValueError, LowpTypeError) as error:
         kind = LowpTypeError if isinstance(error, LowpTypeError) else LowpValueError
-        raise kind(f"{name}: {error}") from error
+        raise kind(f"{place.name}: {error}") from error
     return weight
 
 
@@ -184,13 +174,18 @@ class ModelPlan:
         #: The step and the places of each weight to quantize, by its first name.
         self.steps = {step.tensor.name: step for step in steps if step.target}
         self.places = {name: recipe.places[step.tensor] for name, step in self.steps.items()}
-        if request.calibration:
+        self._hessians: Factored | None = None
+        self._kinship: Kinship | None = None
+        if statistics := request.calibration:
+            self._hessians, self._kinship = Factored(statistics), Kinship(statistics)
             tensors = (step.tensor for step in self.steps.values())
-            sizes = {t.name: t.experts for t in tensors if recipe.roles[t] is not Role.EMBEDDING}
-            self._notes["rounded plainly (no token reached it)"] = request.calibration.unseen(sizes)
-        shared = () if "tensor_scale" in request.options else joined(steps)
+            met = [tensor for tensor in tensors if recipe.roles[tensor] is not Role.EMBEDDING]
+            statistics.check_names([tensor.name for tensor in met])
+            self._notes["rounded plainly (no token reached it)"] = [
+                name for t in met for name in unreached(t, statistics.slots_of(Link(t.name), t))
+            ]
         self._sharing = {
-            t.name: tuple(t.name for t in tensors) for tensors in shared for t in tensors
+            t.name: tuple(t.name for t in tensors) for tensors in joined(steps) for t in tensors
         }
         #: The weights still to quantize. Those that share nvfp4's tensor scale go together.
         self.sets = list(
@@ -201,16 +196,17 @@ class ModelPlan:
 
     def quantized(self, names: tuple[str, ...]) -> dict[str, QuantizedWeight]:
         """One of `sets`, from the values that the model holds now."""
-        arguments, device = {}, self._request.options.get("device")
+        places, peak = [self.places[name][0] for name in names], None
         if names[0] in self._sharing:
-            each = (self.places[name][0].held.detach() for name in names)
+            device, each = self._request.spec.options.get("device"), (p.matrices for p in places)
             peak = max(largest_magnitude(x.to(computed_in(x.dtype)), device) for x in each)
-            # lp.quantize names a value that is not finite.
-            arguments = {"tensor_scale": nvfp4_tensor_scale(peak)} if peak < float("inf") else {}
+        for place in places:
+            if self._kinship and self._kinship.wants(place.name):
+                self._kinship.check(place.name, signs_of(place.matrices))
         return {
-            name: _quantized(self.places[name], spec, arguments, self._request.calibration)
-            for name in names
-            if (spec := self.steps[name].target)
+            place.name: _quantized(place, spec, peak, self._hessians)
+            for place in places
+            if (spec := self.steps[place.name].target)
         }
 
     def install(self, weights: Mapping[str, QuantizedWeight]) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from lowp_sycl._text import listed
 from lowp_sycl.errors import LowpTypeError, warn
 
 #: For each thing to tell, the names of the tensors that it is about.
@@ -16,10 +16,6 @@ Notes = dict[str, list[str]]
 def check_model(model: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise LowpTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def report(function: str, notes: Notes) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,6 +155,9 @@ class Format(abc.ABC):
     has_levels = True
     #: The optional arguments of lp.quantize and from_codes that it takes.
     takes: frozenset[str] = frozenset()
+    #: For a format whose blocks' scales span too little for a model's weights: from a tensor's
+    #: largest magnitude to one more scale, for all of it.
+    tensor_scale: Callable[[float], float] | None = None
 
     def __repr__(self) -> str:
         return self.name

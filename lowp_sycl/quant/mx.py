@@ -48,7 +48,7 @@ class MxFormat(CodedFormat):
             find_outside(plan, findings, arrays["scale"], (255, 0, 254))
 
 
-def nvfp4_tensor_scale(peak: float) -> float:
+def _tensor_scale(peak: float) -> float:
     """The one that lp.quantize gives a tensor with this largest magnitude."""
     return float(np.float32(peak) / np.float32(6 * 448)) or 1.0
 
@@ -58,6 +58,7 @@ class Nvfp4Format(CodedFormat):
 
     scaling, scale_type, block_size = "nvfp4", DTYPES["float8_e4m3fn"], 16
     takes = frozenset({"tensor_scale", "rounding"})
+    tensor_scale = staticmethod(_tensor_scale)
 
     def arrays(self, layout: Layout, zero_point: bool = False) -> dict[str, tuple[Shape, DType]]:
         return {**super().arrays(layout), "tensor_scale": ((), FLOAT32)}

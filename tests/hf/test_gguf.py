@@ -72,7 +72,7 @@ def test_a_layer_at_a_time_and_a_saved_copy_are_the_same_model(name, tmp_path, m
     path = write_model(tmp_path / "model.gguf", name)
     model = nn.from_pretrained(path)
     monkeypatch.setattr(streaming, "RESIDENT_SHARE", 0)
-    streamed = streaming.open_streamed(path, lp.empty(1, "uint8").device.sycl_queue)
+    streamed = streaming.open_streamed(path)
     assert nmse(streamed(torch.tensor([IDS])).logits[0].numpy(), logits(model)) < 1e-7
     nn.save_pretrained(model, tmp_path / "saved")
     saved = nn.from_pretrained(tmp_path / "saved")

@@ -25,7 +25,7 @@ from model_files import (
 from safetensors.numpy import save_file
 
 from lowp_sycl.check import quant_references
-from lowp_sycl.cli import plot as plotting
+from lowp_sycl.jobs import plot as plotting
 from lowp_sycl.models import values
 
 

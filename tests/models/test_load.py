@@ -223,7 +223,7 @@ def test_gguf_needs_no_package_and_a_missing_one_is_named(tmp_path):
     script = """
 import sys
 sys.modules.update(gguf=None, safetensors=None)
-import lowp_sycl as lp, lowp_sycl.cli.commands.compare
+import lowp_sycl as lp, lowp_sycl.jobs.comparison
 from lowp_sycl.cli.main import main
 main(["quantize", *sys.argv[1:], "Q8_0"])
 print(lp.load_gguf(sys.argv[2])["output.weight"].format)

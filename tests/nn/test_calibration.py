@@ -122,7 +122,7 @@ def test_one_layer_at_a_time_is_in_memory(home, monkeypatch):
         [],
     )
     layers, ids = streamed.model.model.layers, torch.tensor([[1, 2, 3]])
-    streamed.on_load = lambda: held.append(
+    streamed.on_move = lambda: held.append(
         [not layer.mlp.up_proj.weight.is_meta for layer in layers]
     )
     assert_close(streamed(ids).logits, loaded(home / "model")(ids).logits)

@@ -1,144 +1,95 @@
-"""lowp-sycl compare."""
+"""lowp-sycl compare: its result as a table, CSV or JSON."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
-from collections.abc import Iterator
-from pathlib import Path
+import csv
+import json
+import math
+import sys
 
-from lowp_sycl._extras import require
-from lowp_sycl.cli import costs as show
-from lowp_sycl.cli import long_job, plot
-from lowp_sycl.cli.parser import DEFAULT_FORMATS
-from lowp_sycl.errors import LowpValueError
-from lowp_sycl.hf.hub import located
-from lowp_sycl.hf.survey import Survey
-from lowp_sycl.models.gguf import types
-from lowp_sycl.models.gguf.file import GgufModel, is_gguf, open_gguf
-from lowp_sycl.models.gguf.imatrix import Imatrix
-from lowp_sycl.models.mapped import FileTensor, Model
-from lowp_sycl.models.output import check_output, whole_file
-from lowp_sycl.models.recipe import Recipe, Role
-from lowp_sycl.models.rules import mixtures, names
-from lowp_sycl.models.rules.llama_cpp import GgufRecipe, check_importance
-from lowp_sycl.models.rules.mixtures import Mixture
-from lowp_sycl.models.safetensors.checkpoint import CONFIG, open_checkpoint, read_config
-from lowp_sycl.models.safetensors.coded import CodedTensor
-from lowp_sycl.models.sinks.measure import Cost, measure, score
-from lowp_sycl.quant.formats import FORMATS
-from lowp_sycl.quant.spec import FLOATS, Spec
-from lowp_sycl.runtime.devices import capabilities, queue_for
+from lowp_sycl import jobs
+from lowp_sycl._text import counted, for_csv, for_terminal, listed
+from lowp_sycl.cli.long_job import keywords, mebibytes, notice, stoppable
+from lowp_sycl.jobs import Comparison, FormatCost, TensorCost
+
+WORST_SHOWN = 3
 
 
-def _opened(path: Path) -> Model:
-    path = located(path)
-    return open_gguf(path) if is_gguf(path) else open_checkpoint(path, strict=False)
+def _worst(cost: FormatCost) -> list[TensorCost]:
+    return [tensor for tensor in cost.tensors[:WORST_SHOWN] if tensor.snr_db < math.inf]
 
 
-def _recipe(model: Model, imatrix: Imatrix) -> Recipe[FileTensor]:
-    if isinstance(model, GgufModel):
-        return GgufRecipe(model, imatrix)
-    config = model.path / CONFIG
-    # Reading a folder needs neither of these. Without them, the tensors' names decide.
-    can_ask = all(map(importlib.util.find_spec, ("torch", "transformers")))
-    return Survey(model, read_config(config) if can_ask and config.exists() else {})
-
-
-def _choice(text: str, pure: bool, for_gguf: bool) -> Mixture | Spec:
-    """A name of llama-quantize's, or another format of lp.quantize."""
-    name = text.lower()
-    if (":" in name or name in FORMATS) and not (spec := Spec.parse(name, "--formats")).is_ggml:
-        return spec
-    others = [f.name for f in FORMATS.values() if f.ggml_type is None]
-    mixture = mixtures.parse(name, "--formats", pure, others)
-    if mixture.uniform and mixture.default:
-        return Spec(mixture.default)
-    if for_gguf:
-        return mixture
-    if types.our_name(name) not in types.TYPES:
-        raise LowpValueError(
-            f"--formats: the mixture {mixture.name} goes by a GGUF's tensor names; convert the "
-            "model with llama.cpp's convert_hf_to_gguf.py, or name a type such as q4_k"
+def _print_table(found: Comparison) -> None:
+    measured = {tensor.name for cost in found.formats for tensor in cost.tensors}
+    print(
+        f"{for_terminal(found.model)}: {found.weights:,} weights; {counted(len(measured))} to "
+        f"quantize, {len(found.kept):,} to keep; measured on {for_terminal(found.device)}"
+    )
+    if found.imatrix:
+        print(f"errors are weighted by the importance in {for_terminal(found.imatrix)}")
+    if found.left_out:
+        print(f"left out, as no weights: {for_terminal(listed(found.left_out, 1))}")
+    width = max(len("format"), *(len(for_terminal(cost.format)) for cost in found.formats))
+    head = f"{'format':{width}} {'size':>14} {'bits/weight':>12} {'SNR dB':>8}"
+    print(f"\n{head}  worst tensors (SNR dB)")
+    for cost in found.formats:
+        row = (
+            f"{for_terminal(cost.format):{width}} {mebibytes(cost.bytes):>14} "
+            f"{cost.bits_per_weight:12.2f} {cost.snr_db:8.2f}"
         )
-    return Spec(types.our_name(name))
+        worst = [f"{tensor.snr_db:6.2f} {for_terminal(tensor.name)}" for tensor in _worst(cost)]
+        for tensor in worst or ["none has an error"]:
+            print(f"{row:{len(head)}}  {tensor}")
+            row = ""
+    if notes := [for_terminal(note) for cost in found.formats for note in cost.fallback_notes]:
+        print("", *notes, sep="\n")
 
 
-def _choices(arguments: argparse.Namespace, for_gguf: bool) -> list[Mixture | Spec]:
-    if arguments.formats is None and arguments.against:
-        return []
-    words = (DEFAULT_FORMATS if arguments.formats is None else arguments.formats).replace(",", " ")
-    if not words.split():
-        raise LowpValueError(f"--formats is empty; give a list such as {DEFAULT_FORMATS}")
-    return list(dict.fromkeys(_choice(word, arguments.pure, for_gguf) for word in words.split()))
-
-
-def _planned(recipe: Recipe[FileTensor], choice: Mixture | Spec, imatrix: Imatrix) -> Cost:
-    if isinstance(choice, Spec):
-        steps, mixture = recipe.uniform(choice), mixtures.COPY
-    else:
-        assert isinstance(recipe, GgufRecipe)
-        steps, mixture = recipe.mixed(choice), choice
-    check_importance(steps, mixture, imatrix)
-    steps = [step for step in steps if recipe.roles[step.tensor] is not Role.BUFFER]
-    return Cost(choice.name if choice is mixture else str(choice), steps, not mixture.uniform)
-
-
-def _notices(subject: show.Subject, choices: list[Mixture | Spec]) -> Iterator[str]:
-    matrices = subject.recipe.matrices
-    if decoded := {tensor.type for tensor in matrices if isinstance(tensor, CodedTensor)}:
-        yield (
-            f"the model is quantized to {', '.join(sorted(decoded))}; errors are measured against "
-            "its decoded weights, and come on top of its own"
+def _print_tensors(tensors: list[TensorCost]) -> None:
+    names = [for_terminal(tensor.name) for tensor in tensors]
+    width = min(max(map(len, ["tensor", *names])), 64)
+    print(f"\n{'tensor':{width}} {'type':10} {'size':>14} {'SNR dB':>8} {'largest error':>14}")
+    for name, tensor in zip(names, tensors, strict=True):
+        print(
+            f"{name:{width}} {tensor.type:10} {mebibytes(tensor.bytes):>14} "
+            f"{tensor.snr_db:8.2f} {tensor.max_abs_error:14.3g}"
         )
-    if narrow := {tensor.type for tensor in matrices} - {*FLOATS, "float64", *decoded}:
-        yield (
-            f"the model already holds {', '.join(sorted(narrow))}; errors are measured against "
-            "those values, and come on top of their own"
-        )
-    if coded := [tensor for tensor in subject.left_out if names.CODES.search(tensor.name)]:
-        yield (
-            f"no figure counts the weights that are stored as integer codes "
-            f"({long_job.some_names(coded)}); compare the model that this one was made from"
-        )
-    if Spec("mxfp4") in choices:
-        yield "mxfp4 is OCP's here; quantize's MXFP4 is ggml_mxfp4, of the same size"
+
+
+def _print_tensors_csv(costs: list[FormatCost]) -> None:
+    columns = "type", "bytes", "snr_db", "max_abs_error"
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["format", "name", *columns])
+    for cost in costs:
+        for tensor in cost.tensors:
+            figures = (getattr(tensor, column) for column in columns)
+            writer.writerow([for_csv(cost.format), for_csv(tensor.name), *figures])
+
+
+def _print_csv(costs: list[FormatCost]) -> None:
+    columns = "format", "bytes", "bits_per_weight", "snr_db", "fallbacks"
+    ranks = range(1, WORST_SHOWN + 1)
+    worst_columns = [f"worst_{rank}_{part}" for rank in ranks for part in ("tensor", "snr_db")]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*columns, *worst_columns])
+    for cost in costs:
+        worst = [cell for tensor in _worst(cost) for cell in (for_csv(tensor.name), tensor.snr_db)]
+        padding = [""] * (len(worst_columns) - len(worst))
+        writer.writerow([*(getattr(cost, column) for column in columns), *worst, *padding])
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = _opened(arguments.against or arguments.model)
-    choices = _choices(arguments, isinstance(model, GgufModel))
-    finished = _opened(arguments.model) if arguments.against else None
-    imatrix = long_job.imatrix_of(arguments, model)
-    recipe = _recipe(model, imatrix)
-    notices = long_job.importance_notices(imatrix, recipe.matrices)
-    picture, inputs = arguments.plot, long_job.inputs_of(model, imatrix)
-    inputs += finished.files if finished else []
-    if picture is not None:
-        check_output(picture, inputs, arguments.force)
-        if picture.suffix.lower() != ".png":
-            raise LowpValueError(f"--plot writes a PNG, so {picture} should end in .png")
-        require("matplotlib")
-    queue, costs = queue_for(arguments.device), [_planned(recipe, c, imatrix) for c in choices]
-    if costs:
-        with long_job.working_through(recipe.weights) as progress:
-            measure(costs, imatrix, queue, progress)
-    if finished:
-        with long_job.working_through(recipe.weights) as progress:
-            costs.insert(0, score(model, recipe, finished, imatrix, queue, progress))
-
-    subject = show.Subject(model.path, recipe, imatrix, capabilities(queue).name)
-    for text in *notices, *_notices(subject, choices):
-        long_job.notice(text)
+    with stoppable():
+        found = jobs.compare(**keywords(arguments, "output"))
+    for text in found.notices:
+        notice(text)
     if arguments.output == "csv":
-        (show.print_tensors_csv if finished else show.print_csv)(costs)
+        (_print_tensors_csv if arguments.against else _print_csv)(found.formats)
     elif arguments.output == "json":
-        show.print_json(subject, costs)
+        print(json.dumps(found.as_json(), indent=1))
     else:
-        show.print_table(subject, costs)
-        if finished:
-            show.print_tensors(costs[0])
-    if picture is not None:
-        with long_job.stoppable(), whole_file(picture, inputs, arguments.force) as file:
-            plot.draw(model.path, costs, bool(imatrix.entries), file)
+        _print_table(found)
+        if arguments.against:
+            _print_tensors(found.formats[0].tensors)
     return 0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 
+from lowp_sycl._text import for_terminal
 from lowp_sycl.check.device_facts import device_facts
 from lowp_sycl.check.results import describe_listed
 from lowp_sycl.cli import absent_gpus
 from lowp_sycl.cli.long_job import notice
-from lowp_sycl.cli.text import for_terminal
 from lowp_sycl.runtime.devices import capabilities, devices, probed
 
 

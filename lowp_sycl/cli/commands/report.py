@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from lowp_sycl._text import for_terminal
 from lowp_sycl.check import cases, page, results, timing
 from lowp_sycl.check.backends.base import OneVariant
 from lowp_sycl.check.baseline import Baseline
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.runner import Runner, command_line, run_all
 from lowp_sycl.cli import runner_options
-from lowp_sycl.cli.long_job import notice, progress_line, stoppable
-from lowp_sycl.cli.text import for_terminal
+from lowp_sycl.cli.long_job import notice, stoppable
 from lowp_sycl.errors import DeviceError, LowpMemoryError, LowpValueError
+from lowp_sycl.jobs.progress import reporting
 from lowp_sycl.models.output import check_output, whole_file
 from lowp_sycl.runtime.devices import devices
 
@@ -28,9 +29,9 @@ def _holds_nothing_else(path: Path) -> bool:
 
 def _run_all(runners: list[Runner], selected: list[Case]) -> list[results.Result]:
     found: list[results.Result] = []
-    with progress_line(f"{runners[0].mode} ") as show:
+    with reporting(True) as report:
         for number, case in enumerate(selected):
-            show(number / len(selected), case.op)
+            report(f"{runners[0].mode} {case.op}", number / len(selected))
             found += run_all(runners, [case])
     if found or not isinstance(runners[0].backend, OneVariant):
         print(for_terminal(results.summary(runners[0].mode, found)), flush=True)

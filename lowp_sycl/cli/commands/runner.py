@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 
+from lowp_sycl._text import for_terminal
 from lowp_sycl.check import cases, results, tensor_files, timing
 from lowp_sycl.check.backends.base import Own
 from lowp_sycl.check.cases.case import Case
 from lowp_sycl.check.runner import Runner, run_all
 from lowp_sycl.cli import runner_options
 from lowp_sycl.cli.results import PRINTERS
-from lowp_sycl.cli.text import for_terminal
 
 
 def _notice(text: str) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from lowp_sycl._extras import require
+from lowp_sycl._text import listed
 from lowp_sycl.hf.gguf.families import Family
 from lowp_sycl.hf.gguf.keys import quoted
 from lowp_sycl.hf.gguf.settings import Settings
 from lowp_sycl.hf.sources import Source, as_floats
 from lowp_sycl.models.load import HostTensors
 from lowp_sycl.models.rules.modules import Place, tied_places
-from lowp_sycl.nn.notes import listed
 from lowp_sycl.nn.packed import SHARED, packed, parsed, unpacked
 from lowp_sycl.nn.stacking import stacked
 from lowp_sycl.quant.quantized import Quantized

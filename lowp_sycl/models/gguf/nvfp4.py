@@ -5,7 +5,6 @@ The blocks' own scales span too little for usual weights. NAME.scale has an entr
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 
@@ -26,8 +25,6 @@ _SCALED = re.compile(
     """,
     re.VERBOSE,
 )
-#: The largest code, times the largest scale that ggml rounds to nearest.
-_LARGEST = 6 * 240
 
 
 def scale_name(tensor: FileTensor) -> str:
@@ -37,11 +34,6 @@ def scale_name(tensor: FileTensor) -> str:
 def can_hold(tensor: FileTensor, tensors: Mapping[str, FileTensor]) -> bool:
     """Some models have a NAME.scale of their own."""
     return bool(_SCALED.fullmatch(tensor.name)) and scale_name(tensor) not in tensors
-
-
-def scale_for(peak: float) -> float:
-    """For a tensor with this largest magnitude. Dividing by a power of two rounds nothing."""
-    return 2.0 ** max(math.ceil(math.log2(peak / _LARGEST)), -126) if peak else 1.0
 
 
 def _decoded(weight: FileTensor, scale: FileTensor, others: list[FileTensor]) -> CodedTensor:

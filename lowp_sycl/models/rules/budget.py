@@ -22,7 +22,7 @@ from lowp_sycl.models.gguf import nvfp4, types
 from lowp_sycl.models.gguf.header import padded
 from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.mapped import Chunk, FileTensor, Floats, Progress
-from lowp_sycl.models.recipe import FileStep, Role, Step, nbytes
+from lowp_sycl.models.recipe import FileStep, Role, Step
 from lowp_sycl.models.rules.llama_cpp import (
     WANT_IMPORTANCE,
     GgufRecipe,
@@ -86,7 +86,7 @@ class Budget(NamedTuple):
 
 def _size(recipe: GgufRecipe, budget: Budget, steps: Sequence[FileStep]) -> str:
     nbytes = budget.spent(*steps)
-    bits = math.ceil(800 * nbytes / sum(tensor.size for tensor in recipe.weights)) / 100
+    bits = math.ceil(800 * nbytes / recipe.size) / 100
     return f"{bits:.2f} bits per weight, or {nbytes + budget.header_bytes:,} bytes"
 
 
@@ -124,7 +124,7 @@ def _alternatives(recipe: GgufRecipe, given: FileStep, least_bits: float) -> lis
         or recipe.guide.has(tensor)
         or (is_exempt and recipe.guide.is_informed)
     ]
-    smaller = [step for step in steps if step.target and nbytes(step) < tensor.data.size]
+    smaller = [step for step in steps if step.target and step.nbytes < tensor.data.size]
     is_writable = tensor.type in types.writable()
     return [*smaller, step_to(tensor, Spec(tensor.type)) if is_writable else Step(tensor)]
 
@@ -243,7 +243,7 @@ def spend(
         found = [_alternatives(recipe, step, bits) for step in given]
         return found, [min(steps, key=budget.spent) for steps in found]
 
-    bits = 8 * budget.nbytes / sum(tensor.size for tensor in recipe.weights)
+    bits = 8 * budget.nbytes / recipe.size
     alternatives, smallest = down_to(bits - _MOST_BITS_LOST)
     if budget.spent(*smallest) > 0.85 * budget.nbytes:
         # Tensors with no choice have taken much of the budget.

@@ -39,11 +39,11 @@ def _matrix(tensor: TensorInfo, names: Collection[str]) -> tuple[str, str, int]:
 
 
 def joined(steps: Collection[Step[Tensor]]) -> Iterable[list[Tensor]]:
-    """The nvfp4 layers, in the sets that must have one tensor scale."""
+    """The layers whose codes come with a tensor scale, in the sets that must have one."""
     names = {step.tensor.name for step in steps}
     sets: dict[object, list[Tensor]] = {}
     for step in steps:
-        if step.target and step.target.name == "nvfp4":
+        if step.target and step.target.has_tensor_scale and not step.target.has_factor:
             sets.setdefault(_matrix(step.tensor, names), []).append(step.tensor)
     return sets.values()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from lowp_sycl.models.mapped import TensorInfo
@@ -23,7 +24,7 @@ def _common_group(wanted: Spec, layers: Collection[TensorInfo]) -> Spec:
     """One for all these layers: with several, transformers cannot load some models."""
     specs, group = [wanted], wanted.block_size
     while isinstance(group, int) and group % 2 == 0 and (group := group // 2) >= SMALLEST_GROUP:
-        specs.append(wanted._replace(block_size=group))
+        specs.append(dataclasses.replace(wanted, block_size=group))
     fitted = [sum(layer.size for layer in layers if spec.fits(layer.row_size)) for spec in specs]
     return next(
         s for s, size in zip(specs, fitted, strict=True) if size >= ENOUGH_FITTED * max(fitted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
 
@@ -51,7 +52,7 @@ FALLBACKS = {
 
 def fitting(wanted: Spec, row_size: int) -> Spec | None:
     """`wanted`, or else its fallback, if rows of this size are whole blocks of it."""
-    specs = wanted, wanted._replace(name=FALLBACKS.get(wanted.name, wanted.name))
+    specs = wanted, dataclasses.replace(wanted, name=FALLBACKS.get(wanted.name, wanted.name))
     return next((spec for spec in specs if spec.fits(row_size)), None)
 
 
@@ -113,7 +114,7 @@ class GgufRecipe(Recipe[FileTensor]):
             override = None if role is Role.OTHER else self.override_of(tensor.name)
             wanted = None if role is Role.OTHER else override.spec if override else rule(tensor)
             found = wanted
-            if wanted and wanted.name == nvfp4.TYPE and not self._can_scale(tensor):
+            if wanted and wanted.has_factor and not self._can_scale(tensor):
                 found = Spec(FALLBACKS[wanted.name])
             found = found and (fitting(found, tensor.row_size) or last_resort)
             steps.append(Step(tensor, found and step_to(tensor, found).target, wanted, override))
@@ -133,7 +134,7 @@ def lacks_importance(step: FileStep, mixture: Mixture, guide: Guide) -> bool:
 def check_importance(steps: Iterable[FileStep], mixture: Mixture, guide: Guide) -> None:
     for step in steps:
         if lacks_importance(step, mixture, guide):
-            remedy = "pass --calibrate TEXT, or --imatrix FILE with a matrix from llama-imatrix"
+            remedy = "pass --calibrate, or --imatrix FILE with a matrix from llama-imatrix"
             if guide.is_informed:
                 remedy = (
                     "there is none for it, so give the tensor another type, such as Q3_K, with "

@@ -50,6 +50,12 @@ class Place(NamedTuple):
         return says_so or self.is_conv1d or type(self.module).__name__ in _TRANSPOSED_EXPERTS
 
     @property
+    def matrices(self) -> Any:
+        """A view of what it holds, as (..., outputs, inputs)."""
+        values = self.held.detach()
+        return values.mT if self.is_transposed and values.ndim > 1 else values
+
+    @property
     def is_for_products(self) -> bool:
         """Whether it holds a layer's matrix, or a stack of experts."""
         if self.held.ndim != 3:

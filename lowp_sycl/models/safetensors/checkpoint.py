@@ -154,6 +154,14 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def config_in(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).exists():
+        raise LowpValueError(
+            f"{folder} has no {CONFIG}; give a Hugging Face model's folder, or a GGUF"
+        )
+    return read_config(folder / CONFIG)
+
+
 def find_scheme(folder: Path, model: Model) -> tuple[Path, Any]:
     """The file that says how the model is quantized, and what it says; None if it is not."""
     path = folder / CONFIG

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowp_sycl._extras import require
+from lowp_sycl._text import listed
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.models.gguf.header import MAGIC
 from lowp_sycl.models.mapped import INCOMPLETE, Bytes, FileTensor, Model, by_name, leading_bytes
@@ -78,15 +79,15 @@ def read_json(path: Path) -> Any:
         raise LowpValueError(f"{path} is not valid JSON: {error}") from error
 
 
-def _other_set(folder: Path, listed: set[Path]) -> str:
+def _other_set(folder: Path, indexed: set[Path]) -> str:
     """Describes the folder's files, if they are a whole model of which an index lists nothing."""
     try:
         shards = _shards_in(folder)
     except LowpValueError:
         return ""
-    if listed.intersection(shards):
+    if indexed.intersection(shards):
         return ""
-    return shards[0].name + (f" and {len(shards) - 1} more" if len(shards) > 1 else "")
+    return listed((shard.name for shard in shards), 1)
 
 
 def _weight_map(index: Path) -> dict[str, Path]:
@@ -142,15 +143,17 @@ def _shards_in(folder: Path) -> list[Path]:
 def open_safetensors(path: Path) -> Model:
     """Map a file, the shards that an index lists, or those of a folder."""
     index = _index_in(path) if path.is_dir() else path if path.suffix == ".json" else None
-    listed = {} if index is None else _weight_map(index)
+    indexed = {} if index is None else _weight_map(index)
     if index is not None:
-        shards = sorted(set(listed.values()))
+        shards = sorted(set(indexed.values()))
     else:
         shards = _shards_in(path) if path.is_dir() else [path]
     read = [_read(shard) for shard in shards]
     # Where shards repeat a tensor, the index says which one counts.
-    tensors = by_name(t for found, _ in read for t in found if listed.get(t.name, t.path) == t.path)
-    for name, shard in listed.items():
+    tensors = by_name(
+        t for found, _ in read for t in found if indexed.get(t.name, t.path) == t.path
+    )
+    for name, shard in indexed.items():
         if name not in tensors:
             raise LowpValueError(f"{shard} lacks tensor '{name}', which {index} puts there")
     metadata = {key: value for _, own in read for key, value in own.items()}

@@ -7,6 +7,7 @@ no check here: a reader checks it, or it only records how the model was made or 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -94,6 +95,25 @@ _MODELOPT = _table(
     quantized_layers={_EACH: _table("quant_algo group_size")},
 )
 MODELOPT: Table = {**_MODELOPT, "quantization": _MODELOPT}
+
+
+#: The settings that quantize what a model computes.
+_OF_ACTIVATIONS = re.compile(
+    r"(attention_)?(in|out)put_activations|activation_scheme|kv_cache_(scheme|quant_algo)|act_bits"
+)
+#: ModelOpt's names of formats do so too, except these.
+_OF_WEIGHTS = re.compile(r"W\d+A16.*|.*_WO|MIXED_PRECISION", re.IGNORECASE)
+
+
+def on_activations(config: Mapping[str, Any]) -> Iterator[str]:
+    """The keys that have activations or the cache quantized too."""
+    for key, value in config.items():
+        if _OF_ACTIVATIONS.fullmatch(key) and value and value not in (16, 32):
+            yield key
+        elif key == "quant_algo" and value and not _OF_WEIGHTS.fullmatch(str(value)):
+            yield f"{key} {value}"
+        elif isinstance(value, Mapping):
+            yield from on_activations(value)
 
 
 def unknown(config: Mapping[str, Any], table: Table, within: str = "") -> Iterator[str]:

@@ -23,11 +23,11 @@ from lowp_sycl.models.gguf.header import Field, alignment_of, header_bytes, padd
 from lowp_sycl.models.mapped import Chunk, Progress
 from lowp_sycl.models.recipe import FileStep
 from lowp_sycl.models.rules.mixtures import Mixture
-from lowp_sycl.models.run import Quantizer, Result, run
+from lowp_sycl.models.run import Quantizer, run
 from lowp_sycl.models.safetensors.coded import parts_of
 from lowp_sycl.models.sinks.writer import writing
 from lowp_sycl.quant.quantized import Quantized
-from lowp_sycl.quant.spec import FLOATS
+from lowp_sycl.quant.spec import FLOATS, Result
 
 QUANTIZATION_VERSION = 2
 
@@ -39,7 +39,7 @@ def stored(step: FileStep) -> list[tuple[str, tuple[int, ...], str, int]]:
         return [(t.name, t.shape, t.type, t.nbytes) for t in parts_of(tensor)]
     own = tensor.name, tensor.shape, step.type, types.TYPES[step.type].bytes_for(tensor.size)
     scale = nvfp4.scale_name(tensor), (tensor.experts,), "float32", 4 * tensor.experts
-    return [own, scale] if step.type == nvfp4.TYPE else [own]
+    return [own, scale] if step.target.has_factor else [own]
 
 
 def check_sources(steps: Sequence[FileStep], allow_requantize: bool) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from lowp_sycl.array.kinds import OfKind
 from lowp_sycl.models import values
 from lowp_sycl.models.mapped import Chunk, FileTensor, Model, Progress
-from lowp_sycl.models.recipe import FileStep, Guide, Recipe, Role, Step, nbytes
-from lowp_sycl.models.run import Quantizer, Result, run
+from lowp_sycl.models.recipe import FileStep, Guide, Recipe, Role, Step
+from lowp_sycl.models.run import Quantizer, run
 from lowp_sycl.models.values import NO_ERROR
 from lowp_sycl.quant.measure import ErrorStats, error
+from lowp_sycl.quant.spec import Result
 from lowp_sycl.runtime.devices import DeviceLike
 
 
@@ -26,7 +27,7 @@ class Cost:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(nbytes, self.steps))
+        return sum(step.nbytes for step in self.steps)
 
     @property
     def bits_per_weight(self) -> float:

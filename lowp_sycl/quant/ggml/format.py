@@ -26,6 +26,12 @@ from lowp_sycl.runtime.context import Context
 _WITH_LEVELS = ("iq4_nl", "iq4_xs", "ggml_mxfp4", "ggml_nvfp4")
 
 
+def _nvfp4_tensor_scale(peak: float) -> float:
+    """A power of two, so that dividing by it rounds nothing. It brings `peak` below the largest
+    code times the largest scale that ggml rounds to nearest."""
+    return 2.0 ** max(math.ceil(math.log2(peak / (6 * 240))), -126) if peak else 1.0
+
+
 class GgmlFormat(Format):
     """A row of ggml/formats.def, which explains the fields. Rows of values are whole blocks."""
 
@@ -46,6 +52,7 @@ class GgmlFormat(Format):
         self.name, self.ggml_type, self.method = name, int(ggml_type), method
         self.block_size, self.sub_block_size = int(size), int(sub_size)
         self.block_bytes = int(nbytes)
+        self.tensor_scale = _nvfp4_tensor_scale if name == "ggml_nvfp4" else None
         self.uses_importance, self.needs_importance = (
             importance != "ignored",
             importance == "needed",

@@ -1,11 +1,22 @@
-"""Text from users and their files: made safe to show, or read as a pattern."""
+"""Text for messages, and text from users: made safe to show, or read as a pattern."""
 
 from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Iterable
 
 from lowp_sycl.errors import LowpValueError
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """The first few, and how many more there are."""
+    every = list(names)
+    return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)
+
+
+def counted(number: int, noun: str = "tensor") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def for_terminal(text: object) -> str:

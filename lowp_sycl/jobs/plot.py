@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from lowp_sycl._extras import require
-from lowp_sycl.cli.text import for_terminal
+from lowp_sycl._text import for_terminal
 from lowp_sycl.models.sinks.measure import Cost
 
 #: Where a label is tried, nearest first: its distance from its point, in points, and a direction.

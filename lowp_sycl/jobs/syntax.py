@@ -1,18 +1,18 @@
-"""Reading the options of `quantize` that have a syntax of their own."""
+"""Reads the options of `quantize` that have a syntax of their own."""
 
 from __future__ import annotations
 
-import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
 from lowp_sycl._files import read_text
-from lowp_sycl.cli.text import as_pattern
+from lowp_sycl._text import as_pattern
 from lowp_sycl.errors import LowpValueError
+from lowp_sycl.jobs.options import ForGguf
 from lowp_sycl.models.gguf import types
 from lowp_sycl.models.gguf.file import SPLIT_KEYS
 from lowp_sycl.models.gguf.header import ALIGNMENT, Field
@@ -76,9 +76,9 @@ def _rules_in(path: Path, parse: SpecParser) -> list[Override]:
     return rules
 
 
-def rules_of(arguments: argparse.Namespace, parse: SpecParser) -> list[Override]:
+def rules_of(rules_and_files: Iterable[str | Path], parse: SpecParser) -> list[Override]:
     rules = []
-    for given in arguments.rules:
+    for given in rules_and_files:
         rules += (
             _rules_in(given, parse)
             if isinstance(given, Path)
@@ -87,15 +87,15 @@ def rules_of(arguments: argparse.Namespace, parse: SpecParser) -> list[Override]
     return rules
 
 
-def overrides(arguments: argparse.Namespace, rules: list[Override], tied: bool) -> list[Override]:
+def overrides(options: ForGguf, rules: list[Override], tied: bool) -> list[Override]:
     """In llama-quantize's order of precedence."""
 
     def of_flag(flag: str, text: str | None, pattern: re.Pattern[str]) -> list[Override]:
         return [] if text is None else [Override(pattern, gguf_type(text, flag), f"{flag} {text}")]
 
-    embedding = of_flag("--token-embedding-type", arguments.token_embedding_type, TOKEN_EMBEDDINGS)
+    embedding = of_flag("--token-embedding-type", options.token_embedding_type, TOKEN_EMBEDDINGS)
     head = TOKEN_EMBEDDINGS if tied else OUTPUT
-    output = of_flag("--output-tensor-type", arguments.output_tensor_type, head)
+    output = of_flag("--output-tensor-type", options.output_tensor_type, head)
     return [*embedding, *rules, *output] if tied else [*embedding, *output, *rules]
 
 

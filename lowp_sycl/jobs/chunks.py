@@ -1,0 +1,154 @@
+"""Cuts documents into chunks of tokens, as llama-perplexity and llama-imatrix do. Only about as
+much text as is used is held in memory and tokenized."""
+
+from __future__ import annotations
+
+import array
+import heapq
+import itertools
+import random
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lowp_sycl.errors import LowpValueError
+from lowp_sycl.hf import skeleton
+from lowp_sycl.hf.tokenizers import load_tokenizer
+from lowp_sycl.jobs.data import Corpus, Document
+
+CHUNK_TOKENS = 512
+#: Of each file, folder or data set, no more than this many characters are read.
+MOST_CHARACTERS = 64 << 20
+#: Calibration chooses among passages of about a chunk's length.
+_PASSAGE_CHARACTERS = 2048
+#: It holds this many characters for each token that it needs, which is ample in any language.
+_CHARACTERS_PER_TOKEN = 12
+#: A tokenizer takes over a hundred bytes for each character that it is given at once.
+_TOKENIZED_CHARACTERS = 1 << 18
+
+
+class Passage(NamedTuple):
+    #: Its place among all, and the number of its document.
+    number: int
+    document: int
+    text: str
+
+
+def _cut(parts: Iterable[str]) -> Iterator[str]:
+    """A text in passages that end where a token would: before a line or a word, if there is one."""
+    rest = ""
+    for part in parts:
+        rest, start = rest + part, 0
+        while len(rest) - start > _PASSAGE_CHARACTERS:
+            window = rest[start : start + _PASSAGE_CHARACTERS]
+            found = re.match(r"(?s).{1024,}\S(\n(?=\S)|(?= \S))", window)
+            yield window[: found.end() if found else None]
+            start += found.end() if found else len(window)
+        rest = rest[start:]
+    if rest.strip():
+        yield rest
+
+
+class Chunker:
+    def __init__(self, model: Path, config: Any) -> None:
+        """`model` has the tokenizer. `config` is transformers' object."""
+        self._model, config = model, config.get_text_config()
+        self.tokenizer = tokenizer = load_tokenizer(model)
+        self._vocabulary = getattr(config, "vocab_size", None)
+        context = getattr(config, "max_position_embeddings", None)
+        self.length = min(context, CHUNK_TOKENS) if context and context > 0 else CHUNK_TOKENS
+        #: What the tokenizer puts before every text.
+        self.first = [k for k in tokenizer("a")["input_ids"][:1] if k == tokenizer.bos_token_id]
+        self.notices: list[str] = []
+
+    def _parts(self, document: Document) -> Iterable[str]:
+        if document.chat is None:
+            return document.parts
+        if not self.tokenizer.chat_template:
+            notice = f"{self._model} has no chat template, so chats are read as plain text"
+            self.notices += [notice] * (notice not in self.notices)
+            return ["\n\n".join(str(message["content"]) for message in document.chat)]
+        try:
+            return [self.tokenizer.apply_chat_template(document.chat, tokenize=False)]
+        except Exception as error:
+            cause = skeleton.first_line(error)
+            raise LowpValueError(f"the model's template refuses a chat ({cause})") from error
+
+    def _passages(self, corpus: Corpus) -> Iterator[Iterator[Passage]]:
+        """Those of each source."""
+        numbers, documents = itertools.count(), itertools.count()
+
+        def of(source: Iterable[Document]) -> Iterator[Passage]:
+            size = 0
+            for own, document in zip(documents, source, strict=False):
+                for text in _cut(self._parts(document)):
+                    yield Passage(next(numbers), own, text)
+                    if (size := size + len(text)) >= MOST_CHARACTERS:
+                        most = f"{MOST_CHARACTERS >> 20} million characters"
+                        self.notices.append(f"only the first {most} of the data are read")
+                        return
+
+        return map(of, corpus.sources)
+
+    def _tokens(self, passages: Iterable[Passage]) -> Iterator[list[int]]:
+        """The end token parts the documents, unless a chat's template has put one there."""
+        end = self.tokenizer.eos_token_id
+        last: list[int] = []
+        for _, own in itertools.groupby(passages, lambda passage: passage.document):
+            yield [end] * (bool(last) and end is not None and end not in last[-2:])
+            texts, first = (passage.text for passage in own), self.first
+            while text := "".join(
+                itertools.islice(texts, _TOKENIZED_CHARACTERS // _PASSAGE_CHARACTERS)
+            ):
+                with skeleton.quietly():
+                    last = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+                yield last if last[:1] == first else first + last
+                first = []
+
+    def _chunks(
+        self, passages: Iterable[Passage], corpus: Corpus, most: int | None
+    ) -> torch.Tensor:
+        ids, length = array.array("i"), self.length
+        for some in self._tokens(passages):
+            ids.extend(some)
+            if most and len(ids) >= most * length:
+                break
+        if len(ids) < length:
+            hint = "" if corpus.name else "; strings in a list are texts, and files are Paths"
+            raise LowpValueError(
+                f"{corpus.name or 'the text'} has {len(ids):,} tokens, and {length} are needed, or "
+                f"about {length * 3 // 4} words{hint}"
+            )
+        chunks = torch.frombuffer(ids, dtype=torch.int32)[: len(ids) // length * length]
+        chunks = chunks.view(-1, length)[:most].long()
+        if self._vocabulary and chunks.max() >= self._vocabulary:
+            raise LowpValueError(f"{self._model}: its tokenizer has tokens that the model lacks")
+        chunks[:, : len(self.first)] = torch.tensor(self.first, dtype=torch.long)
+        return chunks
+
+    def leading(self, corpus: Corpus, most: int | None) -> torch.Tensor:
+        """A row of token ids for each whole chunk, from the start of the data on."""
+        return self._chunks(itertools.chain.from_iterable(self._passages(corpus)), corpus, most)
+
+    def spread(self, corpus: Corpus, most: int, seed: int) -> torch.Tensor:
+        """The same, from all over the data. Each source has an equal share, as far as it lasts."""
+        draw, room = random.Random(seed).random, most * self.length * _CHARACTERS_PER_TOKEN
+        # A reservoir sample of each source: the passages with the highest random keys stay.
+        kept: list[list[tuple[float, Passage]]] = []
+        sizes: list[int] = []
+        for source in self._passages(corpus):
+            kept.append([])
+            sizes.append(0)
+            for passage in source:
+                heapq.heappush(kept[-1], (draw(), passage))
+                sizes[-1] += len(passage.text)
+                room -= len(passage.text)
+                while room < -_PASSAGE_CHARACTERS:
+                    largest = sizes.index(max(sizes))
+                    size = len(heapq.heappop(kept[largest])[1].text)
+                    sizes[largest], room = sizes[largest] - size, room + size
+        chunks = self._chunks(sorted(passage for own in kept for _, passage in own), corpus, None)
+        return chunks[torch.linspace(0, len(chunks) - 1, min(most, len(chunks))).round().long()]

@@ -1,0 +1,79 @@
+"""What an output tells of how it was made. It holds none of the user's data or paths."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import lowp_sycl
+from lowp_sycl._extras import require
+from lowp_sycl.hf.hub import origin_of
+from lowp_sycl.models.mapped import Model
+from lowp_sycl.models.recipe import Override
+
+#: In a GGUF's metadata, and in that of each safetensors file, this holds the record as JSON.
+KEY, VERSION = "lowp_sycl.record", 1
+_SAMPLE_BYTES = 4096
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?\n)??---[ \t]*(\r?\n|\Z)", re.DOTALL)
+
+
+def _source(model: Model) -> dict[str, str | None]:
+    """A local model's name would be its path, so it has only a digest of its tensors' starts."""
+    if origin := origin_of(model.path if model.path.is_dir() else model.path.parent):
+        return {"source": origin[0], "revision": origin[1]}
+    digest = hashlib.sha256()
+    for _, tensor in sorted(model.tensors.items()):
+        digest.update(tensor.data[:_SAMPLE_BYTES].tobytes())
+    return {"source": None, "revision": f"sample-{digest.hexdigest()[:16]}"}
+
+
+def record_of(
+    model: Model, format: str, rules: Iterable[Override], calibration: dict[str, Any] | None
+) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "lowp_sycl": lowp_sycl.__version__,
+        **_source(model),
+        "format": format,
+        "rules": [f"{rule.pattern.pattern}={rule.spec or 'keep'}" for rule in rules],
+        "calibration": calibration,
+    }
+
+
+def _in_words(record: dict[str, Any]) -> str:
+    source, calibration = record["source"] or "a local model", record["calibration"]
+    text = f"It is {source} (revision `{record['revision']}`) in `{record['format']}`"
+    text += " and other formats" * bool(record["rules"])
+    text += f", made with lowp_sycl {record['lowp_sycl']}, "
+    if calibration is None:
+        return f"{text}without calibration."
+    own = calibration.get("own_tokens")
+    own = f", of which the model wrote {own:,} itself" if own else ""
+    return f"{text}and calibrated on {calibration['tokens']:,} tokens{own}."
+
+
+def model_card(record: dict[str, Any], original: bytes) -> bytes:
+    """The original's card, which may be empty, under a note and tags that say what this is."""
+    yaml = require("yaml")
+    # Bytes that are no UTF-8 pass through.
+    text = original.decode("utf-8-sig", "surrogateescape")
+    front = _FRONT_MATTER.match(text)
+    try:
+        tags = yaml.safe_load(front[1] or "{}") if front else None
+    except yaml.YAMLError:
+        tags = None
+    tags, text = (tags, text[front.end() :]) if front and isinstance(tags, dict) else ({}, text)
+    # Its scores are the original's.
+    tags.pop("model-index", None)
+    if record["source"]:
+        tags |= {"base_model": record["source"], "base_model_relation": "quantized"}
+    own = tags.get("tags") or []
+    tags["tags"] = [*(own if isinstance(own, list) else [own]), "quantized", "compressed-tensors"]
+    note = f"> **This model is quantized.** {_in_words(record)}\n"
+    note += "> What follows is the original's card, and its figures are the original's.\n\n" * bool(
+        text
+    )
+    head = yaml.safe_dump(tags, sort_keys=False, allow_unicode=True)
+    return f"---\n{head}---\n\n{note}{text}".encode("utf-8", "surrogateescape")
