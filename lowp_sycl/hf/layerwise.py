@@ -2,7 +2,8 @@
 
 Each run calls the whole model, so that its own code makes the masks and positions. The layers that
 are done return what they gave before, and the run ends as soon as it has what it came for. That is
-right only if a layer passes nothing on but its output, which `Layerwise.follows` tries out.
+right only if a layer passes nothing on in ways that a Stream does not keep. `Layerwise.follows`
+tries that out.
 """
 
 from __future__ import annotations
@@ -20,11 +21,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowp_sycl.hf.streaming import CannotRun, Streamed, wrapped
 from lowp_sycl.models.rules.modules import Place
-from lowp_sycl.nn.onednn import OneDnnProducts
+from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.nn.watching import Watcher, address, aten, identity, weights_of
 
 #: Stands for all that follows the last layer, such as the head.
 AFTER_LAYERS = ""
+#: Ops that may lie between a product and its sum. A part's output is copied there, to be kept.
+_PASSING = (aten._unsafe_view.default, aten._to_copy.default)
 
 
 class Stop(BaseException):
@@ -63,7 +66,7 @@ class Tap(Watcher):
             is_plain = op in (aten.mm.default, aten.addmm.default) and args[-2] is product.x
             is_whole = result.shape[-1] == len(product.places[0].matrices)
             self._result = result if is_plain and is_whole else None
-        elif last is not None and not (op.is_view or op is aten._unsafe_view.default):
+        elif last is not None and not (op.is_view or op in _PASSING):
             self._result = None
             is_sum = op in (aten.add.Tensor, aten.add_.Tensor) and not kwargs
             terms = [x for x in args if isinstance(x, Tensor) and x.is_contiguous()] * is_sum
@@ -98,6 +101,8 @@ class Stream:
         self.outputs: list[dict[str, Any]] = [{} for _ in range(batches)]
         #: For each batch, the outputs of the present layer's finished parts, such as its attention.
         self.parts: list[dict[Any, Any]] = [{} for _ in range(batches)]
+        #: For each batch, by their names, the arguments that the layers fill for each other.
+        self.shared: list[dict[str, Any]] = [{} for _ in range(batches)]
 
 
 def _copied(output: Any, device: Any) -> Any:
@@ -122,7 +127,7 @@ class Layerwise:
                 for module in layer, *layer.children():
                     hook = module.register_forward_pre_hook(lambda own, _: calls.append(own))
                     stack.enter_context(hook)
-            with tap:
+            with FastPaths(may_round=True), tap:
                 self._expected = streamed(sample)
         streamed.on_move = lambda: None
         self._products, self._calls = tap.products, collections.Counter(calls)
@@ -148,7 +153,9 @@ class Layerwise:
             return False
         pairs = zip(tree_leaves(found), tree_leaves(self._expected), strict=True)
         return all(
-            torch.allclose(x, y, 1e-4, 1e-5, equal_nan=True) for x, y in pairs if torch.is_tensor(x)
+            torch.allclose(x, y, 0, 1e-4 * float(y.nan_to_num(0, 0, 0).abs().max()), True)
+            for x, y in pairs
+            if torch.is_tensor(x)
         )
 
     def stages(self, prefix: str, wanted: set[str]) -> list[Stage]:
@@ -224,6 +231,10 @@ class Layerwise:
             return outputs[_list_of(prefix)]
 
         def present(forward: Any, /, *args: Any, **kwargs: Any) -> None:
+            # Gemma's layers leave keys and values for later ones in a dict that they are given.
+            for name, value in kwargs.items():
+                if isinstance(value, dict | collections.UserDict) and not value:
+                    kwargs[name] = stream.shared[number].setdefault(name, value)
             output = forward(*args, **kwargs)
             if finishes:
                 stream.outputs[number][_list_of(self._present)] = _copied(output, "cpu")
@@ -249,7 +260,7 @@ class Layerwise:
             for place, values in stream.weights.items():
                 stack.callback(setattr, place.held, "data", place.held.data)
                 place.held.data = values
-            stack.enter_context(OneDnnProducts())
+            stack.enter_context(FastPaths(may_round=True))
             if watcher:
                 watcher.watch()
                 stack.enter_context(watcher)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lowp_sycl._extras import require
-from lowp_sycl.hf.streaming import Streamed, memory_of
-from lowp_sycl.nn.onednn import OneDnnProducts
+from lowp_sycl.hf.streaming import NotTheModels, Streamed, memory_of
+from lowp_sycl.nn.fast_paths import FastPaths
 
 #: The length of one passage. Many short ones cover more kinds of text than a few long ones, and
 #: take fewer steps, each of which reads the whole model.
@@ -53,7 +53,10 @@ def sampled(
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         """Leaves one token for a greedy search to take."""
         done = sum(map(len, passages))
-        progress((done + len(ids) * ids.shape[1] / length) / count)
+        try:
+            progress((done + len(ids) * ids.shape[1] / length) / count)
+        except Exception as error:
+            raise NotTheModels from error
         sums = scores[:, :usable].softmax(-1).cumsum_(-1)
         own = draws[done : done + len(ids), ids.shape[1], None].to(sums.device) * sums[:, -1:]
         chosen = torch.searchsorted(sums, own, right=True).clamp_(max=sums.shape[1] - 1)
@@ -64,7 +67,7 @@ def sampled(
     )
     for batch in starts.chunk(math.ceil(count / _passages_at_once(streamed, length))):
         ids = batch.to(streamed.device)
-        with streamed.running(), OneDnnProducts():
+        with streamed.running(), FastPaths(may_round=True):
             options = {"attention_mask": torch.ones_like(ids), "logits_processor": [choose]}
             passages.append(model.generate(input_ids=ids, **options).cpu())
     return torch.cat(passages).flatten()[:size].view(shape)

@@ -89,9 +89,12 @@ def class_of(config: Any) -> Any:
     raise LookupError(f"it has no model for {config.model_type}")
 
 
+def has_masked_lm(config: Any) -> bool:
+    return type(config) in require("transformers").MODEL_FOR_MASKED_LM_MAPPING
+
+
 def is_text_encoder(model: Any) -> bool:
-    is_masked = type(model.config) in require("transformers").MODEL_FOR_MASKED_LM_MAPPING
-    return is_masked and not model.can_generate()
+    return has_masked_lm(model.config) and not model.can_generate()
 
 
 @contextlib.contextmanager

@@ -60,7 +60,8 @@ def _layers(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torc
     for name, child in module.named_children():
         is_list = isinstance(child, torch.nn.ModuleList)
         if isinstance(module, torch.nn.ModuleList) and not is_list:
-            yield f"{path}{name}.", child
+            # A list of single matrices is no stack of layers.
+            yield from [(f"{path}{name}.", child)] * any(True for _ in child.children())
         else:
             yield from _layers(child, f"{path}{name}.")
 
@@ -103,8 +104,13 @@ class Streamed:
 
     @property
     def predicts_tokens(self) -> bool:
-        is_paired = getattr(self.model.config, "is_encoder_decoder", False)
-        return self.model.can_generate() and not is_paired
+        """Whether it predicts each next token from those before it, and from nothing else."""
+        config = self.model.config
+        is_paired = getattr(config, "is_encoder_decoder", False)
+        # BERT's class for generating still sees the whole text, unless its config says otherwise.
+        is_two_way = skeleton.has_masked_lm(config) and not getattr(config, "is_decoder", False)
+        takes_text = self.model.main_input_name == "input_ids"
+        return self.model.can_generate() and takes_text and not (is_paired or is_two_way)
 
     def read(self, places: list[Place]) -> torch.Tensor:
         """The values that the files have for a tensor of the model, on the host."""
@@ -154,8 +160,10 @@ class Streamed:
         try:
             with torch.inference_mode(False), torch.no_grad(), skeleton.quietly(), self.holding(""):
                 yield
-        except (LowpError, torch.OutOfMemoryError):
+        except (LowpError, MemoryError, torch.OutOfMemoryError):
             raise
+        except NotTheModels as carrier:
+            raise carrier.__cause__ or carrier from None
         except Exception as error:
             raise CannotRun(
                 f"{self.where} cannot be run on text ({skeleton.first_line(error)})"
@@ -172,6 +180,10 @@ class Streamed:
 
 class CannotRun(LowpValueError):
     """The model's own code fails on token ids."""
+
+
+class NotTheModels(Exception):
+    """Carries the error of a caller's function out through the model's code."""
 
 
 def _put(places: list[Place], tensor: torch.Tensor) -> None:

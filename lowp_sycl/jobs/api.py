@@ -74,9 +74,10 @@ def quantize(
     `tensor_type={"down_proj": "int8"}` gives the tensors with such names another format.
 
     `calibrate=True` fits the codes to the model's activations, on `chunks` chunks of 512 tokens
-    that it writes itself from `seed`. Data in place of True add up to as many chunks. One string is
-    a file, a folder or a data set on the hub. A list or other iterable holds Paths, or else the
-    texts, chats or rows themselves. `column` says where a table has its text.
+    that it writes itself from `seed`. Given data in place of True, it takes up to `chunks` of
+    them, and adds at least as much of its own text. One string is a file, a folder or a data set
+    on the hub. A list or other iterable holds Paths, or else the texts, chats or rows themselves.
+    `column` says where a table has its text.
 
     `progress=True` shows how far it is. A function is called with the stage and the share done.
     The keywords from `bits` to `allow_requantize` are for a GGUF. `lowp-sycl quantize --help`

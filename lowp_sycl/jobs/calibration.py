@@ -28,11 +28,12 @@ from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.mapped import FileTensor
 from lowp_sycl.models.recipe import FileStep, Guide, Role
 from lowp_sycl.models.rules.llama_cpp import GgufRecipe
+from lowp_sycl.models.rules.mixtures import TOKEN_EMBEDDINGS
 from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.spool import Spool
 from lowp_sycl.models.statistics import Calibration, Kinship, Link, Statistics, unreached
 from lowp_sycl.nn.calibration import Recorder, signs_of
-from lowp_sycl.nn.onednn import OneDnnProducts
+from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.nn.watching import weights_of
 
 #: The tokens that go through the model together. More gain nothing on a CPU, and take memory.
@@ -113,8 +114,9 @@ class Calibrator:
             raise LowpValueError(f"{error}; {_OTHER_ROUTE}") from error
 
     def _own_text(self, streamed: Streamed) -> Tensor:
+        """As much as there is of the data, or more if that is short."""
         chunker, progress = self._chunker, functools.partial(self._report, "sampling")
-        shape = self._count, chunker.length
+        shape = max(len(self._data), self._count - len(self._data)), chunker.length
         try:
             return sampling.sampled(
                 streamed, chunker.tokenizer, chunker.first, shape, self._seed, progress
@@ -154,7 +156,7 @@ class Calibrator:
         if isinstance(head := streamed.model.get_output_embeddings(), torch.nn.Linear):
             head.register_forward_pre_hook(stop)
         for number, batch in enumerate(batches, 1):
-            with contextlib.suppress(Stop), OneDnnProducts(), recorder:
+            with contextlib.suppress(Stop), FastPaths(), recorder:
                 streamed(batch)
             recorder.tokens += batch.numel()
             self._report("collecting statistics", number / len(batches))
@@ -191,7 +193,8 @@ class Calibrator:
                     "in which no layer makes up for the errors of those before it"
                 )
         coded = (s.tensor for s in steps if s.target and not s.target.is_float)
-        layers = [tensor for tensor in coded if roles[tensor] is not Role.EMBEDDING]
+        layers = [t for t in coded if roles[t] is not Role.EMBEDDING]
+        layers = [t for t in layers if not TOKEN_EMBEDDINGS.search(t.name)]
         if isinstance(quantizer, Sequential):
             slots = [quantizer.slots.get(tensor, [None] * tensor.experts) for tensor in layers]
         else:

@@ -40,6 +40,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 #: How many rows show which column holds the text.
 _SAMPLE_ROWS = 32
 _BLOCK_CHARACTERS = 1 << 16
+_MOST_WORDS_OF_A_NAME = 12
 
 
 class Document(NamedTuple):
@@ -201,9 +202,11 @@ class Corpus:
         ]
 
     def _source(self, path: Path) -> Iterator[Document]:
-        if not path.exists():
+        if not os.path.exists(path):
+            if len(str(path).split()) > _MOST_WORDS_OF_A_NAME:
+                raise LowpValueError("one string is the name of a file; give texts in a list")
             named = _ON_HUB.fullmatch(str(path))
-            is_file = _suffix(path) in (*_TABLES, ".txt", ".md") or path.parent.exists()
+            is_file = _suffix(path) in (*_TABLES, ".txt", ".md") or os.path.exists(path.parent)
             if not named or is_file:
                 raise LowpValueError(f"{path}: there is no such file or folder")
             where = f"{path} is no file or folder, and as a data set on the hub it"

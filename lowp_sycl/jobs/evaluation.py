@@ -22,7 +22,7 @@ from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.safetensors import keys
 from lowp_sycl.models.safetensors.checkpoint import find_scheme
 from lowp_sycl.models.safetensors.file import open_safetensors
-from lowp_sycl.nn.onednn import OneDnnProducts
+from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 #: The most logits of one batch, which is 512 MiB for each model, and its most tokens.
@@ -64,7 +64,7 @@ def _logits(streamed: Streamed, tokens: Tensor) -> Tensor:
 
     # The head is a large part of a small model's work.
     head = streamed.model.get_output_embeddings()
-    with OneDnnProducts(), head.register_forward_pre_hook(second_half) if head else nullcontext():
+    with FastPaths(), head.register_forward_pre_hook(second_half) if head else nullcontext():
         return streamed(tokens).logits[:, half - tokens.shape[1] : -1]
 
 
@@ -103,7 +103,7 @@ def run(
     """The fields of an Evaluation. Both models run in float32, on their decoded weights."""
     queue, opened = queue_for(device), [open_streamed(path) for path in (original, model)]
     for streamed in opened:
-        if not streamed.predicts_tokens or streamed.model.main_input_name != "input_ids":
+        if not streamed.predicts_tokens:
             raise LowpValueError(
                 f"{streamed.where} is no language model that predicts each next token"
             )

@@ -12,7 +12,7 @@ from typing import Any
 from lowp_sycl.errors import LowpError, LowpTypeError, LowpValueError
 
 DEFAULT_FORMATS = "q8_0,q6_k,q5_k,q5_0,q4_k,q4_0,iq4_xs,q3_k,q2_k"
-DEFAULT_CHUNKS = 64
+DEFAULT_CHUNKS = 48
 
 PathLike = str | os.PathLike[str]
 #: Files, folders or a data set's name; or strings, chats or a table's rows.

@@ -33,7 +33,7 @@ from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.spool import Spool
 from lowp_sycl.models.statistics import Calibration, Link, Statistics
 from lowp_sycl.nn.calibration import Recorder, SecondMoment
-from lowp_sycl.nn.onednn import OneDnnProducts
+from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.quant.api import dequantize
 from lowp_sycl.quant.quantized import assemble
 from lowp_sycl.quant.spec import Result, Spec
@@ -183,11 +183,11 @@ def _paired(
         exact, own = (model.product(stream, number, batch, stage) for stream in (floats, ours))
         if own is None:
             continue
-        with OneDnnProducts():
-            moment.add(columns := own.x.T.contiguous())
+        with FastPaths(may_round=True):
+            moment.add(own.x)
             pair = [None if p is None else p.total if stage.is_added else p.x for p in (exact, own)]
             if pair[0] is not None and pair[1] is not None and pair[0].shape == pair[1].shape:
-                sums += torch.mm((pair[0] - pair[1]).T.contiguous(), columns.T).cpu()
+                sums += torch.mm((pair[0] - pair[1]).T, own.x).cpu()
     hessian = moment.finish(first.name)
     slots = {places[0].name: [0 if hessian.diagonal().any() else None] for places in stage.weights}
     statistics = Statistics([hessian], [moment.count], slots, moment.count)

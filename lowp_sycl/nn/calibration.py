@@ -14,8 +14,8 @@ from lowp_sycl.models.mapped import Floats
 from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.statistics import SIGNS, Statistics
 from lowp_sycl.nn.batches import MASK, arguments_of, unpadded
+from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.nn.notes import check_model
-from lowp_sycl.nn.onednn import OneDnnProducts
 from lowp_sycl.nn.watching import Watcher, identity, weights_of
 from lowp_sycl.nn.weight import QuantizedWeight
 
@@ -46,14 +46,13 @@ class SecondMoment:
         self._total, self.count = zeros((size, size)), 0
         self._bands = range(0, size, max(-(-size // _BANDS // 16) * 16, _NARROWEST_BAND))
 
-    def add(self, columns: Tensor) -> None:
-        """`columns` has each x as a column."""
-        total, columns = torch.from_numpy(self._total), columns.float().contiguous()
+    def add(self, x: Tensor) -> None:
+        total, columns = torch.from_numpy(self._total), x.float().T.contiguous()
         for first in self._bands:
             band = slice(first, first + self._bands.step)
-            # Inside a dispatch mode, `@` would not reach OneDnnProducts as `mm`.
+            # Inside a dispatch mode, `@` would not reach FastPaths as `mm`.
             total[band, first:] += torch.mm(columns[band], columns[first:].T).cpu()
-        self.count += columns.shape[1]
+        self.count += len(x)
 
     def finish(self, name: str) -> Floats:
         """Nothing can be added afterwards. `name` is a weight's, for an error."""
@@ -106,7 +105,7 @@ class Recorder(Watcher):
         self._last = x, identity(x), slot
         if self.mask is not None and len(self.mask) == len(x):
             x = x[self.mask.to(x.device)]
-        self._moments[slot].add(x.T)
+        self._moments[slot].add(x)
 
     def statistics(self) -> Statistics:
         """This ends the recording."""
@@ -136,7 +135,7 @@ def _record(model: torch.nn.Module, batch: Any, recorder: Recorder) -> None:
         first = part.get("input_ids", tensors[0])
         count = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
         recorder.tokens += count if recorder.mask is None else int(recorder.mask.sum())
-        with OneDnnProducts(), recorder:
+        with FastPaths(), recorder:
             model(*given, **part)
 
 

@@ -25,7 +25,7 @@ CPU_ROWS, XPU_ROWS = 256, 129
 
 
 @functools.cache
-def _cpu_multiplies_bfloat16() -> bool:
+def cpu_multiplies_bfloat16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
@@ -35,7 +35,7 @@ def _suits_torch(x: Tensor, q: Quantized, axis: int) -> bool:
         return False
     if x.is_cpu:
         is_quick = x.dtype is torch.bfloat16 and x.numel() >= CPU_ROWS * q.shape[axis]
-        is_quick = is_quick and _cpu_multiplies_bfloat16() and torch.backends.mkldnn.enabled
+        is_quick = is_quick and cpu_multiplies_bfloat16() and torch.backends.mkldnn.enabled
     else:
         is_quick = x.dtype in (torch.bfloat16, torch.float16)
     is_plain = x.device == q.data.device and x.layout is torch.strided and q.order is None

@@ -19,7 +19,7 @@ FORMATS = [
 
 @pytest.fixture(autouse=True)
 def has_bfloat16(monkeypatch):
-    monkeypatch.setattr(gemm, "_cpu_multiplies_bfloat16", lambda: True)
+    monkeypatch.setattr(gemm, "cpu_multiplies_bfloat16", lambda: True)
 
 
 def normal(*shape):
@@ -66,7 +66,7 @@ def test_other_calls_keep_the_exact_weights(monkeypatch):
         assert torch.equal(layer(other), lp.linear(other, q))
     with overridden(deterministic=True):
         assert torch.equal(layer(x)[:3], layer(x[:3]))
-    monkeypatch.setattr(gemm, "_cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(gemm, "cpu_multiplies_bfloat16", lambda: False)
     assert torch.equal(layer(x), lp.linear(x, q))
 
 

@@ -13,6 +13,7 @@ from architectures import (
     tiny_model,
     while_loading,
 )
+from true_inputs import check_calibration, check_statistics
 
 SAMPLE = [
     "llama",
@@ -72,6 +73,17 @@ def check(kind, folder, model):
 def test_a_sample(kind, tmp_path):
     refusal = check(kind, tmp_path, tiny_model(kind, tmp_path / "floats"))
     assert bool(refusal) == (kind == "gpt2")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", sorted(CLASSES))
+def test_calibrating_every_architecture(kind, tmp_path, monkeypatch):
+    try:
+        model = tiny_model(kind, tmp_path / "floats")
+    except CannotBeSmall as reason:
+        pytest.skip(str(reason))
+    check_statistics(model)
+    check_calibration(model, tmp_path, monkeypatch)
 
 
 @pytest.mark.sweep

@@ -31,6 +31,10 @@ def save_with_tokenizer(model, folder):
     return folder
 
 
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def write_text(path, words, seed=0, vocabulary=90):
     ids = torch.randint(vocabulary, (words,), generator=torch.Generator().manual_seed(seed))
     path.write_text(" ".join(f"w{k}" for k in ids.tolist()))

@@ -1,0 +1,207 @@
+"""Data in each form that people have it in, and the chunks that are cut from it."""
+
+import csv
+import gzip
+import itertools
+import json
+
+import datasets
+import pandas
+import pytest
+import torch
+import transformers
+from checkpoints import write_text
+from gguf_models import write_model
+from toolkit import run_python
+
+import lowp_sycl as lp
+from lowp_sycl import nn
+from lowp_sycl.jobs import chunks
+from lowp_sycl.jobs.chunks import Chunker
+from lowp_sycl.jobs.data import Corpus
+
+TEXTS = ['Ünïcode, "quoted"; and\nover two lines.', "NA", "007", "The last one."]
+CHAT = [{"role": "user", "content": "Hi {there}"}, {"role": "assistant", "content": 'Say "é"\n'}]
+RENDERED = '<|im_start|>user\nHi {there}<|im_end|>\n<|im_start|>assistant\nSay "é"\n<|im_end|>\n'
+END = "<|endoftext|>"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokens are bytes, and it has a chat template."""
+    return write_model(tmp_path_factory.mktemp("data") / "model.gguf")
+
+
+def chunker_of(model, length=1):
+    return Chunker(model, transformers.LlamaConfig(max_position_embeddings=length))
+
+
+@pytest.fixture(scope="module")
+def read(model):
+    chunker = chunker_of(model)
+
+    def read(data, *columns):
+        ids = chunker.leading(Corpus(data, list(columns), "train"), None).flatten()
+        return chunker.tokenizer.decode(ids).split(END)
+
+    return read
+
+
+def write_csv(path, rows, encoding="utf-8", **dialect):
+    with open(path, "w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def write_jsonl(path, rows, encoding="utf-8"):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding)
+    return path
+
+
+ROWS = [{"id": k, "text": text, "source": "web"} for k, text in enumerate(TEXTS)]
+CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
+WRITERS = {
+    "a.jsonl": lambda path: write_jsonl(path, ROWS),
+    "bom.JSONL": lambda path: write_jsonl(path, ROWS, "utf-8-sig"),
+    "wide.jsonl": lambda path: write_jsonl(path, ROWS, "utf-16"),
+    "a.json": lambda path: path.write_text(json.dumps(ROWS, indent=1)),
+    "strings.json": lambda path: path.write_text(json.dumps(TEXTS)),
+    "a.jsonl.gz": lambda path: path.write_bytes(
+        gzip.compress(write_jsonl(path, ROWS).read_bytes())
+    ),
+    "a [1].csv": lambda path: write_csv(path, CELLS),
+    "excel.csv": lambda path: write_csv(path, CELLS, "utf-8-sig", delimiter=";"),
+    "one.csv": lambda path: write_csv(path, [["review"], *zip(TEXTS)]),
+    "a.tsv": lambda path: write_csv(path, CELLS, "utf-16", delimiter="\t"),
+    "a.parquet": lambda path: pandas.DataFrame(ROWS).to_parquet(path),
+    "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_tables(read, tmp_path, name, capfd):
+    WRITERS[name](tmp_path / name)
+    capfd.readouterr()
+    assert read(str(tmp_path / name)) == TEXTS and capfd.readouterr() == ("", "")
+
+
+def test_pythons_own(read):
+    frame, table = pandas.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
+    for data in TEXTS, iter(TEXTS), ROWS, frame, frame["text"], table, table["text"]:
+        assert read(data) == TEXTS
+    assert read([None, "a", "", float("nan"), "b"]) == ["a", "b"]
+
+
+def test_a_folder(read, tmp_path):
+    (tmp_path / "deep" / ".git").mkdir(parents=True)
+    (tmp_path / "deep" / ".git" / "config").write_text("hidden")
+    (tmp_path / "a.txt").write_text("first\r\nline", "utf-16")
+    (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"second"))
+    (tmp_path / "c.png").write_bytes(b"\x89PNG\0\0")
+    (tmp_path / "README.md").write_text("about the data")
+    write_jsonl(tmp_path / "deep" / "rows.jsonl", ROWS)
+    assert read(tmp_path) == ["first\nline", "second", *TEXTS]
+    assert read([tmp_path / "deep", tmp_path / "b.txt.gz"]) == [*TEXTS, "second"]
+    assert "c.png" in Corpus(tmp_path, [], "train").notices[0]
+
+
+def test_chats_go_through_the_template(read, tmp_path):
+    speakers = {"user": "human", "assistant": "gpt"}
+    shared = [{"from": speakers[m["role"]], "value": m["content"]} for m in CHAT]
+    in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]
+    pandas.DataFrame([{"messages": CHAT}]).to_parquet(tmp_path / "a.parquet")
+    for data in (
+        [CHAT],
+        CHAT,
+        [in_parts],
+        write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "messages": CHAT}]),
+        write_jsonl(tmp_path / "b.jsonl", [{"id": "x", "conversations": shared}]),
+        write_jsonl(tmp_path / "c.jsonl", [CHAT]),
+        write_csv(tmp_path / "a.csv", [["chat"], [json.dumps(CHAT)]]),
+        tmp_path / "a.parquet",
+        pandas.read_parquet(tmp_path / "a.parquet"),
+    ):
+        assert read(data) == [RENDERED], data
+    assert read([{"prompt": CHAT[:1], "answer": CHAT[1:]}], "prompt", "answer") == [RENDERED]
+
+
+def test_an_unclear_column_is_asked_for(read, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Why?", "answer": "So.", "votes": 3}])
+    for columns in (), ("Answer",):
+        with pytest.raises(lp.LowpValueError, match=r"a.jsonl.* 'question', 'answer', 'votes'"):
+            read(path, *columns)
+    assert read(path, "question", "answer") == ["Why?\n\nSo."]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl cannot be read"),
+        ("a.parquet", b"PAR1", "a.parquet cannot be read"),
+        ("a.csv", b"text\ncaf\xe9", "save it as UTF-8"),
+        ("a.docx", b"PK\3\4\0\0", "is no text"),
+        ("a.jsonl", b"", "has 0 tokens"),
+    ],
+)
+def test_bad_files(read, tmp_path, name, content, words, capfd):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(lp.LowpValueError, match=words):
+        read(tmp_path / name)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "data", [b"a", 3, {"train": []}, [[1, 2]], torch.ones(2, 3), "no/such.txt", "Some words. " * 99]
+)
+def test_bad_arguments(read, data):
+    with pytest.raises(lp.LowpError):
+        read(data)
+
+
+def test_a_data_set_on_the_hub(read, monkeypatch):
+    asked = []
+
+    def load_dataset(name, subset, split, streaming):
+        asked.append((name, subset, split, streaming))
+        endless = {own: itertools.repeat({"text": own * 999}) for own in ("test", "train")}
+        return endless[split] if split else endless
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(chunks, "MOST_CHARACTERS", 9999)
+    assert read("owner/name")[0] == "train" * 999
+    assert read("owner/name:en:test")[0] == "test" * 999
+    assert asked == [("owner/name", None, None, True), ("owner/name", "en", "test", True)]
+
+
+def test_a_long_text_has_the_tokens_of_the_whole(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "_TOKENIZED_CHARACTERS", 4096)
+    (path := tmp_path / "text").write_text(text := "he he\n  she " * 9000 + "x" * 5000 + "\n")
+    found = chunker_of(model, 100).leading(Corpus(path, [], ""), None).flatten().tolist()
+    expected = nn.load_tokenizer(model)(text).input_ids
+    assert found == expected[: len(expected) // 100 * 100]
+
+
+def test_chunks_come_from_all_over_and_from_each_source(model, tmp_path):
+    (tmp_path / "long").write_text("".join(letter * 99999 for letter in "abcd"))
+    (tmp_path / "short").write_text("z" * 99999)
+    chunker, paths = chunker_of(model, 256), [tmp_path / "long", tmp_path / "short"]
+    found = [chunker.spread(Corpus(paths, [], ""), 32, seed) for seed in (0, 0, 1)]
+    letters = chunker.tokenizer.decode(found[0][:, 9])
+    assert set(letters) >= set("abcd") and 14 <= letters.count("z") <= 18 and len(letters) == 32
+    assert torch.equal(found[0], found[1]) and not torch.equal(found[0], found[2])
+
+
+def test_memory_follows_the_chunks(home, tmp_path):
+    write_text(tmp_path / "text", 999)
+    (tmp_path / "text").write_text((tmp_path / "text").read_text() * 5400)
+    script = """if True:
+        import pathlib, resource, sys, transformers
+        from lowp_sycl.jobs import chunks, data
+        chunker = chunks.Chunker(pathlib.Path(sys.argv[1]), transformers.LlamaConfig())
+        before = resource.getrusage(0).ru_maxrss
+        chunker.spread(data.Corpus(sys.argv[2], [], ""), 1, 0)
+        chunker.leading(data.Corpus(sys.argv[2], [], ""), 1)
+        print(resource.getrusage(0).ru_maxrss - before)
+    """
+    done = run_python("-c", script, home / "model", tmp_path / "text")
+    assert (tmp_path / "text").stat().st_size > 20e6 and int(done.stdout) < 100 << 10
