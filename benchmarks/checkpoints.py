@@ -1,4 +1,4 @@
-"""`lowp-sycl quantize` on a folder, start-up aside, beside copying that folder.
+"""`jobs.quantize` on a folder, beside copying that folder.
 
 The model is a synthetic bfloat16 llama with rows of 2048 and 5632. 2^28 weights are 537 MB. Files
 go to the temporary folder, which TMPDIR chooses, and neither side waits for the disk.
@@ -6,9 +6,7 @@ go to the temporary folder, which TMPDIR chooses, and neither side waits for the
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import io
 import itertools
 import shutil
 import statistics
@@ -22,7 +20,7 @@ import ml_dtypes
 import numpy as np
 
 import lowp_sycl as lp
-from lowp_sycl.cli.main import main as command
+from lowp_sycl import jobs
 
 FORMATS = "float8_e4m3fn", "float8_e4m3fn:128x128", "int8", "int4:128", "nvfp4", "mxfp4"
 #: The least ratio to the copy.
@@ -54,9 +52,7 @@ def write_model(folder: Path, elements: int) -> None:
 
 
 def convert(name: str, source: Path, output: Path) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        if command(["quantize", str(source), str(output), name]):
-            raise SystemExit(f"{name} failed")
+    jobs.quantize(source, output, name)
 
 
 def seconds_of(job: Callable[[Path, Path], object], source: Path, output: Path) -> float:

@@ -1,6 +1,6 @@
 """Make an F16 GGUF from SmolLM2-135M-Instruct, and quantize it.
 
-    python examples/quantize_smollm2.py [FOLDER] [--format Q4_K_M]
+    python examples/quantize_smollm2.py [FOLDER] [--format Q4_K_M] [--calibrate]
 
 The weights (270 MB) come from huggingface.co. This conversion knows only this model; for others,
 use convert_hf_to_gguf.py from llama.cpp.
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 import lowp_sycl as lp
+from lowp_sycl import jobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -85,10 +85,11 @@ def make_f16(path: Path, model: str = MODEL) -> None:
     partial.replace(path)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", nargs="?", type=Path, default=Path("build/smollm2"))
     parser.add_argument("--format", default="Q4_K_M")
+    parser.add_argument("--calibrate", action="store_true", help="on text that the model writes")
     parser.add_argument("--force", action="store_true", help="replace the quantized file")
     arguments = parser.parse_args()
 
@@ -97,14 +98,15 @@ def main() -> int:
     quantized = arguments.folder / f"smollm2-135m-{arguments.format.lower()}.gguf"
     if not f16.exists():
         make_f16(f16)
-    command = [sys.executable, "-m", "lowp_sycl", "quantize", f16, quantized, arguments.format]
-    status = subprocess.run(command + ["--force"] * arguments.force, check=False).returncode
-    if status == 0:
-        print(
-            f'Try it: llama-completion -m {quantized} -no-cnv -n 20 -p "The capital of France is"'
-        )
-    return status
+    options = {"calibrate": arguments.calibrate, "force": arguments.force, "progress": True}
+    try:
+        output = jobs.quantize(f16, quantized, arguments.format, **options)
+    except lp.LowpError as error:
+        sys.exit(str(error))
+    print(f"{quantized}: {output.bytes / 1e6:.1f} MB, {output.bits_per_weight:.2f} bits per weight")
+    print(*output.fallback_notes, *output.notices, sep="\n")
+    print(f'Try it: llama-completion -m {quantized} -no-cnv -n 20 -p "The capital of France is"')
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

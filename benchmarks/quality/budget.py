@@ -8,14 +8,9 @@ FOLDER is the model's own under compare.py's --folder, which has its GGUF and it
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
 from pathlib import Path
 
-from lowp_sycl.cli.main import main as command
-from lowp_sycl.hf.evaluation import evaluate
-from lowp_sycl.hf.hub import located
-from lowp_sycl.runtime.devices import queue_for
+from lowp_sycl import LowpValueError, jobs
 
 MIXTURES = "IQ2_XS IQ2_M Q2_K IQ3_XXS IQ3_M Q3_K_M IQ4_XS Q4_K_S Q4_K_M Q5_K_M Q6_K"
 BITS = "2.5 3 3.5 4 4.5 4.8 5.5 6.2 7 8"
@@ -23,30 +18,31 @@ BITS = "2.5 3 3.5 4 4.5 4.8 5.5 6.2 7 8"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model")
     parser.add_argument("folder", type=Path)
     parser.add_argument("judged", type=Path)
     parser.add_argument("--judged-chunks", type=int, default=4)
     parser.add_argument("--mixtures", nargs="*", default=MIXTURES.split())
     parser.add_argument("--bits", nargs="*", default=BITS.split())
     given = parser.parse_args()
-    source, out = located(given.model), given.folder / "budget.gguf"
-    f16, imatrix = str(given.folder / "f16.gguf"), str(given.folder / "imatrix.gguf")
+    f16, out, imatrix = (given.folder / f"{name}.gguf" for name in ("f16", "budget", "imatrix"))
 
-    def measured(*choice: str) -> tuple[int, float] | None:
+    def measured(**choice: str) -> tuple[int, float] | None:
         """The file's size and its divergence, unless the budget is too small."""
-        with contextlib.redirect_stdout(io.StringIO()):
-            if command(["quantize", f16, str(out), *choice, "--imatrix", imatrix, "--force"]):
-                return None
-        chunks, queue = given.judged_chunks, queue_for(None)
-        found = evaluate(out, source, given.judged, chunks, queue, lambda _: None)
-        return out.stat().st_size, found.kl_divergence[0]
+        try:
+            size = jobs.quantize(f16, out, **choice, imatrix=imatrix, force=True).bytes
+        except LowpValueError:
+            return None
+        found = jobs.evaluate(
+            out, against=given.model, text=given.judged, chunks=given.judged_chunks
+        )
+        return size, found.kl_divergence
 
-    named = {name: found for name in given.mixtures if (found := measured(name))}
+    named = {name: found for name in given.mixtures if (found := measured(format=name))}
     for name, (size, divergence) in named.items():
         print(f"{name:12}{size / 1e6:8.2f} MB  {divergence:.4f}", flush=True)
     for bits in given.bits:
-        if found := measured("--bits", bits):
+        if found := measured(bits=bits):
             fitting = [(own, name) for name, (size, own) in named.items() if size <= found[0]]
             best = "  {:.4f} with {}".format(*min(fitting)) if fitting else ""
             print(f"--bits {bits:5}{found[0] / 1e6:8.2f} MB  {found[1]:.4f}{best}", flush=True)

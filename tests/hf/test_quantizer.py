@@ -111,11 +111,11 @@ def test_floats_are_dropped_as_they_are_quantized(tmp_path, monkeypatch):
     tiny_llama(num_hidden_layers=3).save_pretrained(tmp_path)
     seen, alive, quantized = [], [], conversion._quantized
 
-    def watched(places, *rest):
-        seen.append(weakref.ref(places[0].held))
+    def watched(place, *rest):
+        seen.append(weakref.ref(place.held))
         layers = (x for x in model_parameters() if x.ndim == 2 and not x.is_meta)
         alive.append(sum(type(x) is torch.nn.Parameter for x in layers))
-        return quantized(places, *rest)
+        return quantized(place, *rest)
 
     def built(self, *arguments):
         nonlocal model_parameters

@@ -93,7 +93,7 @@ def test_the_users_files_stay_behind_and_are_named(folder, tmp_path, capsys):
 
 def test_data_never_travel_and_are_never_deleted(calibratable, tmp_path, capsys):
     (folder, text), out = calibratable, tmp_path / "out"
-    expected = names_in(folder)
+    expected = {*names_in(folder), "README.md"}
     put(folder, {"LICENSE.txt": text.read_text(), "dict.txt": "up_proj=keep"})
     (link := tmp_path / "link").symlink_to(folder / "LICENSE.txt")
     options = "--calibrate", link, "--tensor-type-file", folder / "dict.txt"

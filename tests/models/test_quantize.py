@@ -259,8 +259,8 @@ def test_progress_shows_on_a_terminal_and_names_stay_text(tmp_path, capsys):
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
     os.close(terminal)
-    assert "100% \\x1b]0;x\\x07\\n.weight" in shown
-    assert "\x1b" not in shown.replace("\r\x1b[K", "")
+    assert "writing 100%" in shown and "(\\x1b]0;x\\x07\\n.weight)" in shown
+    assert "\x1b" not in shown
     assert read_tensors(tmp_path / "out.gguf")["\x1b]0;x\x07\n.weight"].tensor_type == Type.Q8_0
 
     assert lowp("quantize", source, tmp_path / "out.gguf", "Q6_K", "--dry-run") == 0

@@ -117,8 +117,8 @@ class Scaled(torch.nn.Embedding):
     ("make", "cause"),
     [
         (lambda: torch.nn.Embedding(4, 32, max_norm=1), "max_norm"),
-        (lambda: torch.nn.Conv2d(32, 4, 1), "serves a Conv2d"),
-        (lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 4)), "serves a"),
+        (lambda: torch.nn.Conv2d(32, 4, 1), "a Conv2d cannot use"),
+        (lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 4)), "cannot use"),
         (lambda: torch.nn.LazyLinear(4), "lazy"),
         (lambda: nn.Linear(lp.quantize(normal(4, 32), "q4_0")), "quantized already"),
     ],
@@ -138,7 +138,7 @@ def test_a_module_with_its_own_forward_keeps_it():
 def test_torchs_own_encoder():
     layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     original, x = torch.nn.TransformerEncoder(layer, 1).eval(), normal(1, 3, 32)
-    with pytest.warns(UserWarning, match="serves a MultiheadAttention"):
+    with pytest.warns(UserWarning, match="a MultiheadAttention cannot use"):
         model = nn.quantize_model(copy.deepcopy(original), "q8_0")
     mask, twin = torch.tensor([[False, False, True]]), decoded_twin(original, model)
     with torch.no_grad():

@@ -120,7 +120,7 @@ def test_the_folder_and_the_summary(llama, tmp_path, capsys):
     assert summary in planned
     assert "fallback: int4:128 -> int4:64 for 7 tensors with rows of 128, 192" in summary
     before, after = files_in(llama), files_in(tmp_path / "out")
-    assert set(after) == set(before) - {"pytorch_model.bin"}
+    assert set(after) == {*before, "README.md"} - {"pytorch_model.bin"}
     assert after["tokenizer.json"] == before["tokenizer.json"]
     config = json.loads(after["config.json"])
     assert "lm_head" in config.pop("quantization_config")["ignore"]
@@ -201,7 +201,8 @@ def test_force_replaces_the_model_and_nothing_else(llama, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("mine")
     assert "--force" in refusal(capsys, "quantize", llama, tmp_path, "int8")
     assert lowp("quantize", llama, tmp_path, "int8", "--force") == 0
-    assert set(os.listdir(tmp_path)) == {*os.listdir(llama), "notes.txt"} - {"pytorch_model.bin"}
+    expected = {*os.listdir(llama), "notes.txt", "README.md"} - {"pytorch_model.bin"}
+    assert set(os.listdir(tmp_path)) == expected
     assert lp.load_checkpoint(tmp_path)[UP].format == "int8"
 
 
