@@ -16,9 +16,8 @@ class Operators:
     # NumPy then leaves `ndarray + self` to __radd__.
     __array_ufunc__ = None
 
-    @property
-    def dtype(self) -> object:
-        raise NotImplementedError
+    #: A subclass gives it.
+    dtype: Any
 
     def astype(self, dtype: DTypeLike, **options: Any) -> Any:
         """The values as `dtype`; the options are those of lp.cast."""

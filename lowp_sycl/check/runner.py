@@ -7,7 +7,7 @@ import re
 import shlex
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from lowp_sycl._extras import MissingExtraError
 from lowp_sycl.check import timing
@@ -54,6 +54,7 @@ class Runner:
     mode: str
     backend: Backend
     seed: int = 0
+    _: KW_ONLY
     against: Own | GgmlBackend | None = None
     require_native: bool = False
     baseline: Baseline | None = None

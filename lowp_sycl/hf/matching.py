@@ -7,7 +7,7 @@ rows or their columns. None of that changes a value's sign, so rows are known by
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,10 @@ def _first_rows(tensor: FileTensor, count: int, device: DeviceLike) -> Matrix:
 
 
 def in_gguf(
-    tensors: Iterable[FileTensor], streamed: Streamed, device: DeviceLike
+    tensors: Iterable[FileTensor],
+    streamed: Streamed,
+    device: DeviceLike,
+    progress: Callable[[float], object],
 ) -> dict[FileTensor, Link]:
     """`streamed` is the GGUF itself, or the folder that it was converted from."""
     tops = {t: _first_rows(t, 64, device) for t in tensors if t.size and values.is_readable(t)}
@@ -79,7 +82,8 @@ def in_gguf(
     columns = {tensor: _keys(top.T) for tensor, top in tops.items()}
     del tops
     wanted, found = np.array(list(by_row), np.uint64), {}
-    for places in weights_of(streamed.model):
+    for number, places in enumerate(weights := weights_of(streamed.model), 1):
+        progress(number / len(weights))
         name, stack = places[0].name, streamed.read_matrices(places).numpy()
         matrix, links = stack[0] if stack.ndim == 3 else stack, {}
         own = _keys(matrix[:64].T)

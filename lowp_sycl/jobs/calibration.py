@@ -72,7 +72,7 @@ class Calibrator:
         """`model` has not run yet. What does not fit in memory lies in the folder `scratch`."""
         options, corpus = inputs.calibrating, inputs.corpus
         self._options, self._path, self.links = options, model.where, links
-        self._spool, self._queue, self._report = Spool(scratch), queue, report
+        self._scratch, self._queue, self._report = scratch, queue, report
         self.notices: list[str] = []
         #: For the output's record.
         self.record: dict[str, Any] = {}
@@ -143,7 +143,7 @@ class Calibrator:
         return statistics
 
     def _one_pass(self, batches: Sequence[Tensor], streamed: Streamed) -> Statistics:
-        recorder = Recorder(weights_of(streamed.model), self._spool.zeros)
+        recorder = Recorder(weights_of(streamed.model), Spool(self._scratch).zeros)
         streamed.on_move = recorder.watch
 
         def stop(head: Any, inputs: Any) -> None:
@@ -173,7 +173,7 @@ class Calibrator:
         model = Layerwise(streamed, self._batches[0][:1, :_SAMPLE_TOKENS])
         if not model.follows():
             return None
-        quantizer = Sequential(steps, self.links, self._spool, self._queue)
+        quantizer = Sequential(steps, self.links, self._scratch, self._queue)
         quantizer.prepare(model, self._batches, functools.partial(self._report, "calibrating"))
         return quantizer
 
@@ -238,7 +238,7 @@ def of_gguf(
             "converted from"
         ) from error
     layers = [t for t in recipe.matrices if recipe.roles[t] is not Role.EMBEDDING]
-    links = in_gguf(layers, model, queue)
+    links = in_gguf(layers, model, queue, functools.partial(report, "matching tensors"))
     if 2 * len(links) < len(layers):
         raise LowpValueError(
             f"only {len(links)} of the {len(layers)} matrices of {recipe.model.path} are in "

@@ -52,6 +52,36 @@ def _cut(parts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
+class _Reservoir:
+    """A random sample of each source's passages: those with the highest keys."""
+
+    def __init__(self) -> None:
+        self._heaps: list[list[tuple[float, Passage]]] = []
+        self._sizes: list[int] = []
+        #: In characters.
+        self.size = 0
+
+    def start_source(self) -> None:
+        self._heaps.append([])
+        self._sizes.append(0)
+
+    def add(self, passage: Passage, key: float) -> None:
+        heapq.heappush(self._heaps[-1], (key, passage))
+        self._sizes[-1] += len(passage.text)
+        self.size += len(passage.text)
+
+    def shrink(self, least: int) -> None:
+        """Takes from the largest sample, and leaves at least so many characters."""
+        while self.size > least + _PASSAGE_CHARACTERS:
+            largest = self._sizes.index(max(self._sizes))
+            size = len(heapq.heappop(self._heaps[largest])[1].text)
+            self._sizes[largest] -= size
+            self.size -= size
+
+    def passages(self) -> list[Passage]:
+        return sorted(passage for heap in self._heaps for _, passage in heap)
+
+
 class Chunker:
     def __init__(self, model: Path, config: Any) -> None:
         """`model` has the tokenizer. `config` is transformers' object."""
@@ -135,20 +165,15 @@ class Chunker:
 
     def spread(self, corpus: Corpus, most: int, seed: int) -> torch.Tensor:
         """The same, from all over the data. Each source has an equal share, as far as it lasts."""
-        draw, room = random.Random(seed).random, most * self.length * _CHARACTERS_PER_TOKEN
-        # A reservoir sample of each source: the passages with the highest random keys stay.
-        kept: list[list[tuple[float, Passage]]] = []
-        sizes: list[int] = []
+        sample, draw = _Reservoir(), random.Random(seed).random
         for source in self._passages(corpus):
-            kept.append([])
-            sizes.append(0)
+            sample.start_source()
             for passage in source:
-                heapq.heappush(kept[-1], (draw(), passage))
-                sizes[-1] += len(passage.text)
-                room -= len(passage.text)
-                while room < -_PASSAGE_CHARACTERS:
-                    largest = sizes.index(max(sizes))
-                    size = len(heapq.heappop(kept[largest])[1].text)
-                    sizes[largest], room = sizes[largest] - size, room + size
-        chunks = self._chunks(sorted(passage for own in kept for _, passage in own), corpus, None)
+                sample.add(passage, draw())
+                sample.shrink(most * self.length * _CHARACTERS_PER_TOKEN)
+        chunks = self._chunks(sample.passages(), corpus, None)
+        if len(chunks) > most + 2:
+            # Now it is known how many characters a chunk has.
+            sample.shrink(sample.size * (most + 2) // len(chunks))
+            chunks = self._chunks(sample.passages(), corpus, None)
         return chunks[torch.linspace(0, len(chunks) - 1, min(most, len(chunks))).round().long()]

@@ -27,6 +27,8 @@ from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
 #: The most logits of one batch, which is 512 MiB for each model, and its most tokens.
 _BATCH_LOGITS, _BATCH_TOKENS = 1 << 27, 2048
+#: The logits of so many tokens stay in a CPU's cache.
+_CACHED_ROWS = 8
 
 
 def _activation_notices(path: Path, weights_only: bool) -> list[str]:
@@ -60,7 +62,8 @@ def _logits(streamed: Streamed, tokens: Tensor) -> Tensor:
     half = tokens.shape[1] // 2
 
     def second_half(_: Any, inputs: Any) -> Any:
-        return (inputs[0][:, half:], *inputs[1:]) if inputs[0].shape[:2] == tokens.shape else None
+        x, *others = inputs
+        return (x[:, half:].contiguous(), *others) if x.shape[:2] == tokens.shape else None
 
     # The head is a large part of a small model's work.
     head = streamed.model.get_output_embeddings()
@@ -69,7 +72,7 @@ def _logits(streamed: Streamed, tokens: Tensor) -> Tensor:
 
 
 def _samples(ours: Tensor, theirs: Tensor, truth: Tensor) -> Tensor:
-    """From the logits of one chunk, a row for each token: the divergence, both models' negative
+    """From some tokens' logits, a row for each: the divergence, both models' negative
     log-likelihoods, and whether their favourites agree."""
     ours, theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
     chances = theirs.exp()
@@ -128,8 +131,9 @@ def run(
             size, padded = sorted(x.shape[-1] for x in (found, expected))
             if size < padded and (not others or size < len(known) - 1):
                 raise LowpValueError(f"{model} has another vocabulary than {original}")
-            truth = batch[:, length // 2 + 1 :]
-            samples += map(_samples, found[..., :size], expected[..., :size], truth)
+            judged = found[..., :size], expected[..., :size], batch[:, length // 2 + 1 :]
+            for chunk in zip(*judged, strict=True):
+                samples.append(torch.cat([*map(_samples, *(x.split(_CACHED_ROWS) for x in chunk))]))
         report("evaluating", 1)
         return torch.cat(samples)
 

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -69,11 +70,11 @@ class Sequential(Quantizer):
         self,
         steps: Sequence[FileStep],
         links: Mapping[FileTensor, Link],
-        spool: Spool,
+        scratch: Path,
         device: DeviceLike,
     ) -> None:
         super().__init__(steps, Imatrix(), device)
-        self._links, self._spool = links, spool
+        self._links, self._scratch, self._spool = links, scratch, Spool(scratch)
         #: By the name of a weight of the model, its tensors in the file.
         self._parts: dict[str, list[tuple[FileTensor, Spec]]] = collections.defaultdict(list)
         for step in steps:
@@ -112,7 +113,7 @@ class Sequential(Quantizer):
                 if stage.is_paired:
                     statistics, correction = _paired(model, floats, ours, stage, each_batch())
                 else:
-                    recorder, correction = Recorder(stage.weights, self._spool.zeros), None
+                    recorder, correction = Recorder(stage.weights, Spool(self._scratch).zeros), None
                     for number, batch in each_batch():
                         model.watch(ours, number, batch, recorder)
                     statistics = recorder.statistics()

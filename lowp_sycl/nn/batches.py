@@ -45,7 +45,7 @@ def _masks(named: Mapping[str, Any]) -> dict[str, Tensor]:
             name
             for name, x in named.items()
             if isinstance(x, Tensor) and x.shape[:2] == mask.shape and name.startswith(prefix)
-            if name.startswith("decoder_") == (prefix == "decoder_")
+            if prefix or not name.startswith(("decoder_", "encoder_"))
         ]
         # Whisper's mask, for one, is along another axis of its features, and is not used.
         if len(own) > 1:

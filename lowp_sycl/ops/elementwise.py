@@ -59,7 +59,7 @@ def plan_predicate(plan: Plan, predicate: str) -> None:
     rules.require_computing(x.dtype, "x")
     out = plan.output("out", x.shape, BOOL, in_place=["x"])
     plan.context.element(x.dtype)
-    members = rules.classifier(predicate, x.dtype)
+    members = rules.classifier(predicate, x.dtype)._asdict()
     run_rows(plan, f"classify_{x.dtype.bits_tag}", out, {"x": x}, **members)
 
 

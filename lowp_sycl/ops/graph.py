@@ -126,7 +126,7 @@ class Graph:
     def classify(self, predicate: str, x: Value) -> Value:
         real = _real(x, "x")
         self._step(x.dtype)
-        members = tuple(map(int, rules.classifier(predicate, FLOAT32).values()))
+        members = tuple(map(int, rules.classifier(predicate, FLOAT32)))
         return _from_codes(Node(OPCODES["classify"], (real,), members), BOOL)
 
     def cast(self, x: Value, target: DType, options: CastOptions, seed: int | Source) -> Value:

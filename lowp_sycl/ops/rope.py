@@ -121,11 +121,11 @@ def _grid(name: str, x: Operand) -> Arguments:
     return grid_arguments(name, x, (x.strides[-2], x.strides[-3], *_batches(x).strides))
 
 
-def _launch(plan: Plan, out: Operand, x: Operand, pairs: int, **arguments: Any) -> None:
+def _launch(plan: Plan, out: Operand, x: Operand, pairs: int, given: Arguments) -> None:
     stem, (tokens, heads, columns) = f"rope_{plan.context.element(x.dtype)}", x.shape[-3:]
     rows = x.size // columns
-    arguments |= {"extent": extent(rows, columns), "sizes": extent(tokens, heads), "pairs": pairs}
-    arguments |= _grid("out", out) | _grid("x", x)
+    arguments: Arguments = {"extent": extent(rows, columns), "sizes": extent(tokens, heads)}
+    arguments |= {"pairs": pairs} | given | _grid("out", out) | _grid("x", x)
     if plan.is_cpu:
         plan.launch(stem, min(item_count(plan, rows, columns), rows), **arguments)
         return
@@ -167,4 +167,4 @@ def plan_rope(plan: Plan, angles: Angles, dims: int | None, neox: bool, count: i
                 "first_position": 0,
                 "first_token": 0,
             }
-        _launch(plan, target, source, pairs, **where, **turning)
+        _launch(plan, target, source, pairs, where | turning)

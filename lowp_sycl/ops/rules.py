@@ -8,7 +8,7 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -169,8 +169,17 @@ def functor_parameters(op: Op, dtype: DType, given: tuple[float | None, ...]) ->
     return values + [0.0] * (4 - len(values))
 
 
-def classifier(predicate: str, dtype: DType) -> dict[str, Any]:
-    """The members of lowp::op::classify. The codes past the largest are infinity, then NaN."""
+class Classifier(NamedTuple):
+    """The members of lowp::op::classify, in its order."""
+
+    mask: int
+    first: int
+    count: int  # type: ignore[assignment]
+    inverted: bool
+
+
+def classifier(predicate: str, dtype: DType) -> Classifier:
+    """The codes past the largest are infinity, then NaN."""
     if dtype.kind == "fnuz":
         mask, first, infinities, nans = 0xFF, 0x80, 0, 1
     else:
@@ -181,7 +190,7 @@ def classifier(predicate: str, dtype: DType) -> dict[str, Any]:
     if predicate == "isnan":
         first += infinities
     count = {"isnan": nans, "isinf": infinities, "isfinite": infinities + nans}[predicate]
-    return {"mask": mask, "first": first, "count": count, "inverted": predicate == "isfinite"}
+    return Classifier(mask, first, count, inverted=predicate == "isfinite")
 
 
 def finite_float32(x: Any, name: str) -> float:

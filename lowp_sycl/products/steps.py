@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowp_sycl._constants import CONSTANTS, ENUMS
 from lowp_sycl.dtypes.formats import BFLOAT16, FLOAT16, FLOAT32, UINT8, UINT32, DType
 from lowp_sycl.ops import staging
-from lowp_sycl.ops.cast import cast
+from lowp_sycl.ops.cast import as_dense_float32
 from lowp_sycl.ops.operand import Operand, ceil_div
 from lowp_sycl.ops.plan import Arguments, Plan
 from lowp_sycl.ops.rows import GPU_WIDE_LANES, extent, item_count, task_items
@@ -27,19 +27,12 @@ def optional(name: str, matrix: Operand | None, stand_in: Operand) -> Arguments:
     return {name: stand_in, f"{name}_stride": 0, f"{name}_type": 0}
 
 
-def _wide(plan: Plan, x: Operand) -> Operand:
-    return x if x.dtype is FLOAT32 else plan.temporary(x.shape, FLOAT32, "wide x")
-
-
 def as_given(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
     return x, {}
 
 
 def as_float32(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
-    wide = _wide(plan, x)
-    if wide is not x:
-        cast(plan, wide, x)
-    return wide, {}
+    return x if x.dtype is FLOAT32 else as_dense_float32(plan, x, "wide x"), {}
 
 
 def with_digits(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Arguments]:
@@ -51,7 +44,8 @@ def with_digits(plan: Plan, x: Operand, reading: Reading) -> tuple[Operand, Argu
             "digits_stride": 0,
             "has_digits": False,
         }
-    (rows, k), team, wide = x.shape, CONSTANTS["SmallTeam"], _wide(plan, x)
+    (rows, k), team = x.shape, CONSTANTS["SmallTeam"]
+    wide = x if x.dtype is FLOAT32 else plan.temporary(x.shape, FLOAT32, "wide x")
     pieces = ceil_div(k, PIECE * team) * team
     words = pieces * CONSTANTS["PieceDigitBytes"] // 4
     digits = plan.temporary((rows, words), UINT32, "digits")

@@ -5,14 +5,11 @@ using namespace lowp;
 using namespace lowp::quant;
 
 // `share` and `repeats` divide the work; quantize_runs names them for each shape.
-// A GPU's kernel leaves signed scales out: with them, it needs too many registers for 16 lanes.
 #define RUNS_IN_SHAPE(scaling, block, codec_tag, Codec, tag, Element, shape)                       \
   LOWP_KERNEL_##shape(quant_runs_##scaling##_##codec_tag##_##tag)(                                 \
       LOWP_TILE_ARGUMENTS, u32 share, u32 repeats, LOWP_OUT(data), LOWP_IN(x),                     \
       LOWP_SCHEME_ARGUMENTS) {                                                                     \
-    constexpr bool kMayBeSigned = std::is_same_v<shape, cpu>;                                      \
-    const auto scheme = scheme_of<Scaling::scaling, Codec, kMayBeSigned>(                          \
-        LOWP_AT(char, scales), LOWP_AT(char, extra), element, options);                            \
+    const auto scheme = LOWP_FIXED_SCHEME(scaling, Codec, is_cpu<shape> || kGpuRunsSigned != 0);   \
     quantize_runs<Element, block>(shape{}, LOWP_TILE, share, repeats, LOWP_AT(u8, data),           \
                                   LOWP_AT(Element::Bits, x), scheme);                              \
   }

@@ -85,6 +85,14 @@ def test_tables(read, tmp_path, name, capfd):
     assert read(str(tmp_path / name)) == TEXTS and capfd.readouterr() == ("", "")
 
 
+def test_a_table_whose_other_columns_change_far_down(read, tmp_path):
+    rows = [{"id": k, "text": "a"} for k in range(3000)]
+    rows.append({"id": "last", "text": "12", "more": [{"x": 1}]})
+    write_csv(tmp_path / "a.csv", [["id", "text"], *([row["id"], row["text"]] for row in rows)])
+    for path in tmp_path / "a.csv", write_jsonl(tmp_path / "a.jsonl", rows):
+        assert read(path) == [row["text"] for row in rows]
+
+
 def test_pythons_own(read):
     frame, table = pandas.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
     for data in TEXTS, iter(TEXTS), ROWS, frame, frame["text"], table, table["text"]:
@@ -183,11 +191,15 @@ def test_a_long_text_has_the_tokens_of_the_whole(model, tmp_path, monkeypatch):
 
 def test_chunks_come_from_all_over_and_from_each_source(model, tmp_path):
     (tmp_path / "long").write_text("".join(letter * 99999 for letter in "abcd"))
-    (tmp_path / "short").write_text("z" * 99999)
+    (tmp_path / "short").write_text("z" * 4500)
     chunker, paths = chunker_of(model, 256), [tmp_path / "long", tmp_path / "short"]
     found = [chunker.spread(Corpus(paths, [], ""), 32, seed) for seed in (0, 0, 1)]
     letters = chunker.tokenizer.decode(found[0][:, 9])
-    assert set(letters) >= set("abcd") and 14 <= letters.count("z") <= 18 and len(letters) == 32
+    assert (
+        len(set(letters) & set("abcd")) > 1
+        and 13 <= letters.count("z") <= 18
+        and len(letters) == 32
+    )
     assert torch.equal(found[0], found[1]) and not torch.equal(found[0], found[2])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from pathlib import Path
 
 from lowp_sycl._text import for_terminal
@@ -74,8 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
         whole_file(path, arguments.baseline, replace) as file,
     ):
         context, rival = contest.context, contest.rival.reference
+        runner = functools.partial(Runner, seed=seed, is_public=True)
         testers = [
-            Runner("test", backend, seed, rival, False, baselines.get("test"), flags, True)
+            runner("test", backend, against=rival, baseline=baselines.get("test"), arguments=flags)
             for backend, flags in contest.backends.items()
         ]
         found = {"test": _run_all(testers, picked["test"])}
@@ -88,16 +90,12 @@ def run(arguments: argparse.Namespace) -> int:
         size = [f"--log2-elements={arguments.log2_elements}"]
         twins = contest.twins(elements)
         timers = [
-            Runner(
+            runner(
                 "perf",
                 backend,
-                seed,
-                None,
-                False,
-                baselines.get("perf"),
-                size + flags * (not rival),
-                True,
-                twins,
+                baseline=baselines.get("perf"),
+                arguments=size + flags * (not rival),
+                twins=twins,
             )
             for backend, flags in contest.backends.items()
         ]
@@ -105,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
         variants: list[results.Result] = []
         if results.OWN in head["backends"]:
             timers = [
-                Runner("perf", v, seed, arguments=[*size, f"--backend={v.name}"], is_public=True)
+                runner("perf", v, arguments=[*size, f"--backend={v.name}"])
                 for v in OneVariant.all_on(context)
             ]
             variants = _run_all(timers, picked["perf"])

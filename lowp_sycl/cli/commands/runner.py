@@ -63,7 +63,16 @@ def run(arguments: argparse.Namespace) -> int:
             twins = contest.twins(elements)
         native = arguments.require is not None
         runners = [
-            Runner(mode, backend, seed, rival, native, baseline, own + flags, twins=twins)
+            Runner(
+                mode,
+                backend,
+                seed,
+                against=rival,
+                require_native=native,
+                baseline=baseline,
+                arguments=own + flags,
+                twins=twins,
+            )
             for backend, own in contest.backends.items()
         ]
         coming = run_all(runners, selected)

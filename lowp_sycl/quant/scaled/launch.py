@@ -225,8 +225,8 @@ def quantize(plan: Plan, layout: Layout, scheme: Scheme, data: Operand, x: Opera
     """Write the scales of `x`, and its codes, under the tensor scale that `scheme` may hold."""
     grid = _grid(layout) if layout.size else grid_of(x.shape, None)
     at_once = layout.size and not scheme.options.stochastic
-    # quant_runs.cpp says why.
-    at_once = at_once and (plan.is_cpu or scheme.options.scale_mode != SIGNED)
+    if scheme.options.scale_mode == SIGNED:
+        at_once = at_once and (plan.is_cpu or bool(CONSTANTS["GpuRunsSigned"]))
     if at_once and _has_whole_runs(plan, layout, grid, scheme.element.width, x):
         _quantize_runs(plan, grid, scheme, data, x)
     else:

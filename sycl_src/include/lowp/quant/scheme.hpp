@@ -393,6 +393,6 @@ LOWP_INLINE Scheme<Codec> scheme_of(char* scales, char* extra, u32 element, u32 
 #define LOWP_SCHEME(Codec)                                                                         \
   lowp::quant::Scheme<Codec>(LOWP_AT(char, scales), LOWP_AT(char, extra),                          \
                              lowp::Format::unpack(element), lowp::quant::Options(options))
-#define LOWP_FIXED_SCHEME(scaling, Codec)                                                          \
-  lowp::quant::scheme_of<lowp::Scaling::scaling, Codec>(LOWP_AT(char, scales),                     \
-                                                        LOWP_AT(char, extra), element, options)
+#define LOWP_FIXED_SCHEME(scaling, ...)                                                            \
+  lowp::quant::scheme_of<lowp::Scaling::scaling, __VA_ARGS__>(                                     \
+      LOWP_AT(char, scales), LOWP_AT(char, extra), element, options)
