@@ -25,8 +25,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import lowp_sycl as lp
-
 CHUNKS, CHUNK_TOKENS = 8, 256
 Samples = dict[str, list[float]]
 
@@ -49,16 +47,6 @@ def observe(model: torch.nn.Module, chunks: torch.Tensor) -> tuple[dict, dict]:
         drawn = torch.multinomial(logits.detach().softmax(-1), 1)[:, 0]
         torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
     return inputs, gradients
-
-
-def discount(weight: torch.Tensor, x: torch.Tensor) -> float:
-    """The errors in the outputs over their estimate from importance, in a type with a minimum
-    relative to one without."""
-    importance, ratios = x.square().mean(0), []
-    for name in "q4_1", "q4_0":
-        error = lp.dequantize(lp.quantize(weight, name, importance=importance)) - weight
-        ratios.append((x @ error.T).square().mean(0).sum() / (error.square() @ importance).sum())
-    return float(ratios[0] / ratios[1])
 
 
 def outlier_power(norm: torch.Tensor, x: torch.Tensor) -> float:
@@ -92,7 +80,6 @@ def measure(name: str, text: str, samples: Samples) -> None:
         else:
             signal = float((weight.square() @ x.square().mean(0)).mean())
             found[names.get_name(path)] = for_variance * signal, signal
-            samples["discount"].append(discount(weight[:64].contiguous(), x))
     for tensor, (sensitivity, signal) in found.items():
         kind = re.sub(r"blk\.\d+\.", "", tensor)
         median = statistics.median(own for k, (_, own) in found.items() if k.endswith(kind))

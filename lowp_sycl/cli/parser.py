@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import lowp_sycl
 from lowp_sycl._text import for_terminal
 from lowp_sycl.cli import flags
-from lowp_sycl.jobs.options import DEFAULT_CHUNKS, DEFAULT_FORMATS, output_path
+from lowp_sycl.jobs.options import DEFAULT_CHUNKS, DEFAULT_FORMATS, data_path, output_path
 
 _ABOUT_QUANTIZE = """Quantize a GGUF model, or the folder of a Hugging Face model.
 In a GGUF, a name such as Q4_K_M or IQ4_XS gives each tensor
@@ -99,7 +99,7 @@ def _add_quantize(commands: Any) -> None:
     add("--size", metavar="SIZE", help="choose the types for a file of at most, say, 7.5GiB")
     add("--pure", action="store_true", help="give every matrix the mixture's main type")
     text = f"fit the codes to the model's activations, on text that it writes and on any {_DATA}"
-    add("--calibrate", metavar="DATA", nargs="*", action="extend", type=Path, help=text)
+    add("--calibrate", metavar="DATA", nargs="*", action="extend", type=data_path, help=text)
     text = f"chunks of 512 tokens: at most N of DATA, at least N in all (default: {DEFAULT_CHUNKS})"
     add("--chunks", metavar="N", type=flags.count, help=text)
     _add_column(parser)
@@ -143,7 +143,15 @@ def _add_evaluate(commands: Any) -> None:
     add("model", metavar="MODEL", type=Path, help="a folder, a GGUF or a name on the hub")
     add("--against", metavar="ORIGINAL", type=Path, required=True, help="what it was made from")
     text = f"{_DATA}, that did not calibrate it"
-    add("--text", metavar="DATA", nargs="+", action="extend", type=Path, required=True, help=text)
+    add(
+        "--text",
+        metavar="DATA",
+        nargs="+",
+        action="extend",
+        type=data_path,
+        required=True,
+        help=text,
+    )
     _add_column(parser)
     text = "measure a checkpoint that also quantizes its activations, without doing that"
     add("--weights-only", action="store_true", help=text)

@@ -87,7 +87,7 @@ class Calibrator:
                 "can; give --calibrate some data"
             )
         self._chunker, self._writes = Chunker(self._path, model.model.config), model.predicts_tokens
-        self._count, self._seed = options.chunks or DEFAULT_CHUNKS, options.seed or 0
+        self._count, self._seed = int(options.chunks or DEFAULT_CHUNKS), int(options.seed or 0)
         self._data = torch.empty(0, self._chunker.length, dtype=torch.long)
         if corpus:
             report("reading the data", 0)

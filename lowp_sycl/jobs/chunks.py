@@ -17,7 +17,8 @@ import torch
 from lowp_sycl.errors import LowpValueError
 from lowp_sycl.hf import skeleton
 from lowp_sycl.hf.tokenizers import load_tokenizer
-from lowp_sycl.jobs.data import Corpus, Document
+from lowp_sycl.jobs.data import Corpus
+from lowp_sycl.jobs.documents import Document
 
 CHUNK_TOKENS = 512
 #: Of each file, folder or data set, no more than this many characters are read.
@@ -88,8 +89,8 @@ class Chunker:
         self._model, config = model, config.get_text_config()
         self.tokenizer = tokenizer = load_tokenizer(model)
         self._vocabulary = getattr(config, "vocab_size", None)
-        context = getattr(config, "max_position_embeddings", None)
-        self.length = min(context, CHUNK_TOKENS) if context and context > 0 else CHUNK_TOKENS
+        limits = getattr(config, "max_position_embeddings", None), tokenizer.model_max_length
+        self.length = min([CHUNK_TOKENS, *(int(x) for x in limits if x and x > 0)])
         #: What the tokenizer puts before every text.
         self.first = [k for k in tokenizer("a")["input_ids"][:1] if k == tokenizer.bos_token_id]
         self.notices: list[str] = []
@@ -102,7 +103,9 @@ class Chunker:
             self.notices += [notice] * (notice not in self.notices)
             return ["\n\n".join(str(message["content"]) for message in document.chat)]
         try:
-            return [self.tokenizer.apply_chat_template(document.chat, tokenize=False)]
+            return [
+                self.tokenizer.apply_chat_template(document.chat, document.tools, tokenize=False)
+            ]
         except Exception as error:
             cause = skeleton.first_line(error)
             raise LowpValueError(f"the model's template refuses a chat ({cause})") from error
@@ -147,7 +150,8 @@ class Chunker:
             if most and len(ids) >= most * length:
                 break
         if len(ids) < length:
-            hint = "" if corpus.name else "; strings in a list are texts, and files are Paths"
+            is_unsure = ids and not corpus.name
+            hint = "; strings in a list are texts, and files are Paths" if is_unsure else ""
             raise LowpValueError(
                 f"{corpus.name or 'the text'} has {len(ids):,} tokens, and {length} are needed, or "
                 f"about {length * 3 // 4} words{hint}"

@@ -35,6 +35,13 @@ def output_path(path: PathLike) -> Path:
     return found
 
 
+def data_path(path: PathLike) -> Path:
+    """Path alone would make the current folder of an empty name, as from an unset variable."""
+    if not os.fspath(path):
+        raise LowpError("the name of the data is empty; give a file, a folder or a data set")
+    return Path(path)
+
+
 def several(given: Any, argument: str) -> list[Any]:
     """One string or path stands for a list of one. A dict gives words such as KEY=VALUE."""
     if isinstance(given, Mapping):
@@ -49,7 +56,9 @@ def several(given: Any, argument: str) -> list[Any]:
 def check_count(count: Any, flag: str, least: int = 1) -> None:
     is_whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
     if count is not None and not (is_whole and least <= count < 1 << 32):
-        raise LowpValueError(f"{flag} must be a whole number from {least} on, not {count!r}")
+        raise LowpValueError(
+            f"{flag} must be a whole number from {least} to 2**32 - 1, not {count!r}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)

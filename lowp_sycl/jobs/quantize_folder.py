@@ -81,7 +81,10 @@ def _file_notices(name: Path, folder: Path, output: Path, companions: Companions
     if absent := uncached(name, folder) if name != folder else []:
         yield f"the hub's cache lacks {', '.join(absent)}, so the output does too"
     if kept := companions.foreign_documents(output):
-        yield f"the output keeps its earlier {', '.join(kept)}, which you may have edited"
+        yield (
+            f"the output keeps its earlier {', '.join(kept)}, which you may have edited, and which "
+            "does not describe the new model; delete it first to get a new one"
+        )
 
 
 def run(options: Options, source: Path, report: Report) -> Output:

@@ -54,26 +54,37 @@ def _in_words(record: dict[str, Any]) -> str:
     return f"{text}and calibrated on {calibration['tokens']:,} tokens{own}."
 
 
+def _front_matter(record: dict[str, Any], given: str) -> str | None:
+    """The card's YAML with our tags, or None if it is no mapping. It is edited as nodes, since
+    reading its values would turn the language "no" into false."""
+    yaml = require("yaml")
+    try:
+        root = yaml.compose(given, yaml.SafeLoader)
+    except yaml.YAMLError:
+        return None
+    if not isinstance(root, yaml.MappingNode):
+        return None
+    old = [x for key, x in root.value if key.value == "tags" and x.value]
+    old = [tag.value for x in old for tag in (x.value if isinstance(x, yaml.SequenceNode) else [x])]
+    new: dict[str, Any] = {"tags": [*map(str, old), "quantized", "compressed-tensors"]}
+    if record["source"]:
+        new |= {"base_model": record["source"], "base_model_relation": "quantized"}
+    # The scores of "model-index" are the original's.
+    root.value = [(key, x) for key, x in root.value if key.value not in (*new, "model-index")]
+    root.value += yaml.compose(yaml.safe_dump(new), yaml.SafeLoader).value
+    root.flow_style = False
+    return str(yaml.serialize(root, allow_unicode=True))
+
+
 def model_card(record: dict[str, Any], original: bytes) -> bytes:
     """The original's card, which may be empty, under a note and tags that say what this is."""
-    yaml = require("yaml")
     # Bytes that are no UTF-8 pass through.
     text = original.decode("utf-8-sig", "surrogateescape")
-    front = _FRONT_MATTER.match(text)
-    try:
-        tags = yaml.safe_load(front[1] or "{}") if front else None
-    except yaml.YAMLError:
-        tags = None
-    tags, text = (tags, text[front.end() :]) if front and isinstance(tags, dict) else ({}, text)
-    # Its scores are the original's.
-    tags.pop("model-index", None)
-    if record["source"]:
-        tags |= {"base_model": record["source"], "base_model_relation": "quantized"}
-    own = tags.get("tags") or []
-    tags["tags"] = [*(own if isinstance(own, list) else [own]), "quantized", "compressed-tensors"]
+    if (front := _FRONT_MATTER.match(text)) and (head := _front_matter(record, front[1] or "{}")):
+        text = text[front.end() :]
+    else:
+        head = _front_matter(record, "{}")
     note = f"> **This model is quantized.** {_in_words(record)}\n"
-    note += "> What follows is the original's card, and its figures are the original's.\n\n" * bool(
-        text
-    )
-    head = yaml.safe_dump(tags, sort_keys=False, allow_unicode=True)
+    if text:
+        note += "> What follows is the original's card, and its figures are the original's.\n\n"
     return f"---\n{head}---\n\n{note}{text}".encode("utf-8", "surrogateescape")

@@ -50,8 +50,11 @@ class Output:
         """Each tensor's, by its name."""
         return {step.tensor.name: step.type for step in self.steps}
 
-    def __fspath__(self) -> str:
+    def __str__(self) -> str:
+        """transformers takes a path by this."""
         return str(self.path)
+
+    __fspath__ = __str__
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,10 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors
-from checkpoints import write_f16
+from checkpoints import loaded, write_f16
 from huggingface_hub import ModelCard
 from model_files import lowp
 
@@ -130,10 +131,16 @@ def record_in(output):
 def test_an_output_tells_how_it_was_made(home, tmp_path):
     source = tmp_path / "models--owner--name" / "snapshots" / REVISION
     shutil.copytree(home / "model", source)
-    card = "---\r\nlicense: mit\r\ntags: [chat]\r\nbase_model: owner/base\r\n---\r\n# Name\r\n"
+    card = "---\r\nlicense: mit\r\nlanguage: [no]\r\ntags: [chat]\r\n"
+    card += "base_model: owner/base\r\n---\r\n# Name\r\n"
     (source / "README.md").write_text(card)
     (rules := tmp_path / "secret rules").write_text("down=int8")
-    options = {"calibrate": home / "text", "chunks": 3, "seed": 5, "tensor_type_file": rules}
+    options = {
+        "calibrate": home / "text",
+        "chunks": 3,
+        "seed": np.int64(5),
+        "tensor_type_file": rules,
+    }
     found = jobs.quantize(source, tmp_path / "out", "int4:32", **options)
     assert (
         found.record
@@ -148,6 +155,8 @@ def test_an_output_tells_how_it_was_made(home, tmp_path):
             "calibration": {"method": "sequential", "tokens": 384, "own_tokens": 192, "seed": 5},
         }
     )
+    assert "language: [no]" in (found.path / "README.md").read_text()
+    assert loaded(found).config.model_type == "llama"
     new = ModelCard.load(found.path / "README.md")
     assert (new.data.license, new.data.base_model) == ("mit", "owner/name")
     assert new.data.base_model_relation == "quantized" and "chat" in new.data.tags

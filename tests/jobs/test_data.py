@@ -73,6 +73,9 @@ WRITERS = {
     "excel.csv": lambda path: write_csv(path, CELLS, "utf-8-sig", delimiter=";"),
     "one.csv": lambda path: write_csv(path, [["review"], *zip(TEXTS)]),
     "a.tsv": lambda path: write_csv(path, CELLS, "utf-16", delimiter="\t"),
+    "a.csv.zip": lambda path: pandas.DataFrame(ROWS).to_csv(path),
+    "columns.json": lambda path: pandas.DataFrame(ROWS).to_json(path),
+    "nested.json": lambda path: path.write_text(json.dumps({"version": "1", "data": ROWS})),
     "a.parquet": lambda path: pandas.DataFrame(ROWS).to_parquet(path),
     "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path),
 }
@@ -125,12 +128,48 @@ def test_chats_go_through_the_template(read, tmp_path):
         write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "messages": CHAT}]),
         write_jsonl(tmp_path / "b.jsonl", [{"id": "x", "conversations": shared}]),
         write_jsonl(tmp_path / "c.jsonl", [CHAT]),
+        write_csv(tmp_path / "b.csv", [["chat"], [repr(CHAT)]]),
         write_csv(tmp_path / "a.csv", [["chat"], [json.dumps(CHAT)]]),
         tmp_path / "a.parquet",
         pandas.read_parquet(tmp_path / "a.parquet"),
     ):
         assert read(data) == [RENDERED], data
     assert read([{"prompt": CHAT[:1], "answer": CHAT[1:]}], "prompt", "answer") == [RENDERED]
+    assert read(write_jsonl(tmp_path / "d.jsonl", [CHAT, CHAT])) == [RENDERED] * 2
+
+
+def test_tools_and_a_system_prompt(model):
+    chunker, tools = chunker_of(model), [{"type": "function", "function": {"name": "add"}}]
+    chunker.tokenizer.chat_template = (
+        "{{ tools[0].function.name }}{% for m in messages %} {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.a }}{% endfor %}{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 7}'}}]}
+    row = {"system": "Be brief.", "tools": json.dumps(tools), "messages": [CHAT[0], call]}
+    ids = chunker.leading(Corpus([row], [], ""), None).flatten()
+    assert chunker.tokenizer.decode(ids) == "add Be brief. Hi {there} 7"
+
+
+def test_tables_that_are_not_quoted(read, tmp_path):
+    (path := tmp_path / "a.csv").write_text("text\r\nOne, two\r\nThree\r\n")
+    assert read(path) == ["One, two", "Three"]
+    path.write_text("id,text\n1,One, two\n2,Three\n")
+    with pytest.raises(lp.LowpValueError, match="row 2 has more cells"):
+        read(path)
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"One\n2\tTwo\n')
+    assert read(path) == ['"One', "Two"]
+
+
+def test_a_guess_and_unused_rows_are_told(model, read):
+    assert read([{"id": "doc-1", "text": ["One.", "Two."]}] * 2) == ["One.\nTwo."] * 2
+    with pytest.raises(lp.LowpValueError, match="which column"):
+        read([{"source": "common_crawl", "input_ids": [1, 2]}] * 2)
+    corpus = Corpus([{"id": "a", "body": "One two"}, {"id": "b"}, {"id": "c"}], [], "")
+    chunker_of(model).leading(corpus, None)
+    assert corpus.notices == [
+        "the data: the column 'body' is taken for the text",
+        "the data: 2 rows without 'body' went unused",
+    ]
 
 
 def test_an_unclear_column_is_asked_for(read, tmp_path):
@@ -159,7 +198,18 @@ def test_bad_files(read, tmp_path, name, content, words, capfd):
 
 
 @pytest.mark.parametrize(
-    "data", [b"a", 3, {"train": []}, [[1, 2]], torch.ones(2, 3), "no/such.txt", "Some words. " * 99]
+    "data",
+    [
+        b"a",
+        3,
+        {"train": []},
+        [[1, 2]],
+        torch.ones(2, 3),
+        "no/such.txt",
+        "",
+        [__file__],
+        "Some words. " * 99,
+    ],
 )
 def test_bad_arguments(read, data):
     with pytest.raises(lp.LowpError):

@@ -47,26 +47,26 @@ _MOST_BITS_LOST = 2.5
 #: A tensor is measured on about this many weights, of at most this many experts.
 _SAMPLE_WEIGHTS, _SAMPLE_EXPERTS = 1 << 19, 8
 
-# Sensitivities are rounded from the Fisher information of GPT-2 and SmolLM2-360M. In a layer, it
-# is about the figure of the first matching row, divided by the count of layers, and times the
-# square root of the tensor's weighted signal over the median of its namesakes in the other layers.
+# benchmarks/quality/sensitivity.py fits these constants to the Fisher information of SmolLM2-135M
+# and 360M. In a layer, a sensitivity is about the figure of the first matching row, divided by the
+# count of layers, and times the square root of the tensor's weighted signal over the median of its
+# namesakes in the other layers.
 _LAYER_SENSITIVITY = {
-    r"\Ablk\.0\.attn_output": 5.0,
-    "attn_output": 0.6,
-    "attn_qkv": 3.0,
-    "attn_q": 1.0,
-    "attn_v": 0.5,
-    "": 1.7,
+    r"\Ablk\.0\.attn_output": 70.0,
+    "attn_output": 0.8,
+    # The sum of its three parts.
+    "attn_qkv": 4.4,
+    "attn_q": 1.2,
+    "attn_v": 1.0,
+    # attn_k and the three of the FFN are all near this.
+    "": 2.25,
 }
-_EMBEDDING_SENSITIVITY = 0.3
+_EMBEDDING_SENSITIVITY = 0.8
 #: The divergence that errors in the logits cause, for each unit of their variance.
-_LOGIT_SENSITIVITY = 0.4
+_LOGIT_SENSITIVITY = 0.35
 #: A norm's largest weights meet its largest inputs. With this power, the activations estimated for
-#: the output matrix add up to the measured ones, in both distilgpt2 and SmolLM2-135M.
-_OUTLIER_POWER = 0.6
-#: Types with a minimum leave errors that add up to about zero in each block, so activations with a
-#: common mean hardly feel them. Importance cannot show that; llama-perplexity does.
-_DISCOUNTS = dict.fromkeys(("q4_1", "q5_1", "q2_k", "q4_k", "q5_k"), 0.8)
+#: the output matrix add up to the measured ones.
+_OUTLIER_POWER = 1.0
 
 #: The search keeps the best choice for each of this many sizes.
 _SIZES = 4096
@@ -266,10 +266,7 @@ def spend(
     options = []
     for steps in alternatives:
         tensor = steps[0].tensor
-        harms = [
-            sensitivities[tensor] * _DISCOUNTS.get(step.type, 1) * stats.nmse
-            for step, stats in zip(steps, errors.get(tensor, ()), strict=False)
-        ] or [0.0]
+        harms = [sensitivities[tensor] * stats.nmse for stats in errors.get(tensor, ())] or [0.0]
         options.append(list(zip(map(budget.spent, steps), harms, strict=True)))
     chosen = choose(options, budget.nbytes)
     return [steps[k] for steps, k in zip(alternatives, chosen, strict=True)]
