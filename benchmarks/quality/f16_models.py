@@ -34,7 +34,7 @@ def _gpt2(path: Path, model: str) -> None:
         if not name.endswith((".attn.bias", ".masked_bias")):
             values = lp.asnumpy(weight)
             if values.ndim == 2 and "wpe" not in name:
-                values = np.ascontiguousarray(values.T if ".h." in name else values, np.float16)
+                values = np.ascontiguousarray(values if "wte" in name else values.T, np.float16)
             writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,6 +55,11 @@ class SecondMoment:
             total[band, first:] += torch.mm(columns[band], columns[first:].T).cpu()
         self.count += len(x)
 
+    def copy(self, zeros: Zeros) -> SecondMoment:
+        copy = SecondMoment(len(self._total), zeros)
+        copy._total[...], copy.count = self._total, self.count
+        return copy
+
     def finish(self, name: str) -> Floats:
         """Nothing can be added afterwards. `name` is a weight's, for an error."""
         total = self._total
@@ -69,25 +75,38 @@ class SecondMoment:
         return total
 
 
+class _Activations(NamedTuple):
+    #: Holding them keeps their address from being used again.
+    given: Tensor
+    identity: object
+    #: A copy of the rows that count, since the model may write to its own.
+    rows: Tensor
+    #: The name and the expert of each matrix that has met them.
+    takers: list[tuple[str, int]]
+
+
 class Recorder(Watcher):
-    """Sums the activations of all its weights. Enter it once for each batch."""
+    """Sums the activations of all its weights. Enter it once for each batch.
+
+    Matrices share a sum for as long as they meet the same activations, one after another.
+    """
 
     def __init__(self, weights: list[list[Place]], zeros: Zeros = _in_memory) -> None:
         super().__init__(weights)
         self._zeros = zeros
         self._slots: dict[str, list[int | None]] = {}
         self._moments: list[SecondMoment] = []
+        #: For each slot, how many matrices share it.
+        self._shares: collections.Counter[int | None] = collections.Counter()
         self._signs: dict[str, int | None] = {}
-        #: The last activations, which keeps their address from being used again, and their slot.
-        self._last: tuple[Tensor, object, int] | None = None
+        self._last: _Activations | None = None
         #: Which of a batch's tokens are no padding, if it has any.
         self.mask: Tensor | None = None
         self.tokens = 0
 
-    def __enter__(self) -> Any:
-        # A loader may fill the same memory again, in ways that torch does not see.
-        self._last = None
-        return super().__enter__()
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._add_last()
 
     def see(self, places: list[Place], expert: int, x: Tensor) -> None:
         first = places[0]
@@ -95,17 +114,32 @@ class Recorder(Watcher):
             slots: list[int | None] = [None] * first.held.shape[:-2].numel()
             self._slots |= {place.name: slots for place in places}
             self._signs[first.name] = signs_of(first.matrices)
-        slots = self._slots[first.name]
-        if self._last and self._last[1] == identity(x) and slots[expert] in (None, self._last[2]):
-            slots[expert] = self._last[2]
+        last, taker = self._last, (first.name, expert)
+        if not last or last.identity != identity(x) or taker in last.takers:
+            self._add_last()
+            is_masked = self.mask is not None and len(self.mask) == len(x)
+            rows = x[self.mask] if is_masked else x.T.clone(memory_format=torch.contiguous_format).T
+            last = self._last = _Activations(x, identity(x), rows, [])
+        last.takers.append(taker)
+
+    def _add_last(self) -> None:
+        last, self._last = self._last, None
+        if not last:
             return
-        if (slot := slots[expert]) is None:
-            slot = slots[expert] = len(self._moments)
-            self._moments.append(SecondMoment(x.shape[1], self._zeros))
-        self._last = x, identity(x), slot
-        if self.mask is not None and len(self.mask) == len(x):
-            x = x[self.mask.to(x.device)]
-        self._moments[slot].add(x)
+        by_slot = collections.defaultdict(list)
+        for name, expert in last.takers:
+            by_slot[self._slots[name][expert]].append((name, expert))
+        for slot, takers in by_slot.items():
+            if slot is None or len(takers) < self._shares[slot]:
+                if slot is None:
+                    self._moments.append(SecondMoment(last.rows.shape[1], self._zeros))
+                else:
+                    self._moments.append(self._moments[slot].copy(self._zeros))
+                self._shares[slot] -= len(takers)
+                self._shares[slot := len(self._moments) - 1] = len(takers)
+                for name, expert in takers:
+                    self._slots[name][expert] = slot
+            self._moments[slot].add(last.rows)
 
     def statistics(self) -> Statistics:
         """This ends the recording."""

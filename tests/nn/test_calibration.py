@@ -35,7 +35,9 @@ def test_the_statistics_are_means_over_the_tokens_that_count(tmp_path):
     assert "lm_head.weight" in statistics.slots and len(statistics.matrices) == 9
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "mamba", "t5", "bert", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["mixtral", "llama4_text", "mamba", "t5", "bert", "gpt2", "t5gemma2"]
+)
 def test_a_sample_of_architectures(tmp_path, kind):
     check_statistics(tiny_model(kind, tmp_path))
 

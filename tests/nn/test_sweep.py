@@ -82,6 +82,8 @@ def test_calibrating_every_architecture(kind, tmp_path, monkeypatch):
         model = tiny_model(kind, tmp_path / "floats")
     except CannotBeSmall as reason:
         pytest.skip(str(reason))
+    if max((x.shape[-1] for x in model.parameters() if x.ndim > 1), default=0) > 4096:
+        pytest.skip("a layer could not be made narrow, and its Hessian would take gigabytes")
     check_statistics(model)
     check_calibration(model, tmp_path, monkeypatch)
 

@@ -34,7 +34,7 @@ _SIZES = {
         cross_attention_hidden_size mamba_d_ssm""",
     96: """intermediate_size d_ff n_inner dff ffn_dim encoder_ffn_dim decoder_ffn_dim
         ffn_hidden_size intermediate_size_mlp shared_expert_intermediate_size
-        shared_intermediate_size dense_intermediate_size""",
+        shared_intermediate_size dense_intermediate_size first_dense_intermediate_size dim_ff""",
     32: """moe_intermediate_size expert_ffn_hidden_size head_dim d_kv d_head kv_channels q_lora_rank
         kv_lora_rank v_head_dim qk_head_dim global_head_dim hidden_size_per_layer_input
         linear_key_head_dim linear_value_head_dim index_head_dim o_lora_rank""",
