@@ -62,14 +62,14 @@ def _check_gradients(model, inputs, statistics):
             continue
         gradient = gradient.mT if place.is_transposed else gradient
         for expert, rows in enumerate(gradient if gradient.ndim == 3 else [gradient]):
-            # A deep random model may leave inputs whose squares are zero in float32.
-            if rows.abs().max() > 1e-15:
+            if rows.any():
                 assert statistics.slots.get(place.name, [None] * 99)[expert] is not None, place.name
                 # That holds for any of the columns too, and all of a wide layer's would be slow.
                 matrix, rows = hessian(statistics, place.name, expert)[:256, :256], rows[:, :256]
                 sizes, axes = torch.linalg.eigh(matrix.double())
                 outside = rows.double() @ axes[:, sizes < 1e-9 * sizes[-1]]
-                assert outside.norm() <= 0.02 * rows.norm(), place.name
+                # A deep random model may leave inputs whose squares are subnormal in float32.
+                assert outside.norm() <= 0.02 * rows.norm() or sizes[-1] < 1e-36, place.name
 
 
 def _check_padding(model, inputs):
