@@ -168,7 +168,7 @@ class Conversion:
     """A shard for each of the model's, a config and an index, and copies of its other files."""
 
     def __init__(self, survey: Survey, output: Path, spec: Spec) -> None:
-        self._survey, self._output, model = survey, output, survey.model
+        self._survey, model = survey, survey.model
         self.companions, self.steps = Companions(model), survey.uniform(spec)
         self._check_steps(spec)
         try:
@@ -178,16 +178,18 @@ class Conversion:
                 f"{model.path}: transformers could not use this model in {spec}, since {cause}; "
                 + self._remedy(spec)
             ) from cause
+        sources = sorted({step.tensor.path for step in self.steps})
+        #: The path of each shard, and its steps.
+        self.files: dict[Path, list[FileStep]] = {}
+        for number, source in enumerate(sources, 1):
+            part = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
+            own = [step for step in self.steps if step.tensor.path == source]
+            self.files[output / f"model{part}.safetensors"] = own
         #: The files that the output must not replace.
         self.inputs = [*model.files, model.path / CONFIG, *self.companions.paths]
 
     def shards(self, metadata: Mapping[str, str] | None = None) -> list[Shard]:
-        sources, shards = sorted({step.tensor.path for step in self.steps}), []
-        for number, source in enumerate(sources, 1):
-            part = f"-{number:05}-of-{len(sources):05}" if len(sources) > 1 else ""
-            own = [step for step in self.steps if step.tensor.path == source]
-            shards.append(Shard(self._output / f"model{part}.safetensors", own, metadata))
-        return shards
+        return [Shard(path, steps, metadata) for path, steps in self.files.items()]
 
     def _check_steps(self, spec: Spec) -> None:
         for step in self.steps:

@@ -121,19 +121,22 @@ class Layerwise:
         self._weights = weights_of(streamed.model)
         calls: list[Any] = []
         tap = Tap(self._weights)
-        streamed.on_move = tap.watch
         with contextlib.ExitStack() as stack:
             for layer in streamed.layers.values():
                 for module in layer, *layer.children():
                     hook = module.register_forward_pre_hook(lambda own, _: calls.append(own))
                     stack.enter_context(hook)
-            with FastPaths(may_round=True), tap:
+            with streamed.watched(tap), FastPaths(may_round=True), tap:
                 self._expected = streamed(sample)
-        streamed.on_move = lambda: None
         self._products, self._calls = tap.products, collections.Counter(calls)
         prefixes = {layer: prefix for prefix, layer in streamed.layers.items()}
         #: The prefixes of the layers that run, in their order.
         self.layers = [*(prefixes[own] for own in calls if own in prefixes), AFTER_LAYERS]
+        #: By a weight's name, the prefix of its layer.
+        self._homes = {
+            own.name: next(prefix for prefix in self.layers if own.name.startswith(prefix))
+            for own, *_ in self._weights
+        }
         self._done: list[str] = []
         self._present = AFTER_LAYERS
         #: Whether the parts that finish now are final, and are worth keeping.
@@ -162,8 +165,7 @@ class Layerwise:
         """Those of a layer, in the order of their products. `wanted` has the weights' names."""
 
         def is_own(places: list[Place]) -> bool:
-            home = next(own for own in self.layers if places[0].name.startswith(own))
-            return places[0].name in wanted and home == prefix
+            return places[0].name in wanted and self._homes[places[0].name] == prefix
 
         products = [product for product in self._products if is_own(product.places)]
         counts = collections.Counter(product.places[0].name for product in products)

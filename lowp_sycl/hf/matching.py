@@ -73,13 +73,13 @@ def in_gguf(
 ) -> dict[FileTensor, Link]:
     """`streamed` is the GGUF itself, or the folder that it was converted from."""
     tops = {t: _first_rows(t, 64, device) for t in tensors if t.size and values.is_readable(t)}
+    columns = {tensor: _keys(top.T) for tensor, top in tops.items()}
     by_row, by_columns = collections.defaultdict(list), collections.defaultdict(list)
     for tensor, top in tops.items():
         by_row[int(_keys(top[:1])[0])].append(tensor)
-        if len(distinct := np.unique(_keys(top.T))) == tensor.row_size:
+        if len(distinct := np.unique(columns[tensor])) == tensor.row_size:
             by_columns[distinct.tobytes()].append(tensor)
     signs = {tensor: np.signbit(top[0]) for tensor, top in tops.items()}
-    columns = {tensor: _keys(top.T) for tensor, top in tops.items()}
     del tops
     wanted, found = np.array(list(by_row), np.uint64), {}
     for number, places in enumerate(weights := weights_of(streamed.model), 1):

@@ -20,6 +20,7 @@ from lowp_sycl.models.gguf.file import open_gguf
 from lowp_sycl.models.load import Tensors
 from lowp_sycl.models.rules.modules import Place, tied_places
 from lowp_sycl.models.safetensors.checkpoint import config_in, open_checkpoint
+from lowp_sycl.nn.watching import Watcher
 from lowp_sycl.runtime.devices import host_queue, queue_for
 
 Value = TypeVar("Value")
@@ -84,8 +85,7 @@ class Streamed:
         self, model: Any, sources: Mapping[str, Source], where: Path, device: torch.device
     ) -> None:
         self.model, self._sources, self.where, self.device = model, sources, where, device
-        #: Called whenever weights have come into memory, or left it.
-        self.on_move: Callable[[], None] = lambda: None
+        self._on_move: Callable[[], None] = lambda: None
         #: By the prefix of their names.
         self.layers = dict(_layers(model))
         is_small = 4 * model.num_parameters() < RESIDENT_SHARE * memory_of(device)
@@ -101,6 +101,19 @@ class Streamed:
             taken = set(map(id, own))
             self._resident = [places for places in self._resident if id(places) not in taken]
             layer.forward = functools.partial(self._call_layer, prefix, layer.forward)
+
+    def on(self, device: torch.device) -> Streamed:
+        """The same model, to run on that device."""
+        return self if device == self.device else open_streamed(self.where, device)
+
+    @contextlib.contextmanager
+    def watched(self, watcher: Watcher) -> Iterator[None]:
+        """In the block, the watcher learns whenever weights come into memory, or leave it."""
+        self._on_move = watcher.watch
+        try:
+            yield
+        finally:
+            self._on_move = lambda: None
 
     @property
     def predicts_tokens(self) -> bool:
@@ -131,7 +144,7 @@ class Streamed:
             values, is_weight = self.read(places).to(self.device), places[0].held.is_meta
             _put(places, torch.nn.Parameter(values, False) if is_weight else values)
         if groups:
-            self.on_move()
+            self._on_move()
 
     @contextlib.contextmanager
     def holding(self, prefix: str) -> Iterator[None]:
@@ -148,7 +161,7 @@ class Streamed:
                 _put(places, empty)
             self._absent[prefix] = groups
             if groups:
-                self.on_move()
+                self._on_move()
 
     def _call_layer(self, prefix: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.holding(prefix):

@@ -19,7 +19,7 @@ from lowp_sycl.hf.matching import in_folder, in_gguf
 from lowp_sycl.hf.streaming import CannotRun, Streamed, on_best_device, open_streamed
 from lowp_sycl.hf.survey import Survey
 from lowp_sycl.hf.tokenizers import load_tokenizer
-from lowp_sycl.jobs.chunks import Chunker
+from lowp_sycl.jobs.chunks import Chunker, in_batches
 from lowp_sycl.jobs.inputs import Inputs
 from lowp_sycl.jobs.options import DEFAULT_CHUNKS
 from lowp_sycl.jobs.progress import Report
@@ -28,7 +28,7 @@ from lowp_sycl.models.gguf.imatrix import Imatrix
 from lowp_sycl.models.mapped import FileTensor
 from lowp_sycl.models.recipe import FileStep, Guide, Role
 from lowp_sycl.models.rules.llama_cpp import GgufRecipe
-from lowp_sycl.models.rules.mixtures import TOKEN_EMBEDDINGS
+from lowp_sycl.models.rules.modules import Place
 from lowp_sycl.models.run import Quantizer
 from lowp_sycl.models.spool import Spool
 from lowp_sycl.models.statistics import Calibration, Kinship, Link, Statistics, unreached
@@ -36,8 +36,6 @@ from lowp_sycl.nn.calibration import Recorder, signs_of
 from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.nn.watching import weights_of
 
-#: The tokens that go through the model together. More gain nothing on a CPU, and take memory.
-_BATCH_TOKENS = 2048
 #: On so many tokens the model shows the order of its products.
 _SAMPLE_TOKENS = 24
 _OTHER_ROUTE = (
@@ -71,7 +69,7 @@ class Calibrator:
     ) -> None:
         """`model` has not run yet. What does not fit in memory lies in the folder `scratch`."""
         options, corpus = inputs.calibrating, inputs.corpus
-        self._options, self._path, self.links = options, model.where, links
+        self._options, self._model, self._path, self.links = options, model, model.where, links
         self._scratch, self._queue, self._report = scratch, queue, report
         self.notices: list[str] = []
         #: For the output's record.
@@ -98,9 +96,12 @@ class Calibrator:
         statistics = Statistics.load(path)
         statistics.check_names([link.name for link in self.links.values()])
         kinship = Kinship(statistics)
+
+        def signs(places: list[Place]) -> int | None:
+            return signs_of(model.read_matrices(places))
+
         for own in weights_of(model.model):
-            if kinship.wants(own[0].name):
-                kinship.check(own[0].name, signs_of(model.read_matrices(own)))
+            kinship.check(own[0].name, functools.partial(signs, own))
         self.record = {"method": "statistics", "tokens": statistics.tokens}
         return statistics
 
@@ -108,7 +109,7 @@ class Calibrator:
         """`work` gets the model, on the best device that holds it."""
         try:
             return on_best_device(
-                lambda device: work(open_streamed(self._path, device)), self._queue, self.notices
+                lambda device: work(self._model.on(device)), self._queue, self.notices
             )
         except CannotRun as error:
             raise LowpValueError(f"{error}; {_OTHER_ROUTE}") from error
@@ -134,7 +135,7 @@ class Calibrator:
         own = self._run(self._own_text) if self._writes else self._data[:0]
         chunks = torch.cat([self._data, own])
         self.record = {"tokens": chunks.numel(), "own_tokens": own.numel(), "seed": self._seed}
-        return list(chunks.split(max(_BATCH_TOKENS // chunks.shape[1], 1)))
+        return in_batches(chunks)
 
     @functools.cached_property
     def statistics(self) -> Statistics:
@@ -144,7 +145,6 @@ class Calibrator:
 
     def _one_pass(self, batches: Sequence[Tensor], streamed: Streamed) -> Statistics:
         recorder = Recorder(weights_of(streamed.model), Spool(self._scratch).zeros)
-        streamed.on_move = recorder.watch
 
         def stop(head: Any, inputs: Any) -> None:
             """The logits are not needed."""
@@ -153,13 +153,15 @@ class Calibrator:
                     recorder.see(places, 0, inputs[0].flatten(end_dim=-2))
             raise Stop
 
-        if isinstance(head := streamed.model.get_output_embeddings(), torch.nn.Linear):
-            head.register_forward_pre_hook(stop)
-        for number, batch in enumerate(batches, 1):
-            with contextlib.suppress(Stop), FastPaths(), recorder:
-                streamed(batch)
-            recorder.tokens += batch.numel()
-            self._report("collecting statistics", number / len(batches))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(streamed.watched(recorder))
+            if isinstance(head := streamed.model.get_output_embeddings(), torch.nn.Linear):
+                stack.enter_context(head.register_forward_pre_hook(stop))
+            for number, batch in enumerate(batches, 1):
+                with contextlib.suppress(Stop), FastPaths(), recorder:
+                    streamed(batch)
+                recorder.tokens += batch.numel()
+                self._report("collecting statistics", number / len(batches))
         return recorder.statistics()
 
     def expected(self) -> Guide:
@@ -194,7 +196,6 @@ class Calibrator:
                 )
         coded = (s.tensor for s in steps if s.target and not s.target.is_float)
         layers = [t for t in coded if roles[t] is not Role.EMBEDDING]
-        layers = [t for t in layers if not TOKEN_EMBEDDINGS.search(t.name)]
         if isinstance(quantizer, Sequential):
             slots = [quantizer.slots.get(tensor, [None] * tensor.experts) for tensor in layers]
         else:

@@ -21,6 +21,8 @@ from lowp_sycl.jobs.data import Corpus
 from lowp_sycl.jobs.documents import Document
 
 CHUNK_TOKENS = 512
+#: The tokens that go through a model together. More gain nothing on a CPU, and take memory.
+BATCH_TOKENS = 2048
 #: Of each file, folder or data set, no more than this many characters are read.
 MOST_CHARACTERS = 64 << 20
 #: Calibration chooses among passages of about a chunk's length.
@@ -51,6 +53,10 @@ def _cut(parts: Iterable[str]) -> Iterator[str]:
         rest = rest[start:]
     if rest.strip():
         yield rest
+
+
+def in_batches(chunks: torch.Tensor, most_tokens: int = BATCH_TOKENS) -> list[torch.Tensor]:
+    return list(chunks.split(max(min(most_tokens, BATCH_TOKENS) // chunks.shape[1], 1)))
 
 
 class _Reservoir:

@@ -15,7 +15,7 @@ from lowp_sycl.errors import LowpValueError
 from lowp_sycl.hf.gguf.vocabulary import Vocabulary
 from lowp_sycl.hf.streaming import Streamed, on_best_device, open_streamed
 from lowp_sycl.hf.tokenizers import load_tokenizer
-from lowp_sycl.jobs.chunks import Chunker
+from lowp_sycl.jobs.chunks import Chunker, in_batches
 from lowp_sycl.jobs.data import Corpus
 from lowp_sycl.jobs.progress import Report
 from lowp_sycl.models.gguf.file import open_gguf
@@ -25,8 +25,8 @@ from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.nn.fast_paths import FastPaths
 from lowp_sycl.runtime.devices import DeviceLike, queue_for
 
-#: The most logits of one batch, which is 512 MiB for each model, and its most tokens.
-_BATCH_LOGITS, _BATCH_TOKENS = 1 << 27, 2048
+#: The most logits of one batch, which is 512 MiB for each model.
+_BATCH_LOGITS = 1 << 27
 #: The logits of so many tokens stay in a CPU's cache.
 _CACHED_ROWS = 8
 
@@ -45,13 +45,14 @@ def _activation_notices(path: Path, weights_only: bool) -> list[str]:
     return [f"{path} also sets {key}, which is not applied; the figures are for its weights alone"]
 
 
-def _tokens(model: Path) -> dict[int, str]:
+def _tokens(model: Path, tokenizer: Any = None) -> dict[int, str]:
     """Empty if it has no tokenizer. A GGUF may have spaces where the original has their sign."""
     if model.is_dir():
         try:
-            tokens = {k: token for token, k in load_tokenizer(model).get_vocab().items()}
+            vocabulary = (tokenizer or load_tokenizer(model)).get_vocab()
         except LowpValueError:
             return {}
+        tokens = {k: token for token, k in vocabulary.items()}
     else:
         tokens = dict(enumerate(Vocabulary(open_gguf(model)).tokens))
     return {k: token.replace("\u2581", " ") for k, token in tokens.items()}
@@ -114,17 +115,16 @@ def run(
     # A folder's tokenizer is the model's own, and a GGUF's is converted.
     home, other = (model, original) if model.is_dir() > original.is_dir() else (original, model)
     chunker = Chunker(home, opened[0].model.config)
-    chunks, known, others = chunker.leading(corpus, most_chunks), _tokens(home), _tokens(other)
+    chunks = chunker.leading(corpus, most_chunks)
+    known, others = _tokens(home, chunker.tokenizer), _tokens(other)
     if others and any(known.get(k) != others.get(k) for k in chunks.unique().tolist()):
         raise LowpValueError(f"{other} has another tokenizer than {home}")
     length, vocabulary = chunker.length, opened[0].model.config.get_text_config().vocab_size
 
     def measure(where: torch.device) -> Tensor:
-        ours, theirs = open_streamed(model, where), open_streamed(original, where)
+        theirs, ours = (streamed.on(where) for streamed in opened)
         samples: list[Tensor] = []
-        for batch in chunks.split(
-            max(min(_BATCH_LOGITS // vocabulary, _BATCH_TOKENS) // length, 1)
-        ):
+        for batch in in_batches(chunks, _BATCH_LOGITS // vocabulary):
             report("evaluating", len(samples) / len(chunks))
             found, expected = _logits(ours, batch), _logits(theirs, batch)
             # A converter may drop or add rows that only pad the vocabulary.

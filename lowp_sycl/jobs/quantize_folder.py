@@ -56,9 +56,8 @@ def _survey(folder: Path) -> Survey:
 
 
 def _written(job: Conversion, output: Path) -> list[Path]:
-    shards = [shard.path for shard in job.shards()]
-    index = [output / INDEX] * (len(shards) > 1)
-    return [output / CONFIG, *index, *shards, *job.companions.targets(output).values()]
+    index = [output / INDEX] * (len(job.files) > 1)
+    return [output / CONFIG, *index, *job.files, *job.companions.targets(output).values()]
 
 
 def _replaced(options: Options, job: Conversion, own: Inputs, inputs: list[Path]) -> list[Path]:
@@ -106,8 +105,9 @@ def run(options: Options, source: Path, report: Report) -> Output:
         names = ", ".join(str(path.relative_to(output)) for path in gone)
         notices.append(f"--force deletes, and does not replace, the old model's {names}")
     notices += weights.unused_overrides(rules, job.steps)
-    made, shards = None, job.shards()
-    if not options.dry_run:
+    if options.dry_run:
+        made, shards = None, job.shards()
+    else:
         queue, calibrator = queue_for(options.device), None
         # The folder is made first, so that a place which cannot be written fails before the work.
         with whole_folder(output, job.inputs, options.force, old, own.data) as folder:

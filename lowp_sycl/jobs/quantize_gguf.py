@@ -9,7 +9,7 @@ from typing import Any
 
 from lowp_sycl._extras import imported
 from lowp_sycl.errors import LowpValueError
-from lowp_sycl.hf.compressed_tensors import survey_of
+from lowp_sycl.hf.compressed_tensors import check_floats
 from lowp_sycl.hf.folder_files import files_of_model
 from lowp_sycl.jobs import record, syntax, weights
 from lowp_sycl.jobs.inputs import Inputs
@@ -23,6 +23,7 @@ from lowp_sycl.models.recipe import FileStep
 from lowp_sycl.models.rules import budget, mixtures
 from lowp_sycl.models.rules.llama_cpp import GgufRecipe, check_importance
 from lowp_sycl.models.run import Quantizer
+from lowp_sycl.models.safetensors.file import open_safetensors
 from lowp_sycl.models.sinks.gguf import OutputFile, check_sources, output_fields, split_like
 from lowp_sycl.runtime.devices import queue_for
 
@@ -33,11 +34,10 @@ _LONGEST_CALIBRATION = {
 }
 
 
-def _budget(options: ForGguf, files: list[OutputFile]) -> budget.Budget:
+def _budget(options: ForGguf, recipe: GgufRecipe, files: list[OutputFile]) -> budget.Budget:
     """`files` may have any types, since those do not change the size of a header."""
     if options.bits is not None:
-        size = sum(step.tensor.size for file in files for step in file.steps)
-        return budget.Budget(int(syntax.bits(options.bits) * size / 8))
+        return budget.Budget(int(syntax.bits(options.bits) * recipe.size / 8))
     headers = sum(file.header_bytes for file in files)
     alignment = max(file.alignment for file in files)
     return budget.Budget(syntax.size(options.size or "") - headers, alignment, headers)
@@ -46,13 +46,14 @@ def _budget(options: ForGguf, files: list[OutputFile]) -> budget.Budget:
 def _files_of_original(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise LowpValueError(f"--original {folder} is no Hugging Face model's folder")
-    return [*survey_of(folder).model.files, *files_of_model(folder)]
+    check_floats(folder, model := open_safetensors(folder))
+    return [*model.files, *files_of_model(folder)]
 
 
 class _Job:
     def __init__(self, options: Options, source: Path, report: Report) -> None:
         self._options, self._report, gguf = options, report, options.gguf
-        self._rules = syntax.rules_of(options.rules, syntax.gguf_type)
+        rules = syntax.rules_of(options.rules, syntax.gguf_type)
         self._output = output_path(options.output)
         # Until a budget has chosen one, any mixture serves to check the files.
         self._mixture = mixtures.parse(options.format or "Q8_0", "FORMAT", gguf.pure)
@@ -60,7 +61,7 @@ class _Job:
         self._imatrix = imatrix = weights.imatrix_of(gguf.importance, model)
         changes = map(syntax.key_change, gguf.override_kv)
         self._recipe = recipe = GgufRecipe(model, imatrix, changes, file_order=gguf.keep_split)
-        recipe.overrides = syntax.overrides(gguf, self._rules, recipe.architecture.tied)
+        recipe.overrides = syntax.overrides(gguf, rules, recipe.architecture.tied)
         self._notices: list[str] = []
         if gguf.leave_output_tensor and not recipe.leave_alone("output.weight"):
             self._notices.append("--leave-output-tensor applies to no tensor")
@@ -113,7 +114,7 @@ class _Job:
         inputs += _files_of_original(original) if original else []
         made = self._record(_LONGEST_CALIBRATION) if options.calibrating else None
         files = self._files(steps := recipe.mixed(self._mixture), made)
-        limit = None if options.format else _budget(options.gguf, files)
+        limit = None if options.format else _budget(options.gguf, recipe, files)
         if limit is None:
             check_sources(steps, options.gguf.allow_requantize)
         for file in files:

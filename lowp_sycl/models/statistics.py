@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,16 +63,19 @@ class Statistics:
     def __repr__(self) -> str:
         return f"<Statistics of {len(self.slots)} weights, from {self.tokens:,} tokens>"
 
+    def slot(self, link: Link, expert: int) -> int | None:
+        return next(iter(self.slots.get(link.name, ())[link.first_expert + expert :]), None)
+
     def slots_of(self, link: Link, tensor: TensorInfo) -> list[int | None]:
         """For each of the tensor's experts."""
-        own = self.slots.get(link.name, ())[link.first_expert :][: tensor.experts]
+        own = [self.slot(link, expert) for expert in range(tensor.experts)]
         sizes = {len(self.matrices[slot]) for slot in own if slot is not None}
         if wrong := sizes - {tensor.row_size}:
             raise LowpValueError(
                 f"the statistics of {link.name} are for rows of {min(wrong)}, not "
                 f"{tensor.row_size}; calibrate this model"
             )
-        return [*own, *[None] * (tensor.experts - len(own))]
+        return own
 
     def check_names(self, names: Collection[str]) -> None:
         if names and self.slots.keys().isdisjoint(names):
@@ -129,12 +132,9 @@ class Kinship:
         # A tuned model may have a new layer or two.
         self._chances = min(len(self._signs), 3)
 
-    def wants(self, name: str) -> bool:
+    def check(self, name: str, signs_of_weight: Callable[[], int | None]) -> None:
         """It takes the model's weights in turn, until one shows that the model is related."""
-        return name in self._signs
-
-    def check(self, name: str, signs: int | None) -> None:
-        if signs is None:
+        if name not in self._signs or (signs := signs_of_weight()) is None:
             return
         if 1 - (signs ^ self._signs[name]).bit_count() / SIGNS >= _RELATED_SHARE:
             self._signs = {}
@@ -156,8 +156,7 @@ class Factored:
 
     def of(self, link: Link, expert: int, device: DeviceLike) -> Hessian | None:
         statistics = self._statistics
-        slots = statistics.slots.get(link.name, ())[link.first_expert + expert :]
-        if not slots or (slot := slots[0]) is None:
+        if (slot := statistics.slot(link, expert)) is None:
             return None
         if (key := (slot, link.columns, device)) not in self._recent:
             matrix = statistics.matrices[slot]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
@@ -200,9 +201,9 @@ class ModelPlan:
         if names[0] in self._sharing:
             device, each = self._request.spec.options.get("device"), (p.matrices for p in places)
             peak = max(largest_magnitude(x.to(computed_in(x.dtype)), device) for x in each)
-        for place in places:
-            if self._kinship and self._kinship.wants(place.name):
-                self._kinship.check(place.name, signs_of(place.matrices))
+        if self._kinship:
+            for place in places:
+                self._kinship.check(place.name, functools.partial(signs_of, place.matrices))
         return {
             place.name: _quantized(place, spec, peak, self._hessians)
             for place in places

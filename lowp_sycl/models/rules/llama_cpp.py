@@ -87,6 +87,9 @@ class GgufRecipe(Recipe[FileTensor]):
         )
         if is_kept or not (tensor.is_matrix and name.endswith("weight")):
             return Role.OTHER
+        if name == "per_layer_token_embd.weight":
+            # Mixtures give it a tied head's type, but it is only ever looked up.
+            return Role.EMBEDDING
         outer = {"output": Role.HEAD, "token_embd": Role.EMBEDDING}
         return outer.get(self.architecture.kind_of(name), Role.LINEAR)
 
