@@ -100,7 +100,7 @@ def _add_quantize(commands: Any) -> None:
     add("--pure", action="store_true", help="give every matrix the mixture's main type")
     text = f"fit the codes to the model's activations, on text that it writes and on any {_DATA}"
     add("--calibrate", metavar="DATA", nargs="*", action="extend", type=data_path, help=text)
-    text = f"chunks of 512 tokens: at most N of DATA, at least N in all (default: {DEFAULT_CHUNKS})"
+    text = f"chunks of 512 tokens: at most N of DATA, and 2N in all (default: {DEFAULT_CHUNKS})"
     add("--chunks", metavar="N", type=flags.count, help=text)
     _add_column(parser)
     add("--seed", type=int, help="of its own text, and of the choice from DATA (default: 0)")

@@ -15,7 +15,7 @@ from lowp_sycl.nn.fast_paths import FastPaths
 
 #: The length of one passage. Many short ones cover more kinds of text than a few long ones, and
 #: take fewer steps, each of which reads the whole model.
-PASSAGE_TOKENS = 128
+PASSAGE_TOKENS = 64
 #: The share of the memory that the keys and values of one batch may take.
 _CACHE_SHARE = 0.2
 _MOST_PASSAGES = 256

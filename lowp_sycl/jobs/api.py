@@ -73,10 +73,10 @@ def quantize(
     and "Q4_K_M" for a GGUF, where a budget of `bits` or `size` can take its place.
     `tensor_type={"down_proj": "int8"}` gives the tensors with such names another format.
 
-    `calibrate=True` fits the codes to the model's activations, on `chunks` chunks of 512 tokens
-    that it writes itself from `seed`. Given data in place of True, it takes up to `chunks` of
-    them, and adds at least as much of its own text. One string is a file, a folder or a data set
-    on the hub. A list or other iterable holds Paths, or else the texts, chats or rows themselves.
+    `calibrate=True` fits the codes to the model's activations, on text that it writes itself from
+    `seed`. Given data in place of True, it takes up to `chunks` chunks of 512 tokens from them.
+    Either way, its own text brings the total to twice `chunks`. One string is a file, a folder or
+    a data set on the hub. A list or other iterable holds Paths, or else the texts, chats or rows.
     `column` says where a table has its text.
 
     `progress=True` shows how far it is. A function is called with the stage and the share done.

@@ -115,9 +115,9 @@ class Calibrator:
             raise LowpValueError(f"{error}; {_OTHER_ROUTE}") from error
 
     def _own_text(self, streamed: Streamed) -> Tensor:
-        """As much as there is of the data, or more if that is short."""
+        """Enough for twice as many chunks in all as may come from the data."""
         chunker, progress = self._chunker, functools.partial(self._report, "sampling")
-        shape = max(len(self._data), self._count - len(self._data)), chunker.length
+        shape = 2 * self._count - len(self._data), chunker.length
         try:
             return sampling.sampled(
                 streamed, chunker.tokenizer, chunker.first, shape, self._seed, progress

@@ -41,7 +41,7 @@ from lowp_sycl.quant.spec import Result, Spec
 from lowp_sycl.runtime.devices import DeviceLike
 
 #: The whole fit follows the calibration text too closely.
-SHARE = 0.6
+SHARE = 0.7
 #: Each entry of H's diagonal grows by shares of itself and of their median. The first share grows
 #: further by the columns for each token.
 OWN_DAMPING, MEDIAN_DAMPING = 0.1, 0.02

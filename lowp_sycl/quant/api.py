@@ -125,10 +125,10 @@ def _calibrate(call: Call, layout: Layout, importance: ArrayLike | None, hessian
                 f"hessian has shape {(hessian.size,) * 2}, but x has shape {layout.shape}; it "
                 "needs a row and a column for each column of x"
             )
-        rows = hessian.importance[np.newaxis]
-        for name, operand in (
-            hessian.factored(layout.format.has_levels).items() if layout.size else ()
-        ):
+        fmt = layout.format
+        # ggml's searches weigh each error further by its value's size, and gain nothing from this.
+        rows = hessian.importance(after_feedback=bool(fmt.element and layout.size))[np.newaxis]
+        for name, operand in hessian.factored(fmt.has_levels).items() if layout.size else ():
             call.replace(name, operand)
     call.replace("importance", upload(call.context, rows))
 
@@ -185,7 +185,7 @@ def quantize(
     and iq1_s need it.
 
     `hessian`, of shape (k, k), is the mean of outer(a, a) over the activations `a` that will meet
-    the rows of `x`. Its diagonal is the importance, and each column's error is made up for in the
+    the rows of `x`. It gives the importance, and each column's error is made up for in the
     columns that are rounded after it.
 
     `check` waits for the device, and raises for NaN and for whatever leaves no usable scale.
@@ -195,7 +195,7 @@ def quantize(
     options = _checked_options(fmt, symmetric, scale, zero_point, scale_mode, rounding)
     check_wanted(fmt, is_calibrated)
     if importance is not None and (hessian is not None or scale is not None):
-        other = "the diagonal of hessian serves as it" if scale is None else "scale is given"
+        other = "hessian serves as it" if scale is None else "scale is given"
         raise LowpValueError(f"importance chooses the scales, but {other}; leave it out")
     if hessian is not None and options.stochastic:
         raise LowpValueError("rounding: hessian decides how each value rounds; leave it out")

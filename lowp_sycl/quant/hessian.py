@@ -110,7 +110,8 @@ class Hessian:
         ) is not None:
             found = faults.describe(context, "hessian", given, index)
             raise LowpValueError(f"{found}, but each entry must be finite in float32")
-        diagonal = _diagonal(context, self._matrix).astype(np.float64)
+        entries = self._matrix.view((self.size,), (sum(self._matrix.strides),))
+        diagonal = _on_host(context, entries).astype(np.float64)
         if (diagonal < 0).any():
             k = int(diagonal.argmin())
             raise LowpValueError(f"hessian[{k}, {k}] is {diagonal[k]:g}, {_NO_HESSIAN}")
@@ -119,8 +120,7 @@ class Hessian:
         self._diagonal = diagonal * (1 + OWN_DAMPING + _OWN_DOUBT * doubt)
         self._diagonal += mean * (MEAN_DAMPING + _MEAN_DOUBT * doubt)
         self._undamped_share = (diagonal / self._diagonal).astype(np.float32)
-        #: The damped diagonal, with a mean of about 1.
-        self.importance = (self._diagonal / mean).astype(np.float32)
+        self._mean, self._order = mean, np.argsort(self._diagonal, kind="stable")
 
     def factored(self, by_importance: bool) -> Operands:
         """The "factor", and for each place its index in "columns", its factor in "units", and in
@@ -133,9 +133,22 @@ class Hessian:
             self._factors[by_importance] = self._factor(by_importance)
         return self._factors[by_importance]
 
+    def importance(self, after_feedback: bool) -> npt.NDArray[np.float32]:
+        """What an error in each column costs, with the mean of the diagonal as the unit. That is
+        its damped diagonal entry, or `after_feedback` the part of it which the columns that are
+        rounded later cannot make up for."""
+        costs = self._diagonal / self._mean
+        if after_feedback:
+            factor = self.factored(by_importance=True)["factor"]
+            size = factor.shape[0]
+            # The factor's diagonal, which runs through its strips of columns.
+            pivots = factor.view((size // STRIP, STRIP), ((size + STRIP) * STRIP, STRIP + 1))
+            costs[self._order] *= _on_host(self._context, pivots).ravel()[: self.size] ** 2
+        return costs.astype(np.float32)
+
     def _factor(self, by_importance: bool) -> Operands:
         context = self._context
-        order = np.argsort(self._diagonal, kind="stable") if by_importance else np.arange(self.size)
+        order = self._order if by_importance else np.arange(self.size)
         columns, roots = upload(context, order.astype(np.uint32)), np.sqrt(self._diagonal[order])
         inputs = {"columns": columns, "units": upload(context, (1 / roots).astype(np.float32))}
         for damping in _FURTHER_DAMPING:
@@ -149,6 +162,5 @@ class Hessian:
         raise LowpValueError(f"hessian has large negative eigenvalues, {_NO_HESSIAN}")
 
 
-def _diagonal(context: Context, matrix: Operand) -> npt.NDArray[np.float32]:
-    entries = matrix.view(matrix.shape[:1], (sum(matrix.strides),))
-    return np.asarray(download(context, run(context, staging.plan_copy, x=entries)[1]["out"]))
+def _on_host(context: Context, x: Operand) -> npt.NDArray[np.float32]:
+    return np.asarray(download(context, run(context, staging.plan_copy, x=x)[1]["out"]))

@@ -60,7 +60,7 @@ def inputs_of(model, ids):
 def test_each_matrix_makes_up_for_all_before_it(home, tmp_path, monkeypatch):
     monkeypatch.setattr(fast_paths, "cpu_multiplies_bfloat16", lambda: False)
     texts, calls = spy(monkeypatch, sampling, "sampled"), spy(monkeypatch, Spec, "quantize")
-    out = jobs.quantize(home / "model", tmp_path / "out", "int4:32", calibrate=True, chunks=40)
+    out = jobs.quantize(home / "model", tmp_path / "out", "int4:32", calibrate=True, chunks=20)
     original, quantized = loaded(home / "model"), loaded(home / "model")
     quantized.load_state_dict(codes(out))
     exact, own = (inputs_of(model, texts[0][2]) for model in (original, quantized))
@@ -216,7 +216,7 @@ def test_each_family_of_gguf_calibrates_itself(name, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 16)
     source = write_model(tmp_path / "in.gguf", name, decoded=True)
     texts, rows = spy(monkeypatch, sampling, "sampled"), spy(monkeypatch, sequential, "rows_in")
-    ours = jobs.quantize(source, tmp_path / "ours.gguf", "Q4_0", calibrate=True, chunks=64)
+    ours = jobs.quantize(source, tmp_path / "ours.gguf", "Q4_0", calibrate=True, chunks=32)
     assert all(found for *_, found in rows) and not ours.notices
     plain = jobs.quantize(source, tmp_path / "plain.gguf", "Q4_0")
     with torch.no_grad():
@@ -290,7 +290,7 @@ def test_statistics_in_an_empty_output_fail_first_or_are_kept(home, tmp_path, mo
         jobs.quantize(home / "model", out, "int8", **options, save_statistics=out / "stats")
     assert not texts
     jobs.quantize(home / "model", out, "int8", **options, save_statistics=out / "stats", force=True)
-    assert nn.Statistics.load(out / "stats").tokens == 64
+    assert nn.Statistics.load(out / "stats").tokens == 2 * 64
 
 
 def test_torch_gets_the_gpu_that_is_named_and_the_cpu_takes_over(monkeypatch):

@@ -101,6 +101,17 @@ def test_the_codes_are_those_of_gptq_under_the_same_scales(device, replan):
     assert (q.codes().astype("i1") == codes).all(axis=1).sum() >= 36
 
 
+def test_scales_are_chosen_for_what_feedback_cannot_make_up_for(device):
+    w, h = problem(40, 150)
+    q, h = lp.quantize(w, "int4:30", hessian=h, device=device), h.astype("f8")
+    h += np.diag(hessian.OWN_DAMPING * np.diag(h) + hessian.MEAN_DAMPING * np.diag(h).mean())
+    order, costs = np.argsort(-np.diag(h)), np.zeros(150)
+    for turn, column in enumerate(order):
+        costs[column] = 1 / np.linalg.inv(h[np.ix_(order[turn:], order[turn:])])[0, 0]
+    assert (q.scale == lp.quantize(w, "int4:30", importance=costs).scale).mean() > 0.98
+    assert (q.scale == lp.quantize(w, "int4:30", importance=np.diag(h)).scale).mean() < 0.9
+
+
 @pytest.mark.parametrize("name", CODED + GGML)
 def test_feedback_lowers_the_error_of_the_product(name):
     w, h = problem()
