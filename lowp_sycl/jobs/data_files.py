@@ -86,12 +86,28 @@ def _quiet(rows: Iterator[Any], name: object) -> Iterator[Any]:
         yield from some
 
 
+def _check_one_column(path: Path, sample: str) -> None:
+    """A title above a table also has no separator."""
+    for separator in ",;\t":
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(io.StringIO(sample, newline=""), delimiter=separator)
+            widths = [len(row) for row in rows if row][:-1]
+            later = widths[len(widths) // 3 :]
+            if len(later) > 2 and min(later) == max(later) > 1:
+                raise LowpValueError(
+                    f"{path}: the first line has one cell, and the rows have {later[0]}; delete "
+                    "the lines above the header, or put each text in quotes"
+                )
+
+
 def _dialect(path: Path, sample: str, is_whole: bool) -> dict[str, Any]:
     """The separator and the quoting of a table that starts with `sample`."""
     header, is_tsv = sample.partition("\n")[0], suffix_of(path) == ".tsv"
     separator = max("\t," if is_tsv else ",;\t", key=header.count)
-    # A single column has no separator, so its commas are text.
-    separator = separator if separator in header else "\x1f"
+    if separator not in header or header.startswith("sep="):
+        _check_one_column(path, sample)
+        # Its commas are text.
+        separator = "\x1f"
     try:
         rows = list(csv.reader(io.StringIO(sample, newline=""), delimiter=separator, strict=True))
     except csv.Error as error:

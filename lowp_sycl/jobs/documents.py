@@ -51,9 +51,10 @@ def _message(given: Row) -> dict[str, Any]:
     own = {key: x for key, x in given.items() if x is not None}
     role, content = own.get("role", own.get("from")), own.get("content", own.get("value", ""))
     if _is_list(content):
-        content = "".join(p.get("text") or "" if isinstance(p, Mapping) else p for p in content)
+        parts = map(_parsed, content)
+        content = "".join(p.get("text") or "" if isinstance(p, Mapping) else p for p in parts)
     # OpenAI has a call's arguments as JSON, and templates take a dict.
-    calls = [dict(call) for call in own.pop("tool_calls", ())]
+    calls = [dict(_parsed(call)) for call in own.pop("tool_calls", ())]
     for call in calls:
         if function := call.get("function"):
             call["function"] = {**function, "arguments": _parsed(function.get("arguments"))}
@@ -67,9 +68,10 @@ def _is_message(value: Any) -> bool:
 
 
 def _as_chat(value: Any) -> Chat | None:
-    if _is_list(value := _parsed(value)) and len(value) and all(map(_is_message, value)):
-        return [*map(_message, value)]
-    return None
+    # Where the messages of a file differ in their keys, `datasets` gives each as JSON.
+    items = [*map(_parsed, value)] if _is_list(value := _parsed(value)) else []
+    has_speakers = all(isinstance(x, Mapping) and x.keys() & {"role", "from"} for x in items)
+    return [*map(_message, items)] if has_speakers and any(map(_is_message, items)) else None
 
 
 def _document(cells: list[Any], row: Row, where: object) -> Document:
@@ -80,7 +82,9 @@ def _document(cells: list[Any], row: Row, where: object) -> Document:
         if isinstance(system, str) and system and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": system})
         tools = _parsed(row.get("tools"))
-        return Document(chat=chat, tools=list(tools) if _is_list(tools) and len(tools) else None)
+        return Document(
+            chat=chat, tools=[*map(_parsed, tools)] or None if _is_list(tools) else None
+        )
     is_lines = [_is_list(x) and all(isinstance(line, str) for line in x) for x in cells]
     texts = ["\n".join(x) if own else x for x, own in zip(cells, is_lines, strict=True)]
     if wrong := [x for x in texts if not isinstance(x, str | int | float)]:

@@ -138,6 +138,22 @@ def test_chats_go_through_the_template(read, tmp_path):
     assert read(write_jsonl(tmp_path / "d.jsonl", [CHAT, CHAT])) == [RENDERED] * 2
 
 
+@pytest.mark.parametrize("suffix", [".json", ".jsonl"])
+def test_messages_may_differ_in_their_keys(read, tmp_path, suffix):
+    parts = [{"type": "image", "url": "a"}, {"type": "text", "text": CHAT[0]["content"]}]
+    chats = [[CHAT[0] | {"name": "A"}, CHAT[1]], [CHAT[0] | {"content": parts}, CHAT[1]]]
+    rows = [{"messages": chat} for chat in (*chats, [*CHAT, {"role": "user"}])]
+    path = write_jsonl(tmp_path / f"a{suffix}", [rows] if suffix == ".json" else rows)
+    assert "".join(read(path)) == 3 * RENDERED + "<|im_start|>user\n<|im_end|>\n"
+
+
+@pytest.mark.parametrize("title", ["My reviews", "# Exported today\n# 9 rows\n", "sep=,"])
+def test_a_line_above_the_header_is_named(read, tmp_path, title):
+    (path := tmp_path / "a.csv").write_text(f"{title}\nid,text\n" + '1,"Good, and cheap"\n' * 9)
+    with pytest.raises(lp.LowpValueError, match="lines above the header"):
+        read(path)
+
+
 def test_tools_and_a_system_prompt(model):
     chunker, tools = chunker_of(model), [{"type": "function", "function": {"name": "add"}}]
     chunker.tokenizer.chat_template = (
