@@ -81,7 +81,6 @@ class QuantizedWeight(Tensor):
             self.requires_grad_(False).requires_grad_()
 
     def _view(self, window: Window) -> Any:
-        """Unlike torch's views, it has no reference in C++, which would stop `Module.to`."""
         own, part = self._window, self._part
         if window is not own:
             # as_strided can reach outside the view that it starts from.
@@ -142,11 +141,13 @@ class QuantizedWeight(Tensor):
         """That of the codes. accelerate and others tell tied weights by it."""
         return int(self._part.codes.bits[0].data_ptr())
 
+    def _use_count(self) -> int:
+        """`Module.to` swaps it for its copy only if this is 1. A view or a graph that still holds
+        it then keeps the old codes, as one of a float tensor keeps the old values."""
+        return 1
+
     def detach(self) -> Any:
         return self._view(self._window)
-
-    def __getitem__(self, key: Any) -> Any:
-        return Tensor.__getitem__(self if self.requires_grad else self.detach(), key)
 
     def share_memory_(self) -> QuantizedWeight:
         for x in self._memory.codes.bits:

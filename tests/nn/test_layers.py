@@ -1,6 +1,7 @@
 """nn.Linear, nn.Embedding and nn.fake_quantize, against torch on the decoded weights."""
 
 import copy
+import gc
 import io
 import re
 
@@ -166,6 +167,20 @@ def test_a_change_of_dtype_spares_the_weight(dtype, method):
     assert_equal(lp.dequantize(model[1].weight), values)
     assert_equal(model[0](IDS), values[IDS].to(dtype))
     assert model(IDS).dtype == model[1].bias.dtype == dtype
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T.T, lambda w: w[:]])
+@pytest.mark.parametrize("target", ["cpu", torch.bfloat16])
+def test_a_model_moves_while_a_graph_holds_its_weight(view, target):
+    model, values = tied(q := weight()), lp.dequantize(q)
+    x = torch.ones(2, len(values), requires_grad=True)
+    loss = (x @ view(model[1].weight)).sum()
+    model.to(target)
+    gc.collect()
+    loss.backward()
+    assert_close(x.grad, values.sum(1).expand(2, -1), **CLOSE)
+    assert_equal(lp.dequantize(model[1].weight), values)
+    assert model(IDS).dtype == (torch.float32 if target == "cpu" else target)
 
 
 def test_autocast_meta_and_shared_memory():
