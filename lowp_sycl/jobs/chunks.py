@@ -142,6 +142,8 @@ class Chunker:
             while text := "".join(
                 itertools.islice(texts, _TOKENIZED_CHARACTERS // _PASSAGE_CHARACTERS)
             ):
+                # JSON can hold half of a surrogate pair, as where a text was cut inside an emoji.
+                text = text.encode(errors="replace").decode()
                 with skeleton.quietly():
                     last = self.tokenizer(text, add_special_tokens=False)["input_ids"]
                 yield last if last[:1] == first else first + last

@@ -21,7 +21,7 @@ from lowp_sycl.errors import LowpError, LowpValueError
 from lowp_sycl.hf import skeleton
 from lowp_sycl.hf.folder_files import DOCUMENT
 
-#: By a file's suffix, how `datasets` reads it. Any other file is plain text.
+#: By a file's suffix, its kind of table. Any other file is plain text.
 TABLES = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -31,8 +31,10 @@ TABLES = {
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 #: What `datasets` keeps beside a saved data set.
 _BOOKKEEPING = re.compile(r"(dataset_(info|infos|dict)|state)\.json")
+_NO_SPACE = re.compile(r"\S")
 #: So much of a table shows its dialect.
 _SAMPLE_BYTES = 1 << 17
+_MOST_TITLE_ROWS, _NAME = 10, re.compile(r"\w+([ -]\w+)?")
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 1 << 16, 256
 
 
@@ -87,24 +89,28 @@ def _quiet(rows: Iterator[Any], name: object) -> Iterator[Any]:
 
 
 def _check_one_column(path: Path, sample: str) -> None:
-    """A title above a table also has no separator."""
+    """A title above a table has no separator either. Then a later row has the columns' names."""
     for separator in ",;\t":
         with contextlib.suppress(csv.Error):
-            rows = csv.reader(io.StringIO(sample, newline=""), delimiter=separator)
-            widths = [len(row) for row in rows if row][:-1]
-            later = widths[len(widths) // 3 :]
-            if len(later) > 2 and min(later) == max(later) > 1:
+            reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator)
+            rows = [row for row in reader if row][:-1]
+            names = (row for row in rows[:_MOST_TITLE_ROWS] if len(row) > 1)
+            header = next(names, [""])
+            later = rows[rows.index(header) + 1 :] if all(map(_NAME.fullmatch, header)) else []
+            if len(later) > 2 and all(len(row) == len(header) for row in later):
                 raise LowpValueError(
-                    f"{path}: the first line has one cell, and the rows have {later[0]}; delete "
-                    "the lines above the header, or put each text in quotes"
+                    f"{path}: the first line has one cell, and the rows have {len(header)}; "
+                    "delete the lines above the header, or put each text in quotes"
                 )
 
 
 def _dialect(path: Path, sample: str, is_whole: bool) -> dict[str, Any]:
     """The separator and the quoting of a table that starts with `sample`."""
+    if excel := re.match(r"sep=(.)\r?\n", sample):
+        return {"sep": excel[1], "skiprows": 1}
     header, is_tsv = sample.partition("\n")[0], suffix_of(path) == ".tsv"
     separator = max("\t," if is_tsv else ",;\t", key=header.count)
-    if separator not in header or header.startswith("sep="):
+    if separator not in header:
         _check_one_column(path, sample)
         # Its commas are text.
         separator = "\x1f"
@@ -122,28 +128,49 @@ def _dialect(path: Path, sample: str, is_whole: bool) -> dict[str, Any]:
     return {"sep": separator}
 
 
-def _rows(path: Path) -> Iterator[Any]:
-    kind, tables = TABLES[suffix_of(path)], require("datasets").IterableDataset
+def _json_values(path: Path) -> Iterator[Any]:
+    """One on each line, or any number that span lines. `datasets` would give all rows one schema,
+    and so change their strings and numbers."""
+    decoder, has_lines = json.JSONDecoder(strict=False), False
     with _opened(path) as file:
-        start = file.read(_SAMPLE_BYTES)
-    options: dict[str, Any] = {"encoding": encoding_of(start)} if kind in ("json", "csv") else {}
-    name, sample = (
-        glob.escape(str(path.absolute())),
-        codecs.decode(start, encoding_of(start), "ignore"),
-    )
-    if not start:
+        text = io.TextIOWrapper(file, encoding_of(file.peek()))
+        for number, line in filter(lambda pair: pair[1].strip(), enumerate(text)):
+            try:
+                yield decoder.decode(line)
+                has_lines = True
+            except json.JSONDecodeError:
+                # With these line breaks, an error gives the true number of its line.
+                rest, end = "\n" * number + line + ("" if has_lines else text.read()), 0
+                while start := _NO_SPACE.search(rest, end):
+                    value, end = decoder.raw_decode(rest, start.start())
+                    yield value
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each dict in a column all the keys that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def _rows(path: Path) -> Iterator[Any]:
+    if (kind := TABLES[suffix_of(path)]) == "json":
+        first = list(itertools.islice(values := _json_values(path), 2))
+        is_list = len(first) == 1 and isinstance(first[0], list)
+        yield from first[0] if is_list else itertools.chain(first, values)
         return
-    if kind == "arrow":
-        yield from tables.from_file(str(path))
-    elif kind == "json" and re.match(r"\s*\[.*\]\s*\n\s*\[", sample):
-        # Each line is a list, such as a chat, and no row of a table.
-        lines = (row["text"] for row in tables.from_text(name, **options))
-        yield from map(json.loads, filter(str.strip, lines))
+    with _opened(path) as file:
+        if not (start := file.read(_SAMPLE_BYTES)):
+            return
+    tables, name = require("datasets").IterableDataset, glob.escape(str(path.absolute()))
+    if kind == "csv":
+        sample = codecs.decode(start, encoding := encoding_of(start), "ignore")
+        dialect = _dialect(path, sample, len(start) < _SAMPLE_BYTES)
+        options = {"encoding": encoding, "na_filter": False, "chunksize": _BLOCK_ROWS}
+        yield from tables.from_csv(name, **dialect, **options)
     else:
-        if kind == "csv":
-            options |= _dialect(path, sample, len(start) < _SAMPLE_BYTES)
-            options |= {"na_filter": False, "chunksize": _BLOCK_ROWS}
-        yield from getattr(tables, f"from_{kind}")(name, **options)
+        for row in tables.from_file(str(path)) if kind == "arrow" else tables.from_parquet(name):
+            yield {key: _without_nulls(x) for key, x in row.items()}
 
 
 def rows_in(path: Path) -> Iterator[Any]:

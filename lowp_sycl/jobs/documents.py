@@ -51,8 +51,7 @@ def _message(given: Row) -> dict[str, Any]:
     own = {key: x for key, x in given.items() if x is not None}
     role, content = own.get("role", own.get("from")), own.get("content", own.get("value", ""))
     if _is_list(content):
-        parts = map(_parsed, content)
-        content = "".join(p.get("text") or "" if isinstance(p, Mapping) else p for p in parts)
+        content = "".join(p.get("text") or "" if isinstance(p, Mapping) else p for p in content)
     # OpenAI has a call's arguments as JSON, and templates take a dict.
     calls = [dict(_parsed(call)) for call in own.pop("tool_calls", ())]
     for call in calls:
@@ -68,7 +67,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _as_chat(value: Any) -> Chat | None:
-    # Where the messages of a file differ in their keys, `datasets` gives each as JSON.
+    # Where the messages of a data set differ in their keys, `datasets` gives each as JSON.
     items = [*map(_parsed, value)] if _is_list(value := _parsed(value)) else []
     has_speakers = all(isinstance(x, Mapping) and x.keys() & {"role", "from"} for x in items)
     return [*map(_message, items)] if has_speakers and any(map(_is_message, items)) else None

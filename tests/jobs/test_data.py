@@ -128,6 +128,7 @@ def test_chats_go_through_the_template(read, tmp_path):
         write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", "messages": CHAT}]),
         write_jsonl(tmp_path / "b.jsonl", [{"id": "x", "conversations": shared}]),
         write_jsonl(tmp_path / "c.jsonl", [CHAT]),
+        write_jsonl(tmp_path / "a.json", [[CHAT]]),
         write_csv(tmp_path / "b.csv", [["chat"], [repr(CHAT)]]),
         write_csv(tmp_path / "a.csv", [["chat"], [json.dumps(CHAT)]]),
         tmp_path / "a.parquet",
@@ -147,11 +148,51 @@ def test_messages_may_differ_in_their_keys(read, tmp_path, suffix):
     assert "".join(read(path)) == 3 * RENDERED + "<|im_start|>user\n<|im_end|>\n"
 
 
-@pytest.mark.parametrize("title", ["My reviews", "# Exported today\n# 9 rows\n", "sep=,"])
+@pytest.mark.parametrize("title", ["My reviews", "# Exported today\n# 9 rows\n"])
 def test_a_line_above_the_header_is_named(read, tmp_path, title):
     (path := tmp_path / "a.csv").write_text(f"{title}\nid,text\n" + '1,"Good, and cheap"\n' * 9)
     with pytest.raises(lp.LowpValueError, match="lines above the header"):
         read(path)
+
+
+@pytest.mark.parametrize("form", ["lines", "list", "indented", "one after another", "parquet"])
+def test_a_file_of_chats_is_read_exactly(tmp_path, form):
+    def row(key, answer, number):
+        tool = {"function": {"parameters": {"properties": {key: {"type": "number"}}}}}
+        call = {"function": {"arguments": {key: number}}}
+        parts = answer if form == "parquet" else [{"type": "text", "text": answer}]
+        messages = [{"role": "user", "content": x} for x in (parts, answer)]
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        return {"messages": messages, "tools": [tool]}
+
+    def documents(data):
+        return list(Corpus(data, [], "").sources[0])
+
+    rows, path = [row("a", "42", 0.3), row("b", '"Hi"', 1e-12), row("c", "null", 0.7)], "a.json"
+    texts = {
+        "lines": "\n\n".join(map(json.dumps, rows)),
+        "list": json.dumps(rows),
+        "indented": json.dumps(rows, indent=1),
+        "one after another": "".join(json.dumps(row, indent=1) for row in rows),
+    }
+    if form in texts:
+        (tmp_path / path).write_text(texts[form])
+    else:
+        pandas.DataFrame(rows).to_parquet(tmp_path / (path := "a.parquet"))
+    assert documents(tmp_path / path) == documents(rows)
+    assert [m["content"] for m in documents(tmp_path / path)[1].chat] == ['"Hi"', '"Hi"', ""]
+
+
+def test_half_an_emoji(read, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "Cut \ud83d"}))
+    assert read(tmp_path / "a.jsonl") == ["Cut ?"]
+
+
+def test_separators_in_one_column_and_excels_own_line(read, tmp_path):
+    texts = [f"Row {k}; and more" for k in range(9)]
+    assert read(write_csv(tmp_path / "a.csv", [["text"], *zip(texts)])) == texts
+    (tmp_path / "b.csv").write_text("sep=|\r\nid|text\r\n1|One, two\r\n")
+    assert read(tmp_path / "b.csv") == ["One, two"]
 
 
 def test_tools_and_a_system_prompt(model):
@@ -199,7 +240,7 @@ def test_an_unclear_column_is_asked_for(read, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl cannot be read"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl cannot be read.* line 2"),
         ("a.parquet", b"PAR1", "a.parquet cannot be read"),
         ("a.csv", b"text\ncaf\xe9", "save it as UTF-8"),
         ("a.docx", b"PK\3\4\0\0", "is no text"),
