@@ -133,9 +133,7 @@ class Calibrator:
     @functools.cached_property
     def _batches(self) -> Sequence[Tensor]:
         own = self._run(self._own_text) if self._writes else self._data[:0]
-        chunks = torch.cat([self._data, own])
-        self.record = {"tokens": chunks.numel(), "own_tokens": own.numel(), "seed": self._seed}
-        return in_batches(chunks)
+        return in_batches(torch.cat([self._data, own]))
 
     @functools.cached_property
     def statistics(self) -> Statistics:
@@ -186,9 +184,15 @@ class Calibrator:
         if saved := self._options.save_statistics:
             self.statistics.save(saved, sources)
         quantizer: Quantizer | None = None
-        if self._options.calibrate and self._batches:
+        if self._options.calibrate:
+            tokens = sum(batch.numel() for batch in self._batches)
             quantizer = self._run(functools.partial(self._in_sequence, steps))
-            self.record = {"method": "sequential" if quantizer else "one pass", **self.record}
+            self.record = {
+                "method": "sequential" if quantizer else "one pass",
+                "tokens": tokens,
+                "own_tokens": tokens - self._data.numel(),
+                "seed": self._seed,
+            }
             if quantizer is None:
                 self.notices.append(
                     "this model cannot be run a layer at a time, so it is calibrated in one pass, "
