@@ -186,4 +186,5 @@ def test_only_a_calibrated_gguf_has_a_record(home, tmp_path):
     options = {"calibrate": True, "chunks": 1, "original": home / "model"}
     found = jobs.quantize(source, tmp_path / "out.gguf", "Q4_0", **options)
     assert json.loads(lp.load_gguf(found.path).metadata[KEY]) == found.record
-    assert (found.record["format"], found.record["calibration"]["tokens"]) == ("Q4_0", 64)
+    # Twice `chunks`, each as long as the model's context.
+    assert (found.record["format"], found.record["calibration"]["tokens"]) == ("Q4_0", 2 * 64)
