@@ -26,6 +26,11 @@ from lowp_sycl.nn.weight import QuantizedWeight, codes_of
 METHOD = "lowp_sycl"
 #: How often a model's files are released as it loads. Each time walks all of the process's memory.
 _RELEASES = 32
+#: Linux can map a file in pieces of 2 MiB. A tensor of fewer elements than this is copied out of
+#: its file, so that it does not keep a whole piece in memory.
+_FEWEST_MAPPED = 1 << 18
+#: The copying itself maps those pieces, so it goes in so many rounds, with a release after each.
+_COPY_ROUNDS = 4
 
 # Without transformers the classes still exist, for `from lowp_sycl.nn import *`.
 try:
@@ -129,6 +134,12 @@ class _Loading:
                     f"transformers changed {name}, or its ties, after it was quantized; load this "
                     "model in floats, and call nn.quantize_model"
                 )
+        tensors = (x for x in (*model.parameters(), *model.buffers()) if not codes_of(x))
+        small = [x for x in tensors if x.is_cpu and x.numel() < _FEWEST_MAPPED]
+        for first in range(_COPY_ROUNDS):
+            for x in small[first::_COPY_ROUNDS]:
+                x.data = x.data.clone()
+            self._mappings.release()
         plan.finish("LowpConfig")
         self._mappings.release()
 

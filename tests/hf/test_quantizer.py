@@ -148,6 +148,17 @@ def test_only_unwritten_mappings_are_released(tmp_path):
     assert resident_kib() == [0, 1024] and (written[:2], read[:2]) == (b"ba", b"aa")
 
 
+def test_small_tensors_keep_no_piece_of_the_file_in_memory(tmp_path):
+    def mapped(model):
+        found = re.findall(rf"(?m)^(\w+)-(\w+) .*{tmp_path}/", Path("/proc/self/maps").read_text())
+        spans = [range(int(start, 16), int(stop, 16)) for start, stop in found]
+        return {n for n, x in model.named_parameters() if any(x.data_ptr() in s for s in spans)}
+
+    tiny_llama(vocab_size=4096).save_pretrained(tmp_path)
+    assert "model.norm.weight" in mapped(AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert mapped(loaded(tmp_path, "int4:32")) == {"model.embed_tokens.weight", "lm_head.weight"}
+
+
 def test_it_is_an_ordinary_model_afterwards(folder, tmp_path):
     model = loaded(folder, device_map="auto")
     for again in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
